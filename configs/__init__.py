@@ -1,0 +1,1 @@
+"""The shipped recipes. This file lets an editable install find them."""

@@ -1,0 +1,38 @@
+# Fine-tunes on a few hundred images in minutes, on a laptop's CPU.
+# Add DATASETS.TRAIN and DATASETS.TEST. For more data, raise SOLVER.MAX_ITER; the decay follows.
+_BASE_: ../base/rcnn_fpn.yaml
+OUTPUT_DIR: runs/small
+MODEL:
+  WEIGHT: hf://timm/resnet18.a1_in1k
+  MASK_ON: True
+  GEOMETRY: aligned
+  BACKBONE:
+    CONV_BODY: R-18-FPN
+  RESNETS:
+    BACKBONE_OUT_CHANNELS: 128
+  RPN:
+    ANCHOR_SIZES: [16, 32, 64, 128, 256] # halved, like the images
+    STRADDLE_THRESH: -1 # In small images, most large anchors cross the border.
+    PRE_NMS_TOP_N_TRAIN: 1000
+    FPN_POST_NMS_TOP_N_TRAIN: 1000
+    FPN_POST_NMS_TOP_N_TEST: 300
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 128
+  ROI_BOX_HEAD:
+    MLP_HEAD_DIM: 512
+  ROI_MASK_HEAD:
+    CONV_LAYERS: [128, 128, 128, 128]
+INPUT:
+  MIN_SIZE_TRAIN: 320
+  MAX_SIZE_TRAIN: 533
+  MIN_SIZE_TEST: 320
+  MAX_SIZE_TEST: 533
+SOLVER:
+  IMS_PER_BATCH: 2
+  MAX_ITER: 300
+  BASE_LR: 0.01
+  LR_DECAY: cosine
+  WARMUP_ITERS: 50
+  WARMUP_FACTOR: 0.001 # timm's a1 weights diverge if warm-up starts higher.
+  CLIP_GRAD_NORM: 5
+  WEIGHT_DECAY: 0.0001

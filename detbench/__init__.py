@@ -1,0 +1,34 @@
+"""A fast, config-driven Mask R-CNN trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["NORM_FUNC", "build_model", "evaluate", "load_config", "load_weights", "train"]
+
+if TYPE_CHECKING:
+    from detbench.config.load import load_config
+    from detbench.engine.models import build_model, load_weights
+    from detbench.engine.tester import evaluate
+    from detbench.engine.trainer import train
+    from detbench.norms.registry import NORM_FUNC
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "NORM_FUNC": "norms.registry",
+    "build_model": "engine.models",
+    "evaluate": "engine.tester",
+    "load_config": "config.load",
+    "load_weights": "engine.models",
+    "train": "engine.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'detbench' has no attribute {name!r}")
+    return getattr(import_module(f"detbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,0 +1,52 @@
+"""The `detbench` command. Each subcommand is a module with `add_arguments` and `run`.
+
+They import torch only inside `run`, so that `--help` and usage errors come at once.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import detbench
+from detbench.errors import DetbenchError
+
+COMMANDS = {
+    "demo": "draw a data set of shapes, train on it, and save pictures of the predictions",
+    "train": "train a model, or resume a run, and then test it",
+    "test": "score a checkpoint on DATASETS.TEST",
+    "evaluate": "score a COCO results file against its ground truth",
+    "bench": "measure training speed and memory",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="detbench",
+        description=detbench.__doc__,
+        epilog=f"commands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"detbench {detbench.__version__}")
+    parser.add_argument(
+        "command", choices=COMMANDS, metavar="COMMAND", help="see below; each has --help"
+    )
+    words = list(sys.argv[1:] if argv is None else argv)
+    # torch.distributed.launch puts --local-rank first. The environment says the same.
+    while words and words[0].startswith(("--local-rank=", "--local_rank=")):
+        words.pop(0)
+    name = parser.parse_args(words[:1] or ["--help"]).command
+
+    command = importlib.import_module(f"detbench.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"detbench {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    try:
+        command.run(parser.parse_intermixed_args(words[1:]))
+    except DetbenchError as error:
+        print(f"detbench: error: {error}", file=sys.stderr, flush=True)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    return 0

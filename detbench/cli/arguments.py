@@ -1,0 +1,30 @@
+"""The arguments that several commands share."""
+
+import argparse
+
+
+def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:
+    parser.add_argument(
+        "--config",
+        "--config-file",
+        metavar="FILE",
+        default=default,
+        required=default is None,
+        help="a YAML file, or a shipped recipe's path under configs/"
+        + " (default: %(default)s)" * bool(default),
+    )
+    # torch.distributed.launch passes this. The environment says the same, and is what is read.
+    parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config keys to change"
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

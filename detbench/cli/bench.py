@@ -1,0 +1,58 @@
+"""`detbench bench`."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import detbench
+from detbench.cli.arguments import add_config_arguments, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, default="e2e_mask_rcnn_R_50_FPN_1x.yaml")
+    parser.add_argument(
+        "--steps",
+        type=positive,
+        metavar="N",
+        help="steps to time (default: 100 on a GPU, 5 on a CPU)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    from detbench import distributed
+    from detbench.config.node import Config
+    from detbench.console import log, transcript
+    from detbench.data.catalog import is_absent
+    from detbench.data.shapes import draw_shapes
+    from detbench.engine.bench import bench
+    from detbench.report.tables import table
+
+    cfg = detbench.load_config(args.config, args.overrides)
+    with transcript(to_stderr=True), tempfile.TemporaryDirectory() as scratch:
+        if all(map(is_absent, cfg.DATASETS.TRAIN)):
+            # 640x384 becomes 800x1333 under the COCO recipes.
+            file = draw_shapes(
+                Path(scratch, "shapes.json"), 64, seed=0, size=(384, 640), most_objects=13
+            )
+            weight = "" if cfg.MODEL.WEIGHT.startswith("catalog://") else cfg.MODEL.WEIGHT
+            cfg = Config.of(cfg.chosen() | {"DATASETS.TRAIN": (str(file),), "MODEL.WEIGHT": weight})
+            log.info(
+                f"There is no training data here, so drawn shapes stand in, with {weight or 'random weights'}"
+            )
+        result = bench(cfg, args.steps)
+    if distributed.rank() > 0:
+        return
+    timings = {"step": result.step, "with_loader": result.with_loader}
+    if args.json:
+        print(
+            json.dumps({"setting": result.setting} | {k: x._asdict() for k, x in timings.items()})
+        )
+    else:
+        names = ("step alone", "with the loader")
+        rows = [
+            [k, f"{x.images_per_second:.2f}", f"{x.peak_mib / 1024:.2f}"]
+            for k, x in zip(names, timings.values(), strict=True)
+        ]
+        print(result.setting, table([["", "images/s", "peak memory, GiB"], *rows]), sep="\n")

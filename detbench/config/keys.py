@@ -1,0 +1,389 @@
+"""Every config key, with its default, meaning and range. Defaults are maskrcnn-benchmark's."""
+
+import math
+from typing import Any
+
+from detbench.config.values import Key, above, at_least, between, one_of
+
+COUNT, POSITIVE, NOT_NEGATIVE, FRACTION = at_least(1), above(0), at_least(0), between(0, 1)
+SOME = (1, math.inf)
+BODIES = ("R-18-FPN", "R-34-FPN", "R-50-FPN", "R-101-FPN", "R-152-FPN")
+STEMS = ("StemWithFixedBatchNorm", "StemWithGN")
+BLOCKS = ("BottleneckWithFixedBatchNorm", "BottleneckWithGN")
+
+
+def _section(prefix: str, **keys: Key) -> dict[str, Key]:
+    return {f"{prefix}.{name}": key for name, key in keys.items()}
+
+
+def _absent(prefix: str, reason: str, **defaults: Any) -> dict[str, Key]:
+    """Legacy keys without a feature. They exist so that a full legacy `config.yml` loads."""
+    return {
+        f"{prefix}.{name}".lstrip("."): Key(
+            value, reason, item=int if value == () else None, absent=reason
+        )
+        for name, value in defaults.items()
+    }
+
+
+def _norm_keys(part: str) -> dict[str, Key]:
+    return {
+        "NORM_FUNC": Key("", f"Norm of the {part}, by its registered name. Empty: see USE_GN."),
+        "USE_GN": Key(False, "Where NORM_FUNC is empty: GroupNorm if True, else no norm."),
+    }
+
+
+def _pooler_keys() -> dict[str, Key]:
+    return {
+        "POOLER_RESOLUTION": Key(14, "Bins along each side of a pooled RoI.", COUNT),
+        "POOLER_SAMPLING_RATIO": Key(
+            0, "Samples along each side of a bin; 0 adapts.", NOT_NEGATIVE
+        ),
+        "POOLER_SCALES": Key(
+            (0.0625,), "1 / stride of each level pooled from.", POSITIVE, length=SOME
+        ),
+    }
+
+
+KEYS: dict[str, Key] = {
+    "OUTPUT_DIR": Key(".", "The run's folder. A run that it already holds is resumed."),
+    "SEED": Key(
+        0, "Decides initial weights, data order, augmentation and sampling.", between(0, 2**32 - 1)
+    ),
+    "DTYPE": Key(
+        "auto",
+        "Precision of convolutions and matrix products. auto: bfloat16 on a GPU that has it.",
+        one_of("auto", "float32", "bfloat16", "float16"),
+    ),
+    "ACCELERATE": Key(
+        "auto",
+        "Kernels, compilation and CUDA graphs. auto: on a GPU, as far as the schedule repays.",
+        one_of("auto", "on", "off"),
+    ),
+    "PLUGINS": Key((), "Modules or .py files to import before the model is built.", item=str),
+    **_section(
+        "MODEL",
+        WEIGHT=Key(
+            "", "Weights to start from: a path, a URL, catalog://, hf:// or torchvision://."
+        ),
+        WEIGHT_CHECK=Key(True, "False: settings that contradict the weights only get a warning."),
+        DEVICE=Key("auto", "cpu, cuda or cuda:N. auto: cuda where there is a GPU."),
+        GEOMETRY=Key(
+            "legacy",
+            "Pixel conventions: maskrcnn-benchmark's, detectron2's (aligned) or torchvision's.",
+            one_of("legacy", "aligned", "torchvision"),
+        ),
+        META_ARCHITECTURE=Key(
+            "GeneralizedRCNN", "The kind of detector.", one_of("GeneralizedRCNN")
+        ),
+        MASK_ON=Key(False, "Mask R-CNN if True, else Faster R-CNN."),
+        CLS_AGNOSTIC_BBOX_REG=Key(False, "Refine boxes alike for all classes."),
+    ),
+    **_section(
+        "MODEL.BACKBONE",
+        CONV_BODY=Key("R-50-C4", "The ResNet's depth, and what follows it.", one_of(*BODIES)),
+        FREEZE_CONV_BODY_AT=Key(
+            2, "Freeze the stem and the stages below this, statistics too.", between(-1, 5)
+        ),
+    ),
+    **_section(
+        "MODEL.RESNETS",
+        NORM_FUNC=Key(
+            "", "Norm of the ResNet, by its registered name. Empty: see STEM_FUNC, TRANS_FUNC."
+        ),
+        STEM_FUNC=Key(STEMS[0], "Where NORM_FUNC is empty: the stem's norm.", one_of(*STEMS)),
+        TRANS_FUNC=Key(BLOCKS[0], "Where NORM_FUNC is empty: the stages' norm.", one_of(*BLOCKS)),
+        STRIDE_IN_1X1=Key(
+            True, "Put a bottleneck's stride in its 1x1, not its 3x3. Follows the weights."
+        ),
+        STEM_OUT_CHANNELS=Key(64, "Width of the stem.", COUNT),
+        RES2_OUT_CHANNELS=Key(256, "Width of the first stage; unset, 64 for R-18 and R-34.", COUNT),
+        NUM_GROUPS=Key(1, "Groups in a bottleneck's 3x3; above 1 gives ResNeXt.", COUNT),
+        WIDTH_PER_GROUP=Key(64, "Width of each such group in the first stage.", COUNT),
+        BACKBONE_OUT_CHANNELS=Key(1024, "Width of the FPN.", COUNT),
+    ),
+    **_section(
+        "MODEL.FPN", **_norm_keys("FPN"), USE_RELU=Key(False, "A ReLU after each convolution.")
+    ),
+    **_section(
+        "MODEL.BATCH_NORM",
+        MOMENTUM=Key(0.1, "Weight of each batch in the running statistics.", FRACTION),
+        EPSILON=Key(1e-5, "Added to the variance, in frozen and live batch norms.", POSITIVE),
+    ),
+    **_section(
+        "MODEL.GROUP_NORM",
+        NUM_GROUPS=Key(32, "Groups per layer.", at_least(-1)),
+        DIM_PER_GP=Key(-1, "Channels per group; if above 0, it replaces NUM_GROUPS.", at_least(-1)),
+        EPSILON=Key(1e-5, "Added to the variance.", POSITIVE),
+    ),
+    **_section(
+        "MODEL.RPN",
+        USE_FPN=Key(False, "Propose from every level of the FPN."),
+        RPN_HEAD=Key("SingleConvRPNHead", "The RPN's network.", one_of("SingleConvRPNHead")),
+        ANCHOR_SIZES=Key(
+            (32.0, 64.0, 128.0, 256.0, 512.0),
+            "Anchor side in pixels for each level, or a tuple of sides for each.",
+            POSITIVE,
+            length=SOME,
+            nested=True,
+        ),
+        ANCHOR_STRIDE=Key((16,), "Stride of each level.", COUNT, length=SOME),
+        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=SOME),
+        STRADDLE_THRESH=Key(0, "Ignore anchors this many pixels outside the image; -1 keeps all."),
+        FG_IOU_THRESHOLD=Key(0.7, "An anchor is positive from this IoU.", FRACTION),
+        BG_IOU_THRESHOLD=Key(0.3, "An anchor is negative below this IoU.", FRACTION),
+        BATCH_SIZE_PER_IMAGE=Key(256, "Anchors sampled for the loss.", COUNT),
+        POSITIVE_FRACTION=Key(0.5, "Largest share of positives among them.", FRACTION),
+        PRE_NMS_TOP_N_TRAIN=Key(12000, "Proposals per level before NMS, in training.", COUNT),
+        PRE_NMS_TOP_N_TEST=Key(6000, "Proposals per level before NMS, in testing.", COUNT),
+        POST_NMS_TOP_N_TRAIN=Key(2000, "Proposals per level after NMS, in training.", COUNT),
+        POST_NMS_TOP_N_TEST=Key(1000, "Proposals per level after NMS, in testing.", COUNT),
+        FPN_POST_NMS_TOP_N_TRAIN=Key(2000, "Proposals per image, in training.", COUNT),
+        FPN_POST_NMS_TOP_N_TEST=Key(2000, "Proposals per image, in testing.", COUNT),
+        FPN_POST_NMS_PER_BATCH=Key(
+            False, "Cap each process's batch instead. Results then depend on the process count."
+        ),
+        NMS_THRESH=Key(
+            0.7, "IoU above which proposals are suppressed; 0 turns NMS off.", between(-1, 1)
+        ),
+        MIN_SIZE=Key(0, "Drop proposals with a side below this many pixels.", NOT_NEGATIVE),
+    ),
+    **_section(
+        "MODEL.ROI_HEADS",
+        USE_FPN=Key(False, "Pool from the FPN's levels."),
+        FG_IOU_THRESHOLD=Key(0.5, "A proposal is foreground from this IoU.", FRACTION),
+        BG_IOU_THRESHOLD=Key(0.5, "A proposal is background below this IoU.", FRACTION),
+        BATCH_SIZE_PER_IMAGE=Key(512, "RoIs sampled for the heads' losses.", COUNT),
+        POSITIVE_FRACTION=Key(0.25, "Largest share of foreground among them.", FRACTION),
+        BBOX_REG_WEIGHTS=Key(
+            (10.0, 10.0, 5.0, 5.0), "Scale of dx, dy, dw, dh.", POSITIVE, length=(4, 4)
+        ),
+        SCORE_THRESH=Key(0.05, "Keep detections that score above this.", FRACTION),
+        NMS=Key(
+            0.5,
+            "IoU above which a class's detections are suppressed; 0 turns it off.",
+            between(-1, 1),
+        ),
+        DETECTIONS_PER_IMG=Key(
+            100, "Most detections per image. Above 100, AP counts them too.", COUNT
+        ),
+    ),
+    **_section(
+        "MODEL.ROI_BOX_HEAD",
+        **_norm_keys("box head"),
+        **_pooler_keys(),
+        NUM_CLASSES=Key(
+            81, "Classes plus one for background. Unset, it follows the data.", at_least(2)
+        ),
+        FEATURE_EXTRACTOR=Key(
+            "ResNet50Conv5ROIFeatureExtractor",
+            "Two linear layers, or convolutions and one linear layer.",
+            one_of("FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"),
+        ),
+        PREDICTOR=Key("FastRCNNPredictor", "The output layers.", one_of("FPNPredictor")),
+        MLP_HEAD_DIM=Key(1024, "Width of the linear layers.", COUNT),
+        NUM_STACKED_CONVS=Key(4, "Convolutions in FPNXconv1fcFeatureExtractor.", COUNT),
+        CONV_HEAD_DIM=Key(256, "Their width.", COUNT),
+        DILATION=Key(1, "Their dilation.", COUNT),
+    ),
+    **_section(
+        "MODEL.ROI_MASK_HEAD",
+        **_norm_keys("mask head"),
+        **_pooler_keys(),
+        FEATURE_EXTRACTOR=Key(
+            "ResNet50Conv5ROIFeatureExtractor",
+            "The layers before the predictor.",
+            one_of("MaskRCNNFPNFeatureExtractor"),
+        ),
+        SHARE_BOX_FEATURE_EXTRACTOR=Key(
+            True, "Reuse the box head's layers. Must be False with an FPN."
+        ),
+        CONV_LAYERS=Key((256, 256, 256, 256), "Width of each 3x3 convolution.", COUNT, length=SOME),
+        DILATION=Key(1, "Their dilation.", COUNT),
+        PREDICTOR=Key(
+            "MaskRCNNC4Predictor",
+            "The output layers; the default doubles the resolution first.",
+            one_of("MaskRCNNC4Predictor", "MaskRCNNConv1x1Predictor"),
+        ),
+        RESOLUTION=Key(14, "Side of a predicted mask.", COUNT),
+        POSTPROCESS_MASKS=Key(False, "Either way, results hold masks pasted into the image once."),
+        POSTPROCESS_MASKS_THRESHOLD=Key(
+            0.5, "A pixel above this probability is in the mask.", FRACTION
+        ),
+    ),
+    **_section(
+        "INPUT",
+        MIN_SIZE_TRAIN=Key(
+            (800,), "Short side; each training image draws one.", COUNT, length=SOME
+        ),
+        MAX_SIZE_TRAIN=Key(1333, "Limit on the long side in training.", COUNT),
+        MIN_SIZE_TEST=Key(800, "Short side in testing.", COUNT),
+        MAX_SIZE_TEST=Key(1333, "Limit on the long side in testing.", COUNT),
+        TO_BGR255=Key(True, "BGR in 0-255 if True, else RGB in 0-1. Follows the weights."),
+        PIXEL_MEAN=Key(
+            (102.9801, 115.9465, 122.7717), "Subtracted. Follows the weights.", length=(3, 3)
+        ),
+        PIXEL_STD=Key(
+            (1.0, 1.0, 1.0), "Then divided by. Follows the weights.", POSITIVE, length=(3, 3)
+        ),
+        HORIZONTAL_FLIP_PROB_TRAIN=Key(0.5, "Chance of a left-right flip.", FRACTION),
+        VERTICAL_FLIP_PROB_TRAIN=Key(0.0, "Chance of an upside-down flip.", FRACTION),
+        BRIGHTNESS=Key(0.0, "Scale brightness by up to this much either side of 1.", NOT_NEGATIVE),
+        CONTRAST=Key(0.0, "Scale contrast likewise.", NOT_NEGATIVE),
+        SATURATION=Key(0.0, "Scale saturation likewise.", NOT_NEGATIVE),
+        HUE=Key(0.0, "Turn the hue by up to this share of the circle.", between(0, 0.5)),
+    ),
+    **_section(
+        "DATASETS",
+        TRAIN=Key(
+            (), "Catalog names, FILE.json or FILE.json::IMAGE_DIR; trained on together.", item=str
+        ),
+        TEST=Key((), "The same forms; each is scored by itself.", item=str),
+    ),
+    **_section(
+        "DATALOADER",
+        NUM_WORKERS=Key(4, "Loading processes per rank, as far as there are cores.", NOT_NEGATIVE),
+        ASPECT_RATIO_GROUPING=Key(True, "Keep wide and tall images in separate batches."),
+        SIZE_DIVISIBILITY=Key(0, "Pad batches to a multiple of this.", NOT_NEGATIVE),
+        CANVASES=Key(
+            -1,
+            "Pad training batches to this many fixed sizes; 0 pads tightly; -1: 3 on a GPU, else 0.",
+            between(-1, 8),
+        ),
+    ),
+    **_section(
+        "SOLVER",
+        MAX_ITER=Key(40000, "Steps to train.", COUNT),
+        IMS_PER_BATCH=Key(16, "Images per step, over all processes.", COUNT),
+        BASE_LR=Key(0.001, "Learning rate after warm-up.", NOT_NEGATIVE),
+        BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases.", NOT_NEGATIVE),
+        MOMENTUM=Key(0.9, "SGD's momentum.", FRACTION),
+        WEIGHT_DECAY=Key(0.0005, "L2 penalty on all but biases.", NOT_NEGATIVE),
+        WEIGHT_DECAY_BIAS=Key(0.0, "L2 penalty on biases.", NOT_NEGATIVE),
+        WARMUP_METHOD=Key("linear", "How the rate moves in warm-up.", one_of("linear", "constant")),
+        WARMUP_ITERS=Key(500, "Steps of warm-up.", NOT_NEGATIVE),
+        WARMUP_FACTOR=Key(1 / 3, "Share of the rate that warm-up starts from.", FRACTION),
+        LR_DECAY=Key(
+            "step", "step: see STEPS. cosine: to 0 at MAX_ITER.", one_of("step", "cosine")
+        ),
+        STEPS=Key((30000,), "Steps at which step decay lowers the rate.", NOT_NEGATIVE),
+        GAMMA=Key(0.1, "Multiplies the rate at each of them.", NOT_NEGATIVE),
+        CLIP_GRAD_NORM=Key(0.0, "Scale gradients down to this total norm; 0 is off.", NOT_NEGATIVE),
+        CLIP_GRAD_NORM_TYPE=Key(
+            2.0, "The p of that norm; inf for the largest entry.", POSITIVE, infinite=True
+        ),
+        LOG_PERIOD=Key(20, "Steps between log lines.", COUNT),
+        CHECKPOINT_PERIOD=Key(
+            2500, "Steps between checkpoints; 0 saves only the last.", NOT_NEGATIVE
+        ),
+        TEST_PERIOD=Key(0, "Steps between evaluations during training; 0 is off.", NOT_NEGATIVE),
+    ),
+    **_section(
+        "TEST",
+        IMS_PER_BATCH=Key(8, "Most images evaluated at once, over all processes.", COUNT),
+        EXPECTED_RESULTS=Key(
+            (),
+            "Rows of (task, metric, (mean, std)), logged as PASS or FAIL.",
+            item=object,
+            nested=True,
+        ),
+        EXPECTED_RESULTS_SIGMA_TOL=Key(
+            4.0, "Standard deviations within which they pass.", POSITIVE
+        ),
+    ),
+    **_absent("", "detbench does not use apex's mixed precision; see DTYPE.", AMP_VERBOSE=False),
+    **_absent(
+        "",
+        "detbench reads no catalog files; name a data set as FILE.json::IMAGE_DIR.",
+        PATHS_CATALOG="maskrcnn_benchmark/config/paths_catalog.py",
+    ),
+    **_absent(
+        "MODEL",
+        "detbench builds Faster and Mask R-CNN only.",
+        RPN_ONLY=False,
+        RETINANET_ON=False,
+        KEYPOINT_ON=False,
+    ),
+    **_absent("MODEL.RESNETS", "only C4 models read it, and detbench has none.", RES5_DILATION=1),
+    **_absent(
+        "MODEL.RESNETS",
+        "detbench has no deformable convolutions.",
+        STAGE_WITH_DCN=(False, False, False, False),
+        WITH_MODULATED_DCN=False,
+        DEFORMABLE_GROUPS=1,
+    ),
+    **_absent("MODEL.ROI_MASK_HEAD", "the mask head has no linear layer.", MLP_HEAD_DIM=1024),
+    **_absent(
+        "TEST",
+        "only RetinaNet reads it; R-CNNs use MODEL.ROI_HEADS.DETECTIONS_PER_IMG.",
+        DETECTIONS_PER_IMG=100,
+    ),
+    **_absent(
+        "TEST.BBOX_AUG",
+        "detbench has no test-time augmentation.",
+        ENABLED=False,
+        H_FLIP=False,
+        SCALES=(),
+        MAX_SIZE=4000,
+        SCALE_H_FLIP=False,
+    ),
+    **_absent(
+        "MODEL.ROI_KEYPOINT_HEAD",
+        "detbench has no keypoint head.",
+        FEATURE_EXTRACTOR="KeypointRCNNFeatureExtractor",
+        PREDICTOR="KeypointRCNNPredictor",
+        POOLER_RESOLUTION=14,
+        POOLER_SAMPLING_RATIO=0,
+        POOLER_SCALES=(0.0625,),
+        MLP_HEAD_DIM=1024,
+        CONV_LAYERS=(512,) * 8,
+        RESOLUTION=14,
+        NUM_CLASSES=17,
+        SHARE_BOX_FEATURE_EXTRACTOR=True,
+    ),
+    **_absent(
+        "MODEL.RETINANET",
+        "detbench has no RetinaNet.",
+        NUM_CLASSES=81,
+        ANCHOR_SIZES=(32, 64, 128, 256, 512),
+        ASPECT_RATIOS=(0.5, 1.0, 2.0),
+        ANCHOR_STRIDES=(8, 16, 32, 64, 128),
+        STRADDLE_THRESH=0,
+        OCTAVE=2.0,
+        SCALES_PER_OCTAVE=3,
+        USE_C5=True,
+        NUM_CONVS=4,
+        BBOX_REG_WEIGHT=4.0,
+        BBOX_REG_BETA=0.11,
+        PRE_NMS_TOP_N=1000,
+        FG_IOU_THRESHOLD=0.5,
+        BG_IOU_THRESHOLD=0.4,
+        LOSS_ALPHA=0.25,
+        LOSS_GAMMA=2.0,
+        PRIOR_PROB=0.01,
+        INFERENCE_TH=0.05,
+        NMS_TH=0.4,
+    ),
+    **_absent(
+        "MODEL.FBNET",
+        "detbench has no FBNet; R-18-FPN is its lightest body.",
+        ARCH="default",
+        ARCH_DEF="",
+        BN_TYPE="bn",
+        SCALE_FACTOR=1.0,
+        WIDTH_DIVISOR=1,
+        DW_CONV_SKIP_BN=True,
+        DW_CONV_SKIP_RELU=True,
+        DET_HEAD_LAST_SCALE=1.0,
+        DET_HEAD_BLOCKS=(),
+        DET_HEAD_STRIDE=0,
+        KPTS_HEAD_LAST_SCALE=0.0,
+        KPTS_HEAD_BLOCKS=(),
+        KPTS_HEAD_STRIDE=0,
+        MASK_HEAD_LAST_SCALE=0.0,
+        MASK_HEAD_BLOCKS=(),
+        MASK_HEAD_STRIDE=0,
+        RPN_HEAD_BLOCKS=0,
+        RPN_BN_TYPE="",
+    ),
+}

@@ -1,0 +1,76 @@
+"""Fills the keys that the user left unset from the weights and the data."""
+
+import math
+from typing import Any
+
+from detbench.config.consistency import check_consistency, has_basic_blocks
+from detbench.config.keys import KEYS
+from detbench.config.load import checked
+from detbench.config.node import Config
+from detbench.console import log
+from detbench.errors import InputError
+from detbench.weights.record import FOLLOWED_KEYS, Weights
+
+NUM_CLASSES = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
+
+
+def resolve(cfg: Config) -> Config:
+    """Check a config, and derive what needs neither weights nor data. Always the first step."""
+    # Listing the followed keys keeps them unset in a saved config.yml, whatever it is used with.
+    derived = {name: KEYS[name].default for name in (*FOLLOWED_KEYS, NUM_CLASSES)}
+    cfg = Config.of(checked(cfg.chosen().items(), "the config"), derived)
+    check_consistency(cfg)
+    width = "MODEL.RESNETS.RES2_OUT_CHANNELS"
+    return cfg.deriving({width: 64 if has_basic_blocks(cfg) else KEYS[width].default})
+
+
+def follow_weights(cfg: Config, weights: Weights) -> Config:
+    """Adopt the weights' conventions. A key that the user set against them is an error."""
+    expected, suggested = (
+        checked(x.items(), weights.source) for x in (weights.expects, weights.suggests)
+    )
+    conflicts = [
+        f"{name} is {value!r}, but they expect {expected[name]!r}"
+        for name, value in cfg.chosen().items()
+        if name in expected and not _same(value, expected[name])
+    ]
+    if conflicts:
+        message = f"The config contradicts the weights {weights.source} ({weights.format}): "
+        message += "; ".join(conflicts) + "."
+        if cfg.MODEL.WEIGHT_CHECK:
+            raise InputError(
+                f"{message} Remove these keys, and they follow the weights. If you know better, "
+                "set MODEL.WEIGHT_CHECK False."
+            )
+        log.warning(f"{message} Going by the config, since MODEL.WEIGHT_CHECK is off.")
+    cfg = cfg.deriving(suggested | expected)
+    changed = [
+        f"{name} {cfg.at(name)}"
+        for name in suggested | expected
+        if name in cfg.derived and cfg.at(name) != KEYS[name].default
+    ]
+    if changed:
+        log.info(f"From the weights: {', '.join(changed)}")
+    return cfg
+
+
+def follow_classes(cfg: Config, count: int, origin: str) -> Config:
+    """Size the predictors for `count` classes, which `origin` has."""
+    cfg = cfg.deriving({NUM_CLASSES: count + 1})
+    outputs = cfg.at(NUM_CLASSES)
+    if outputs != count + 1:
+        message = (
+            f"{NUM_CLASSES} is {outputs}, but {origin} has {count} classes, which makes "
+            f"{count + 1} with the background. Remove the key, and it follows {origin}."
+        )
+        if outputs < count + 1:
+            raise InputError(message)
+        log.warning(f"{message} The spare outputs are not used.")
+    return cfg
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Compare settings, allowing for the rounding with which people copy a mean."""
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return math.isclose(a, b, rel_tol=1e-3) if isinstance(a, float) else a == b

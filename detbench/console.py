@@ -1,0 +1,89 @@
+"""The log and the progress bars. Only rank 0 writes either."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from detbench import distributed
+
+log = logging.getLogger("detbench")
+_FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s")
+
+
+class Transcript(logging.Handler):
+    """Prints the log, and holds it until a file may be written: bad input must leave no trace."""
+
+    def __init__(self, *, to_stderr: bool) -> None:
+        super().__init__()
+        self.to_stderr = to_stderr
+        self.held: list[str] = []
+        self.path: Path | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if distributed.rank() > 0:
+            return
+        line = _FORMAT.format(record)
+        self.held.append(line)
+        if not getattr(record, "file_only", False):
+            urgent = self.to_stderr or record.levelno >= logging.WARNING
+            print(line, file=sys.stderr if urgent else sys.stdout, flush=True)
+        if self.path:
+            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(line + "\n" for line in self.held)
+            self.held.clear()
+
+
+@contextmanager
+def transcript(*, to_stderr: bool = False) -> Iterator[Transcript]:
+    """Show the log while a command runs. Set the result's `path` to append it to a file too."""
+    handler, before = Transcript(to_stderr=to_stderr), (log.level, log.propagate)
+    log.addHandler(handler)
+    log.setLevel(log.level or logging.INFO)
+    log.propagate = False
+    try:
+        yield handler
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(before[0])
+        log.propagate = before[1]
+
+
+class ProgressBar:
+    """A bar with an ETA on a terminal, and nothing in a pipe."""
+
+    def __init__(
+        self, title: str, total: int | None, *, done: int = 0, bytes: bool = False
+    ) -> None:
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn() if bytes else progress.MofNCompleteColumn(),
+            progress.TextColumn("ETA"),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.fields[note]}", markup=False),
+            console=Console(soft_wrap=True),
+            transient=True,
+            refresh_per_second=2,
+            redirect_stderr=sys.stderr.isatty(),
+            disable=distributed.rank() > 0 or not sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task(title, total=total, completed=done, note="")
+
+    def __enter__(self) -> "ProgressBar":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, steps: int = 1) -> None:
+        self._bar.advance(self._task, steps)
+
+    def note(self, text: str) -> None:
+        self._bar.update(self._task, note=text)

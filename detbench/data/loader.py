@@ -1,0 +1,90 @@
+"""Makes batches, in worker processes."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils import data
+
+from detbench import distributed
+from detbench.data.images import stack
+from detbench.data.planner import Plan
+from detbench.data.training_set import TrainingSet
+from detbench.data.transforms import ColourJitter, transform
+from detbench.errors import InputError
+from detbench.ops.geometry import Geometry
+from detbench.structures import Batch
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class BatchMaker:
+    examples: TrainingSet
+    jitter: ColourJitter
+    geometry: Geometry
+
+    def __call__(self, plan: Plan) -> Batch:
+        shown = [
+            transform(self.examples[x.image], x, self.jitter, self.geometry) for x in plan.views
+        ]
+        labels = _pad([x.labels for x in shown], plan.slots)
+        return Batch(
+            images=torch.from_numpy(stack([x.pixels for x in shown], plan.canvas)),
+            sizes=torch.tensor([view.size for view in plan.views]),
+            seeds=torch.tensor([view.seed for view in plan.views]),
+            boxes=_pad([x.boxes for x in shown], plan.slots),
+            labels=labels,
+            valid=labels > 0,
+            masks=_pad([x.masks for x in shown], plan.slots),
+            mask_windows=_pad([x.mask_windows for x in shown], plan.slots).float(),
+        )
+
+
+def _pad(rows: list[NDArray[Any]], slots: int) -> Tensor:
+    padded = np.zeros((len(rows), slots, *rows[0].shape[1:]), rows[0].dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(padded)
+
+
+def prefetch(
+    make: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, pin: bool
+) -> Iterator[Result]:
+    """Yield `make(task)` for each task in order, working ahead in up to `workers` processes."""
+    loader = data.DataLoader(
+        _Job(make),
+        batch_size=None,
+        sampler=tasks,
+        num_workers=min(workers, distributed.cores()),
+        pin_memory=pin,
+        worker_init_fn=_leave_process_group,
+        generator=torch.Generator(),  # Or it would draw from the caller's.
+    )
+    for result in loader:
+        if isinstance(result, InputError):
+            raise result
+        yield result
+
+
+@dataclass
+class _Job(data.Dataset[Any], Generic[Task]):
+    make: Callable[[Task], Any]
+
+    def __getitem__(self, task: Task) -> Any:
+        try:
+            return self.make(task)
+        except InputError as error:
+            return error  # Raised in a worker, it would come back with a traceback in its text.
+
+
+def _leave_process_group(worker: int) -> None:
+    """A signal to the whole group would kill the workers before their rank could save."""
+    if os.name == "posix":
+        os.setpgid(0, 0)

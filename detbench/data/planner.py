@@ -1,0 +1,113 @@
+"""Decides every global batch from the seed and the annotated sizes alone.
+
+Each rank runs the same planner and loads its own slice, so that neither the number of processes
+nor of workers changes a batch, and a resumed run needs no saved generator.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detbench.data.images import Size, padded_size, resized_size
+
+
+class View(NamedTuple):
+    """How one image appears in one batch."""
+
+    image: int
+    size: Size
+    flip_x: bool
+    flip_y: bool
+    seed: int  # for colour jitter and for sampling anchors and RoIs
+
+
+class Plan(NamedTuple):
+    views: list[View]
+    canvas: Size
+    slots: int  # ground-truth slots per image
+
+    def share(self, part: int, parts: int) -> "Plan":
+        length = len(self.views) // parts
+        return self._replace(views=self.views[part * length : (part + 1) * length])
+
+
+@dataclass(frozen=True)
+class Planner:
+    sizes: NDArray[np.int64]  # [N, 2]
+    object_counts: NDArray[np.int64]  # [N]
+    batch_size: int
+    seed: int
+    short_sides: tuple[int, ...]
+    longest_side: int
+    flip_x: float
+    flip_y: float
+    group_by_aspect: bool
+    multiple: int
+    canvases: tuple[Size, ...] = ()  # smallest first; none: pad tightly
+    least_slots: int = 1
+
+    def plans(self, start: int = 0) -> Iterator[Plan]:
+        """Yield the batch of each step from `start` on, without end."""
+        for step, images in islice(enumerate(self._batches()), start, None):
+            random, views = np.random.default_rng([self.seed, 1, step]), []
+            for image in images:
+                short = self.short_sides[random.integers(len(self.short_sides))]
+                flips = random.random() < self.flip_x, random.random() < self.flip_y
+                seed = int(random.integers(2**62))
+                views.append(View(image, self._resized(image, short), *flips, seed))
+            tight = self._cover([view.size for view in views])
+            canvas = next(
+                (x for x in self.canvases if x[0] >= tight[0] and x[1] >= tight[1]), tight
+            )
+            yield Plan(views, canvas, max(self.least_slots, int(self.object_counts[images].max())))
+
+    def with_canvases(self, most: int) -> "Planner":
+        """Pad to a few fixed sizes: one that holds each aspect group, then those that save most."""
+        if most == 0:
+            return self
+        _, distinct = np.unique(self.sizes, axis=0, return_index=True)
+        groups = [distinct[self._groups()[distinct] == group] for group in (0, 1)]
+        largest = [[self._resized(i, s) for i in x for s in set(self.short_sides)] for x in groups]
+        chosen = list({self._cover(sizes) for sizes in largest if sizes})
+        if most < len(chosen):
+            chosen = [self._cover(chosen)]
+        # A fixed seed, so that runs which differ only in theirs pad alike.
+        tight = np.array([plan.canvas for plan in islice(replace(self, seed=0).plans(), 500)])
+
+        def pixels(canvases: list[Size]) -> float:
+            fits = (tight[:, None] <= np.array(canvases)).all(-1)
+            return float(np.where(fits, np.prod(canvases, axis=1), np.inf).min(1).sum())
+
+        while len(chosen) < most:
+            best = min(
+                sorted({(h, w) for h, w in tight.tolist()}), key=lambda x: pixels([*chosen, x])
+            )
+            if pixels([*chosen, best]) > 0.97 * pixels(chosen):
+                break  # Too little gain to be worth compiling.
+            chosen.append(best)
+        return replace(self, canvases=tuple(sorted(chosen, key=lambda x: (x[0] * x[1], x))))
+
+    def _batches(self) -> Iterator[list[int]]:
+        """Shuffle each epoch. What is left of a group waits for the next, so none is lost."""
+        groups, waiting = self._groups().tolist(), [list[int](), list[int]()]
+        for epoch in count():
+            order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(groups))
+            for image in order.tolist():
+                waiting[groups[image]].append(image)
+                if len(waiting[groups[image]]) == self.batch_size:
+                    yield waiting[groups[image]]
+                    waiting[groups[image]] = []
+
+    def _groups(self) -> NDArray[np.int64]:
+        return ((self.sizes[:, 0] >= self.sizes[:, 1]) & self.group_by_aspect).astype(np.int64)
+
+    def _resized(self, image: int, short: int) -> Size:
+        height, width = self.sizes[image].tolist()
+        return resized_size((height, width), short, self.longest_side)
+
+    def _cover(self, sizes: list[Size]) -> Size:
+        return padded_size((max(h for h, _ in sizes), max(w for _, w in sizes)), self.multiple)

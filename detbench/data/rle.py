@@ -1,0 +1,74 @@
+"""COCO's run-length masks, handled as runs: a full-size mask is never made.
+
+Runs go down the columns, and alternate between background and foreground, background first.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
+
+Runs = NDArray[np.int64]
+
+
+def parse_runs(rle: dict[str, Any]) -> tuple[Runs, tuple[int, int]]:
+    """Return the runs and the (height, width) of either form of RLE, or raise ValueError."""
+    try:
+        height, width = (int(float(side)) for side in rle["size"])
+        counts = rle["counts"]
+        if isinstance(counts, str | bytes):
+            runs = _decompress(counts.encode() if isinstance(counts, str) else counts)
+        else:
+            runs = np.array(counts, dtype=np.float64).astype(np.int64)
+    except (KeyError, TypeError, ValueError, IndexError, OverflowError):
+        raise ValueError("is not a readable RLE") from None
+    if runs.ndim != 1 or (runs < 0).any() or runs.sum() != height * width or min(height, width) < 1:
+        raise ValueError("has runs that do not add up to its size")
+    return runs, (height, width)
+
+
+def _decompress(text: bytes) -> Runs:
+    """Each character holds five bits of a signed number, and one that says more follow."""
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(codes & 32 == 0) + 1
+    starts = np.concatenate([[0], ends[:-1]])
+    places = np.arange(len(codes)) - np.repeat(starts, ends - starts)
+    runs = np.add.reduceat((codes & 31) << (5 * places), starts)
+    runs -= (codes[ends - 1] >> 4 & 1) << (5 * (ends - starts))
+    # From the fourth on, each is stored as its difference from the run two before.
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
+
+
+def compress(runs: Runs, size: tuple[int, int]) -> dict[str, Any]:
+    """Return the compressed RLE, ready for JSON."""
+    rle: Any = {"size": list(size), "counts": runs.tolist()}
+    packed: Any = coco_mask.frPyObjects(rle, *size)
+    return {"size": list(size), "counts": packed["counts"].decode()}
+
+
+def runs_of_patch(patch: NDArray[np.bool_], top: int, left: int, size: tuple[int, int]) -> Runs:
+    """Return the runs of an image that is empty but for a patch."""
+    column, row = np.nonzero(np.diff(patch.T, axis=1, prepend=False, append=False))
+    edges, times = np.unique((column + left) * size[0] + row + top, return_counts=True)
+    # A run that leaves the foot of one column and enters the head of the next has no edge there.
+    edges = edges[(times == 1) & (edges < size[0] * size[1])]
+    return np.diff(edges, prepend=0, append=size[0] * size[1])
+
+
+def extent(runs: Runs, height: int) -> NDArray[np.float64]:
+    """Return the foreground's xyxy bounds, which are empty if it is."""
+    edges, filled = runs.cumsum(), runs[1::2] > 0
+    if not filled.any():
+        return np.zeros(4)
+    first_column, first_row = np.divmod(edges[:-1:2][filled], height)
+    last_column, last_row = np.divmod(edges[1::2][filled] - 1, height)
+    wraps = (first_column != last_column).any()
+    top, bottom = (0, height) if wraps else (first_row.min(), last_row.max() + 1)
+    return np.array([first_column[0], top, last_column[-1] + 1, bottom], np.float64)
+
+
+def sample(runs: Runs, height: int, rows: Runs, columns: Runs) -> NDArray[np.bool_]:
+    """Return the mask's values on a grid of pixels."""
+    return runs.cumsum().searchsorted(columns * height + rows[:, None], side="right") % 2 == 1

@@ -1,0 +1,1 @@
+"""Runs things: training, testing and benchmarks."""

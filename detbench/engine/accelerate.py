@@ -1,0 +1,152 @@
+"""Decides how far to take the fast way, builds it for the commonest batch shapes, and proves it."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from detbench import distributed
+from detbench.console import log
+from detbench.data.planner import Plan
+from detbench.engine import selfcheck
+from detbench.engine.graphs import CudaRecorder, Graphed
+from detbench.engine.objective import Forward, Objective, Shape, Terms, compute_terms, shape_of
+from detbench.engine.solver import trainable
+from detbench.errors import InputError, first_line
+from detbench.modeling.obstacles import fixed_shape_obstacle
+from detbench.norms.batch import SyncBatchNorm
+from detbench.ops.ways import FAST
+from detbench.structures import Batch
+
+# From a prototype of this step on an H200: what compiling one canvas costs, and what it saves.
+_COMPILE_SECONDS, _SAVED_SECONDS_PER_MEGAPIXEL = 90, 0.005
+_STEPS_WORTH_A_GRAPH = 200
+
+
+@dataclass(frozen=True)
+class Effort:
+    compile: bool
+    capture: bool
+
+    def __str__(self) -> str:
+        return " and ".join(["compiled"] * self.compile + ["in CUDA graphs"] * self.capture)
+
+
+def choose_effort(
+    setting: str, objective: Objective, upcoming: list[Plan], shapes: int, steps: int
+) -> Effort | None:
+    """Return what `ACCELERATE` asks for over `steps` more steps, or None for the plain way."""
+    on_gpu = objective.device.type == "cuda"
+    if setting == "off" or (setting == "auto" and not on_gpu):
+        return None
+    if obstacle := fixed_shape_obstacle(objective.model):
+        _give_up(setting, obstacle)
+        return None
+    if setting == "on":
+        return Effort(compile=True, capture=on_gpu)
+    pixels = np.mean([len(x.views) * x.canvas[0] * x.canvas[1] for x in upcoming])
+    saved = steps * pixels / distributed.world_size() / 1e6 * _SAVED_SECONDS_PER_MEGAPIXEL
+    # Collectives inside a graph are untried on real hardware, so only `on` captures them.
+    syncs = any(isinstance(x, SyncBatchNorm) and x.synchronises() for x in objective.modules())
+    effort = Effort(
+        bool(saved > _COMPILE_SECONDS * shapes), steps >= _STEPS_WORTH_A_GRAPH and not syncs
+    )
+    return effort if effort.compile or effort.capture else None
+
+
+def object_slots(counts: NDArray[np.int64]) -> int:
+    """Return enough slots for every image or, if some are very crowded, for nearly every one."""
+    needed = int(min(counts.max(), max(128, np.quantile(counts, 0.999))))
+    return needed + -needed % 8
+
+
+def commonest_shapes(upcoming: list[Plan], most: int) -> list[Plan]:
+    """Return one plan of each shape that is frequent enough to be worth preparing."""
+    times = Counter((plan.canvas, plan.slots) for plan in upcoming).most_common(most)
+    shapes = [
+        shape for rank, (shape, n) in enumerate(times) if not rank or n >= len(upcoming) / 100
+    ]
+    return [next(x for x in upcoming if (x.canvas, x.slots) == shape) for shape in shapes]
+
+
+def accelerate(objective: Objective, examples: list[Batch], effort: Effort, setting: str) -> None:
+    """Give the objective a fast way for each example's shape, on all ranks or on none."""
+    shapes = ", ".join("{}x{}".format(*shape_of(batch)) for batch in examples)
+    log.info(f"Preparing the fast path, {effort}, for {shapes}")
+    started, fast, failure = time.perf_counter(), {}, None
+    with _buffers_kept(objective.model), _convolutions_tuned():
+        try:
+            fast = _build(objective, examples, effort)
+        except Exception as error:  # Compilers, drivers and kernels fail in many ways.
+            failure = (
+                first_line(error)
+                if isinstance(error, selfcheck.Mismatch)
+                else f"{type(error).__name__}: {first_line(error)}"
+            )
+    if failure := next(filter(None, distributed.gather(failure)), None):
+        _give_up(setting, failure)
+        return
+    objective.fast = fast
+    log.info(
+        f"The fast path agrees with the plain one; ready in {time.perf_counter() - started:.0f} s"
+    )
+
+
+def _build(objective: Objective, examples: list[Batch], effort: Effort) -> dict[Shape, Forward]:
+    parameters: dict[str, Tensor] = dict(trainable(objective.model))
+    selfcheck.check_kernels(objective.device)
+    with _convolutions_tuned(False):
+        expected = [selfcheck.measure(objective.plain, batch, parameters) for batch in examples]
+    step = partial(compute_terms, objective.model, way=FAST)
+    compiled: Forward = step
+    if effort.compile:
+        torch._dynamo.config.optimize_ddp = False  # It would cut the graph at DDP's buckets.
+        compiled = torch.compile(step, fullgraph=True, dynamic=False)
+
+    def forward(batch: Batch) -> Terms:
+        with objective.autocast():
+            return compiled(batch)
+
+    recorder, fast = CudaRecorder() if effort.capture else None, dict[Shape, Forward]()
+    for batch, plain in zip(examples, expected, strict=True):
+        ready = (
+            Graphed(forward, list(parameters.values()), batch, recorder) if recorder else forward
+        )
+        selfcheck.compare(selfcheck.measure(ready, batch, parameters), plain)
+        fast[shape_of(batch)] = ready
+    return fast
+
+
+def _give_up(setting: str, reason: str) -> None:
+    if setting == "on":
+        raise InputError(
+            f"ACCELERATE is on, but the fast path cannot run: {reason}. Set ACCELERATE auto or "
+            "off to train in the plain way."
+        )
+    log.warning(f"Training in the plain way, since the fast path cannot run: {reason}.")
+
+
+@contextmanager
+def _buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Undo what trial steps do to running statistics."""
+    before = [buffer.clone() for buffer in model.buffers()]
+    yield
+    for buffer, saved in zip(model.buffers(), before, strict=True):
+        buffer.copy_(saved)
+
+
+@contextmanager
+def _convolutions_tuned(tune: bool = True) -> Iterator[None]:
+    """cuDNN remembers its choices. Left on, it would tune again for each new number of RoIs."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, tune
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before

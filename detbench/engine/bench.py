@@ -1,0 +1,79 @@
+"""Times the training step, alone and fed by the loader."""
+
+import time
+from collections.abc import Iterable
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import torch
+
+from detbench import distributed
+from detbench.config.node import Config
+from detbench.config.resolve import resolve
+from detbench.engine.device import choose_device, peak_memory_mib
+from detbench.engine.objective import shape_of
+from detbench.engine.setup import Run, set_up
+from detbench.structures import Batch
+
+_WARM_UP_STEPS = 3
+
+
+class Timing(NamedTuple):
+    images_per_second: float
+    peak_mib: float
+
+
+class Benchmark(NamedTuple):
+    setting: str
+    step: Timing
+    with_loader: Timing
+
+
+def bench(cfg: Config, steps: int | None) -> Benchmark:
+    """Take full steps at a learning rate of 0, so that every timing sees the same weights."""
+    cfg = resolve(cfg)
+    device = choose_device(cfg.MODEL.DEVICE)
+    steps = steps or (100 if device.type == "cuda" else 5)
+    with distributed.process_group(device):
+        run = set_up(cfg, device, testing=False, resume=False)
+        objective = run.step.objective
+        held = [batch.to(device) for batch in run.batches(min(_WARM_UP_STEPS + steps, 16))]
+        alone = _time(run, cycle(held), _WARM_UP_STEPS, steps)
+        canvases = sorted({"{}x{}".format(*shape_of(batch)) for batch in held})
+        held.clear()
+        # Batches that workers made ahead of time would flatter the loader, so they are used up.
+        lead = _WARM_UP_STEPS + (2 * cfg.DATALOADER.NUM_WORKERS if device.type == "cuda" else 0)
+        fed = _time(run, run.batches(lead + steps), lead, steps)
+        name = (
+            torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else f"CPU ({torch.get_num_threads()} threads)"
+        )
+        setting = (
+            f"{distributed.world_size()} x {name}, torch {torch.__version__}, "
+            f"{str(objective.dtype).removeprefix('torch.')}, {'fast' if objective.fast else 'plain'} "
+            f"way, batch {cfg.SOLVER.IMS_PER_BATCH} on {', '.join(canvases)}, {steps} steps"
+        )
+        return Benchmark(setting, alone, fed)
+
+
+def _time(run: Run, batches: Iterable[Batch], lead: int, steps: int) -> Timing:
+    device, stream = run.step.objective.device, iter(batches)
+
+    def take(count: int) -> float:
+        for batch in islice(stream, count):
+            run.step(batch, lr=0)
+        run.step.outcomes()  # Waits for the device.
+        return time.perf_counter()
+
+    started = take(lead)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    speed = steps * run.cfg.SOLVER.IMS_PER_BATCH / (take(steps) - started)
+    # A graph's working memory is not allocated during a replay, but only reserved.
+    peak = (
+        torch.cuda.max_memory_reserved(device) / 2**20
+        if device.type == "cuda"
+        else peak_memory_mib(device)
+    )
+    return Timing(speed, peak)

@@ -1,0 +1,62 @@
+"""The model's losses as two vectors, computed in the fast way wherever a batch fits it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from detbench.ops.ways import PLAIN, Way
+from detbench.structures import Batch
+
+Shape = tuple[int, ...]
+
+
+class Terms(NamedTuple):
+    """K tallies. Those whose names start with `loss_` are minimised."""
+
+    names: tuple[str, ...]
+    totals: Tensor  # [K]
+    counts: Tensor  # [K]
+
+    def loss(self, counts: Tensor) -> Tensor:
+        means = self.totals / counts.clamp(min=1)
+        return torch.stack(
+            [x for name, x in zip(self.names, means, strict=True) if name.startswith("loss_")]
+        ).sum()
+
+
+Forward = Callable[[Batch], Terms]
+
+
+def shape_of(batch: Batch) -> Shape:
+    """Return the canvas's height and width, and the number of ground-truth slots."""
+    return (*batch.images.shape[1:3], batch.boxes.shape[1])
+
+
+def compute_terms(model: nn.Module, batch: Batch, way: Way) -> Terms:
+    tallies = model(batch, way)
+    totals = torch.stack([tally.total.float() for tally in tallies.values()])
+    counts = torch.stack([tally.terms.float() for tally in tallies.values()])
+    return Terms(tuple(tallies.keys()), totals, counts)
+
+
+class Objective(nn.Module):
+    """The module that DDP wraps."""
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.device, self.dtype = model, device, dtype
+        self.fast: dict[Shape, Forward] = {}
+
+    def forward(self, batch: Batch) -> Terms:
+        return self.fast.get(shape_of(batch), self.plain)(batch)
+
+    def plain(self, batch: Batch) -> Terms:
+        with self.autocast():
+            return compute_terms(self.model, batch, PLAIN)
+
+    def autocast(self) -> torch.autocast:
+        # A graph would go on reading cached casts of the weights as they were at its capture.
+        mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype, enabled=mixed, cache_enabled=False)

@@ -1,0 +1,88 @@
+"""One update: forward, backward, all-reduce and SGD. Nothing here waits for the device."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from detbench import distributed
+from detbench.engine.objective import Objective, Terms
+from detbench.engine.solver import Solver
+from detbench.structures import Batch
+
+
+class Outcome(NamedTuple):
+    """What one step measured, over the global batch."""
+
+    terms: dict[str, float]
+    grad_norm: float  # before clipping; the step was skipped if it is not finite
+    loss_scale: float
+
+    @property
+    def losses(self) -> dict[str, float]:
+        return {name: value for name, value in self.terms.items() if name.startswith("loss_")}
+
+
+class Step:
+    def __init__(self, objective: Objective, solver: Solver) -> None:
+        self.objective, self.solver = objective, solver
+        self.forward = _replicated(objective) if distributed.is_active() else objective
+        self.statistics = _Statistics(objective.model)
+        self._names: tuple[str, ...] = ()
+        self._unread: list[Tensor] = []
+
+    def __call__(self, batch: Batch, lr: float) -> None:
+        before, scale = self.statistics.snapshot(), self.solver.loss_scale
+        terms: Terms = self.forward(batch.to(self.objective.device))
+        counts = distributed.total(terms.counts)
+        # DDP averages over the ranks, which leaves the gradient of the global mean.
+        (terms.loss(counts) * scale * distributed.world_size()).backward()
+        norm = self.solver.update(lr)
+        self.statistics.restore(before, unless=norm.isfinite())
+        self._names = terms.names
+        shares = terms.totals.detach() / counts.clamp(min=1)
+        self._unread.append(torch.cat([shares, norm.view(1), scale.view(1)]))
+
+    def outcomes(self) -> list[Outcome]:
+        """Wait for the steps since the last call, and return what they measured."""
+        rows, self._unread = torch.stack(self._unread), []
+        means, rest = distributed.total(rows[:, :-2].contiguous()).tolist(), rows[:, -2:].tolist()
+        return [
+            Outcome(dict(zip(self._names, x, strict=True)), *y)
+            for x, y in zip(means, rest, strict=True)
+        ]
+
+
+class _Statistics:
+    """The buffers that a forward pass changes, so that a skipped step can be undone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        live = [
+            x
+            for x in model.modules()
+            if x.training and any(p.requires_grad for p in x.parameters(False))
+        ]
+        self.groups: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in (buffer for module in live for buffer in module.buffers()):
+            self.groups.setdefault(buffer.dtype, []).append(buffer.view(-1))
+
+    def snapshot(self) -> list[Tensor]:
+        return [torch.cat(group) for group in self.groups.values()]
+
+    def restore(self, snapshot: list[Tensor], *, unless: Tensor) -> None:
+        for group, old, new in zip(self.groups.values(), snapshot, self.snapshot(), strict=True):
+            torch._foreach_copy_(
+                group, torch.where(unless, new, old).split([len(x) for x in group])
+            )
+
+
+def _replicated(objective: Objective) -> nn.Module:
+    # Every rank loads the weights itself, and running statistics do not enter a training step,
+    # so buffers need no broadcast here. The keyword for that was renamed in torch 2.13.
+    known = inspect.signature(DistributedDataParallel).parameters
+    quiet: dict[str, Any] = {
+        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+    }
+    return DistributedDataParallel(objective, gradient_as_bucket_view=True, **quiet)

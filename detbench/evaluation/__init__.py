@@ -1,0 +1,1 @@
+"""COCO scoring, and the loop that produces results to score."""

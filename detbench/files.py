@@ -1,0 +1,75 @@
+"""Reading users' text files, and writing ours whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from detbench.errors import InputError, suggest
+
+
+def read_text(path: Path, what: str) -> str:
+    """Read UTF-8, -16 or -32, with or without a byte order mark."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except FileNotFoundError:
+        raise missing_file(path, what) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the {what} {path}: {error.strerror}. Give the path of a readable file."
+        ) from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"The {what} {path} is not Unicode text: byte {error.start} is invalid. "
+            "Check that it is the right file, and save it as UTF-8."
+        ) from None
+
+
+def read_json(path: Path, what: str) -> Any:
+    try:
+        return json.loads(read_text(path, what))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"The {what} {path} is not valid JSON: {error.msg} at line {error.lineno}, column "
+            f"{error.colno}. Repair it there or, if it was cut short, export it again."
+        ) from None
+    except RecursionError:
+        raise InputError(f"The {what} {path} nests too deeply to be in COCO format.") from None
+
+
+def missing_file(path: Path, what: str) -> InputError:
+    near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
+    start = "" if path.is_absolute() else f" A relative path starts from {Path.cwd()}."
+    return InputError(f"The {what} {path} does not exist.{near or ' Check the path.'}{start}")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that takes `path`'s place only once all of it is on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # The rename is durable once its folder is synced.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: Any, *, indent: int | None = None) -> None:
+    write_text(path, json.dumps(value, indent=indent) + "\n")

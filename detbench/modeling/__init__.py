@@ -1,0 +1,1 @@
+"""The networks. Modules keep maskrcnn-benchmark's names, so its checkpoints need no renaming."""

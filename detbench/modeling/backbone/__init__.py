@@ -1,0 +1,1 @@
+"""ResNet bodies and the feature pyramid."""

@@ -1,0 +1,79 @@
+"""Convolutions and linear layers, with their initialisation and the norm that follows them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detbench.norms.frozen import FrozenBatchNorm
+from detbench.norms.registry import NormFactory
+
+Init = Callable[[Tensor], Tensor]
+XAVIER: Init = partial(nn.init.kaiming_uniform_, a=1)
+MSRA: Init = partial(nn.init.kaiming_normal_, mode="fan_out", nonlinearity="relu")
+
+
+def gaussian(std: float) -> Init:
+    return partial(nn.init.normal_, std=std)
+
+
+def initialise(layer: nn.Conv2d | nn.ConvTranspose2d | nn.Linear, init: Init) -> None:
+    init(layer.weight)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
+def conv(
+    c_in: int,
+    c_out: int,
+    kernel: int,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    groups: int = 1,
+    bias: bool = True,
+    init: Init = XAVIER,
+) -> nn.Conv2d:
+    """Make a convolution that keeps the size at stride 1."""
+    layer = nn.Conv2d(c_in, c_out, kernel, stride, kernel // 2 * dilation, dilation, groups, bias)
+    initialise(layer, init)
+    return layer
+
+
+def linear(c_in: int, c_out: int, *, bias: bool = True, init: Init = XAVIER) -> nn.Linear:
+    layer = nn.Linear(c_in, c_out, bias)
+    initialise(layer, init)
+    return layer
+
+
+def with_norm(layer: nn.Conv2d | nn.Linear, norm: NormFactory | None) -> nn.Module:
+    """Put a norm, if there is one, behind a layer, in place of its bias."""
+    if norm is None:
+        return layer
+    layer.register_parameter("bias", None)
+    return Normed(layer, norm(layer.weight.shape[0]))
+
+
+class Normed(nn.Sequential):
+    """A layer and its norm."""
+
+    def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
+        layer, norm = self
+        return layer_then_norm(layer, norm, x, valid)
+
+
+def run(block: nn.Module, x: Tensor, valid: Tensor | None) -> Tensor:
+    """Run what `with_norm` returned on RoIs, of which `valid` marks the real ones."""
+    return block(x, valid) if isinstance(block, Normed) else block(x)
+
+
+def layer_then_norm(
+    layer: nn.Module, norm: nn.Module, x: Tensor, valid: Tensor | None = None
+) -> Tensor:
+    if type(layer) is nn.Conv2d and isinstance(norm, FrozenBatchNorm):
+        # Scaling the kernel saves a pass over the activations, forward and backward.
+        scale, shift = norm.scale_and_shift()
+        kernel = layer.weight * scale[:, None, None, None]
+        return F.conv2d(x, kernel, shift, layer.stride, layer.padding, layer.dilation, layer.groups)
+    return norm(layer(x)) if valid is None else norm(layer(x), valid)

@@ -1,0 +1,1 @@
+"""The heads that classify, refine and segment proposals."""

@@ -1,0 +1,133 @@
+"""The box head: a class and a refined box for each RoI. R: RoIs. K: classes, background first."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+from detbench.modeling.layers import conv, gaussian, layer_then_norm, linear, run, with_norm
+from detbench.modeling.losses import masked_sum
+from detbench.modeling.pooler import Pooler
+from detbench.norms.registry import NormFactory
+from detbench.ops.boxes import BoxCoder, take
+from detbench.ops.ways import Way
+from detbench.structures import Batch, Detections, Proposals, Pyramid, Samples, Tally
+
+
+class TwoLinear(nn.Module):
+    def __init__(self, c_in: int, size: int, *, width: int, norm: NormFactory | None) -> None:
+        super().__init__()
+        self.fc6 = with_norm(linear(c_in * size**2, width), norm)
+        self.fc7 = with_norm(linear(width, width), norm)
+
+    def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
+        return run(self.fc7, run(self.fc6, x.flatten(1), valid).relu(), valid).relu()
+
+
+class ConvsThenLinear(nn.Module):
+    def __init__(
+        self,
+        c_in: int,
+        size: int,
+        *,
+        convs: int,
+        channels: int,
+        dilation: int,
+        width: int,
+        norm: NormFactory | None,
+    ) -> None:
+        super().__init__()
+        self.normed = norm is not None
+        self.xconvs = nn.ModuleList()  # Legacy checkpoints count the ReLUs in their numbering.
+        for _ in range(convs):
+            layer = conv(c_in, channels, 3, dilation=dilation, bias=not norm, init=gaussian(0.01))
+            self.xconvs.extend([layer, norm(channels), nn.ReLU()] if norm else [layer, nn.ReLU()])
+            c_in = channels
+        self.fc6 = linear(c_in * size**2, width)
+
+    def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
+        layers = list(self.xconvs)
+        for i in range(0, len(layers), 3 if self.normed else 2):
+            x = layer_then_norm(layers[i], layers[i + 1], x, valid) if self.normed else layers[i](x)
+            x = x.relu()
+        return self.fc6(x.flatten(1)).relu()
+
+
+class BoxPredictor(nn.Module):
+    def __init__(self, width: int, classes: int, *, class_agnostic: bool) -> None:
+        super().__init__()
+        self.class_agnostic = class_agnostic
+        self.cls_score = linear(width, classes, init=gaussian(0.01))
+        self.bbox_pred = linear(width, 4 * (2 if class_agnostic else classes), init=gaussian(0.001))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [R, K] logits and [R, K, 4] deltas, in fp32."""
+        logits, deltas = self.cls_score(x).float(), self.bbox_pred(x).float().unflatten(1, (-1, 4))
+        return logits, deltas[:, 1:].expand(*logits.shape, 4) if self.class_agnostic else deltas
+
+
+@dataclass(frozen=True)
+class DetectionFilter:
+    min_score: float
+    nms_threshold: float
+    per_image: int
+
+    def __call__(self, boxes: Tensor, scores: Tensor) -> Detections:
+        """Choose one image's detections from [R, K - 1, 4] boxes and [R, K - 1] scores."""
+        roi, label = ((scores > self.min_score) & boxes.isfinite().all(-1)).nonzero(as_tuple=True)
+        boxes, scores = boxes[roi, label], scores[roi, label]
+        if self.nms_threshold > 0:
+            keep = torchvision.ops.batched_nms(boxes, scores, label, self.nms_threshold)
+        else:
+            keep = scores.argsort(descending=True, stable=True)
+        keep = keep[: self.per_image]
+        return Detections(boxes[keep], scores[keep], label[keep] + 1)
+
+
+class BoxHead(nn.Module):
+    def __init__(
+        self,
+        pooler: Pooler,
+        feature_extractor: nn.Module,
+        predictor: BoxPredictor,
+        *,
+        coder: BoxCoder,
+        keep: DetectionFilter,
+    ) -> None:
+        super().__init__()
+        self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
+        self.coder, self.keep = coder, keep
+
+    def forward(
+        self, pyramid: Pyramid, samples: Samples, batch: Batch, way: Way
+    ) -> dict[str, Tally]:
+        rows, logits, deltas = self._run(pyramid, samples.boxes, samples.valid, way)
+        labels, valid = samples.labels.flatten()[rows], samples.valid.flatten()[rows]
+        target = self.coder.encode(take(batch.boxes, samples.objects), samples.boxes)
+        own_deltas = take(deltas, labels[:, None])[:, 0]
+        offsets = F.smooth_l1_loss(own_deltas, target.flatten(0, 1)[rows], reduction="none").sum(-1)
+        surprise = F.cross_entropy(logits, labels, reduction="none")
+        return {
+            "loss_classifier": Tally(masked_sum(surprise, valid), valid.sum()),
+            "loss_box_reg": Tally(masked_sum(offsets, labels > 0), valid.sum()),
+        }
+
+    def detect(
+        self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, way: Way
+    ) -> list[Detections]:
+        rows, logits, deltas = self._run(pyramid, proposals.boxes, proposals.valid, way)
+        images = rows // proposals.valid.shape[1]
+        boxes = self.coder.decode(deltas[:, 1:], proposals.boxes.flatten(0, 1)[rows, None])
+        boxes = self.pooler.geometry.clip(boxes, sizes[images, None])
+        scores = logits.softmax(1)[:, 1:] * proposals.valid.flatten()[rows, None]
+        return [self.keep(boxes[images == i], scores[images == i]) for i in range(len(sizes))]
+
+    def _run(
+        self, pyramid: Pyramid, boxes: Tensor, valid: Tensor, way: Way
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows, real = way.rows(valid)
+        pooled = self.pooler(pyramid, boxes.flatten(0, 1)[rows], rows // valid.shape[1], way)
+        logits, deltas = self.predictor(self.feature_extractor(pooled, real))
+        return rows, logits, deltas

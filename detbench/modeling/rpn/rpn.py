@@ -1,0 +1,73 @@
+"""Proposals and their losses. B: images. A: anchors."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detbench.modeling.losses import masked_sum
+from detbench.modeling.matcher import Matcher
+from detbench.modeling.rpn.anchors import AnchorGenerator, Anchors
+from detbench.modeling.rpn.head import RPNHead
+from detbench.modeling.rpn.selector import ProposalSelector
+from detbench.modeling.sampler import Sampler, random_keys
+from detbench.ops.boxes import BoxCoder, pairwise_iou, take
+from detbench.ops.ways import Way
+from detbench.structures import Batch, Proposals, Pyramid, Tally
+
+
+class RPN(nn.Module):
+    def __init__(
+        self,
+        anchor_generator: AnchorGenerator,
+        head: RPNHead,
+        *,
+        matcher: Matcher,
+        sampler: Sampler,
+        straddle: float,
+        select_train: ProposalSelector,
+        select_test: ProposalSelector,
+    ) -> None:
+        """The loss ignores anchors over `straddle` px outside the image, unless that is < 0."""
+        super().__init__()
+        self.anchor_generator, self.head = anchor_generator, head
+        self.matcher, self.sampler, self.straddle = matcher, sampler, straddle
+        self.select_train, self.select_test = select_train, select_test
+
+    def forward(
+        self, pyramid: Pyramid, batch: Batch, way: Way
+    ) -> tuple[Proposals, dict[str, Tally]]:
+        anchors = self.anchor_generator(pyramid.levels)
+        with torch.no_grad():
+            outputs = [self.head(level) for level in pyramid.levels]
+            proposals = self.select_train(outputs, anchors, batch.sizes, way)
+        found = pairwise_iou(batch.boxes, proposals.boxes).amax(2) >= 0.5
+        recall = Tally((found & batch.valid).sum(), batch.valid.sum())
+        return proposals, {**self._losses(pyramid, anchors, batch), "proposal_recall": recall}
+
+    def propose(self, pyramid: Pyramid, sizes: Tensor, way: Way) -> Proposals:
+        outputs = [self.head(level) for level in pyramid.levels]
+        return self.select_test(outputs, self.anchor_generator(pyramid.levels), sizes, way)
+
+    def _losses(self, pyramid: Pyramid, anchors: Anchors, batch: Batch) -> dict[str, Tally]:
+        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None])
+        if self.straddle >= 0:
+            inside = self._inside(anchors.boxes, batch.sizes)
+            positive, negative = positive & inside, negative & inside
+        keys = random_keys(batch.seeds, anchors.ids[None])
+        index, positive, sampled = self.sampler(keys, positive, negative)
+
+        output = self.head.at(pyramid, index).float()
+        target = BoxCoder().encode(take(batch.boxes, slot.gather(1, index)), anchors.boxes[index])
+        objectness = F.binary_cross_entropy_with_logits(
+            output[..., 0], positive.float(), reduction="none"
+        )
+        offsets = F.smooth_l1_loss(output[..., 1:], target, beta=1 / 9, reduction="none").sum(-1)
+        return {
+            "loss_objectness": Tally(masked_sum(objectness, sampled), sampled.sum()),
+            "loss_rpn_box_reg": Tally(masked_sum(offsets, positive), sampled.sum()),
+        }
+
+    def _inside(self, anchors: Tensor, sizes: Tensor) -> Tensor:
+        corners = self.anchor_generator.geometry.corners(anchors)
+        limit = sizes.flip(-1)[:, None] + self.straddle
+        return (corners[:, :2] >= -self.straddle).all(-1) & (corners[:, 2:] < limit).all(-1)

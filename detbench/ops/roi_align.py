@@ -1,0 +1,112 @@
+"""ROIAlign over all levels of a pyramid.
+
+R: RoIs. C: channels. A pooled RoI has size x size bins, each the mean of ratio x ratio bilinear
+samples. Results are [R, C, size, size], channels last, in the features' dtype.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor
+
+from detbench.structures import Pyramid
+
+
+@dataclass(frozen=True)
+class Pooling:
+    scales: tuple[float, ...]  # feature pixels per image pixel, for each level in use
+    size: int
+    ratio: int  # 0: as many samples as a bin has pixels
+    aligned: bool
+
+
+class RoIs(NamedTuple):
+    corners: Tensor  # [R, 4] in image pixels
+    images: Tensor  # [R]
+    levels: Tensor  # [R]
+
+
+def roi_align_by_level(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
+    """Call torchvision's operator once for each level."""
+    rows = torch.cat([rois.images[:, None].float(), rois.corners], 1)
+    parts, places = [], []
+    for level, scale in enumerate(pooling.scales):
+        (here,) = (rois.levels == level).nonzero(as_tuple=True)
+        features = pyramid.levels[level].float()
+        pooled = torchvision.ops.roi_align(
+            features, rows[here], pooling.size, scale, pooling.ratio, pooling.aligned
+        )
+        parts.append(pooled.permute(0, 2, 3, 1))
+        places.append(here)
+    ordered = torch.cat(parts).index_select(0, torch.cat(places).argsort())
+    return ordered.permute(0, 3, 1, 2).to(pyramid.pixels.dtype)
+
+
+def locate(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> tuple[Tensor, Tensor]:
+    """Find each RoI in the pyramid's table of pixels.
+
+    Returns:
+        windows: [R, 4] x, y, width and height, in pixels of the RoI's level.
+        maps: [R, 3] that level's first row in the flattened table, its height and its width.
+    """
+    scale = torch.zeros_like(rois.corners[:, 0])
+    start = height = width = torch.zeros_like(rois.levels)
+    rows = 0
+    # Indexing a tensor of constants would need a copy from the host, which no graph can hold.
+    for level, level_scale in enumerate(pooling.scales):
+        here, (h, w) = rois.levels == level, pyramid.levels[level].shape[2:]
+        scale, start = scale.masked_fill(here, level_scale), start.masked_fill(here, rows)
+        height, width = height.masked_fill(here, h), width.masked_fill(here, w)
+        rows += h * w
+    corners = rois.corners * scale[:, None]
+    origin, extent = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    origin, extent = (origin - 0.5, extent) if pooling.aligned else (origin, extent.clamp(min=1))
+    start = start + rois.images * pyramid.pixels.shape[1]
+    return torch.cat([origin, extent], 1), torch.stack([start, height, width], 1)
+
+
+def _taps(windows: Tensor, maps: Tensor, size: int, ratio: int) -> tuple[Tensor, Tensor]:
+    """Return the table rows that each bin reads and their weights, both [R * size², 4 ratio²]."""
+    steps = (torch.arange(size * ratio, device=windows.device) + 0.5) / (size * ratio)
+
+    def along(origin: Tensor, extent: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        at = origin + steps * extent
+        inside = (at >= -1) & (at <= length)
+        at = at.nan_to_num().clamp(min=0).minimum(length - 1)
+        low = at.long()
+        index = torch.stack([low, (low + 1).minimum(length - 1)], -1)
+        weight = torch.stack([1 - (at - low), at - low], -1) * inside[..., None] / ratio
+        return index.view(-1, size, 2 * ratio), weight.view(-1, size, 2 * ratio)
+
+    x, y, width, height = windows[:, :, None].unbind(1)
+    start, map_height, map_width = maps[:, :, None].unbind(1)
+    (row, row_weight), (column, weight) = along(y, height, map_height), along(x, width, map_width)
+    row = start[..., None] + row * map_width[..., None]
+    index = row[:, :, None, :, None] + column[:, None, :, None, :]
+    weight = row_weight[:, :, None, :, None] * weight[:, None, :, None, :]
+    return index.view(-1, 4 * ratio**2), weight.view(-1, 4 * ratio**2)
+
+
+def pool(table: Tensor, windows: Tensor, maps: Tensor, size: int, ratio: int) -> Tensor:
+    """Pool a [pixels, C] table to [R, size, size, C]. The twin of the forward kernel."""
+    index, weight = _taps(windows, maps, size, ratio)
+    bins = F.embedding_bag(index, table.float(), mode="sum", per_sample_weights=weight)
+    return bins.view(len(windows), size, size, table.shape[1]).to(table.dtype)
+
+
+def unpool(grad: Tensor, windows: Tensor, maps: Tensor, pixels: int, ratio: int) -> Tensor:
+    """Return `pool`'s fp32 gradient for its table. The twin of the backward kernel."""
+    index, weight = _taps(windows, maps, grad.shape[1], ratio)
+    # The transposed sum: each pixel gathers the bins that read it.
+    readers = index.flatten().argsort(stable=True)
+    counts = index.flatten().bincount(minlength=pixels)
+    return F.embedding_bag(
+        readers // index.shape[1],
+        grad.flatten(0, 2).float(),
+        offsets=counts.cumsum(0) - counts,
+        mode="sum",
+        per_sample_weights=weight.flatten()[readers],
+    )

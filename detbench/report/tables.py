@@ -1,0 +1,50 @@
+"""Plain-text tables, which read the same on a terminal, in a pipe and in log.txt."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+_HEADLINE = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+
+
+def table(rows: Sequence[Sequence[str]], *, left: int = 1) -> str:
+    """Align the first `left` columns to the left, and the others to the right."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        gaps = [" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
+        cells = [text + gaps[i] if i < left else gaps[i] + text for i, text in enumerate(row)]
+        lines.append("  " + "  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def ap_table(metrics: dict[str, dict[str, Any]]) -> str:
+    """Show the figures of each task, and then AP for each class, in percent."""
+    tasks = list(metrics.values())
+    names = [name for name in tasks[0] if name != "per_class"]
+    overall = [
+        [task, *(_percent(figures[name]) for name in names)] for task, figures in metrics.items()
+    ]
+    per_class = [
+        [_printable(name), *(_percent(figures["per_class"][name]) for figures in tasks)]
+        for name in tasks[0]["per_class"]
+    ]
+    heading = ["class", *(f"{task} AP" for task in metrics)]
+    return f"{table([['', *names], *overall])}\n\n{table([heading, *per_class])}"
+
+
+def legacy_summary(metrics: dict[str, dict[str, Any]]) -> str:
+    """Write the three lines for each task that scripts look for in maskrcnn-benchmark's log."""
+    return "\n".join(
+        f"Task: {task}\n{', '.join(_HEADLINE)}\n{', '.join(f'{figures[x]:.4f}' for x in _HEADLINE)}"
+        for task, figures in metrics.items()
+    )
+
+
+def _percent(value: float) -> str:
+    return "n/a" if value < 0 else f"{100 * value:.1f}"
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else ascii(name)

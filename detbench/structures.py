@@ -1,0 +1,68 @@
+"""The records that pass between the loader, the model and the engine.
+
+B: images. G: ground-truth slots. P: proposal slots. S: sampled RoI slots. D: detections.
+Boxes are continuous xyxy, in pixels of the resized image. Padded slots hold finite values.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """One process's share of a training batch."""
+
+    images: Tensor  # [B, H, W, 3] uint8 RGB, padded right and below
+    sizes: Tensor  # [B, 2] height and width before padding
+    seeds: Tensor  # [B] from the run's seed, the iteration and the place in the global batch
+    boxes: Tensor  # [B, G, 4]
+    labels: Tensor  # [B, G] from 1; 0 in padded slots
+    valid: Tensor  # [B, G] bool
+    masks: Tensor  # [B, G, M, M] bool, each stretched over its window; M is 0 without masks
+    mask_windows: Tensor  # [B, G, 4]; empty for an object that has no mask
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+class Pyramid(NamedTuple):
+    """Feature maps from fine to coarse, and the same values as one table of pixels."""
+
+    levels: list[Tensor]  # each [B, C, H, W]
+    pixels: Tensor  # [B, sum of H * W, C]: level by level, row by row
+
+    @staticmethod
+    def of(levels: list[Tensor]) -> "Pyramid":
+        return Pyramid(levels, torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels], 1))
+
+
+class Proposals(NamedTuple):
+    boxes: Tensor  # [B, P, 4], best first
+    ids: Tensor  # [B, P] identity of the anchor that each came from
+    valid: Tensor  # [B, P] bool
+
+
+class Samples(NamedTuple):
+    """The RoIs that the heads train on, positives first."""
+
+    boxes: Tensor  # [B, S, 4]
+    labels: Tensor  # [B, S]; 0 for background and padding
+    objects: Tensor  # [B, S] ground-truth slot that each overlaps most
+    valid: Tensor  # [B, S] bool
+
+
+class Tally(NamedTuple):
+    """A mean before its division, so that the engine can divide by the count of all ranks."""
+
+    total: Tensor
+    terms: Tensor
+
+
+class Detections(NamedTuple):
+    """What the model finds in one image, best first."""
+
+    boxes: Tensor  # [D, 4]
+    scores: Tensor  # [D]
+    labels: Tensor  # [D] from 1
+    masks: Tensor | None = None  # [D, M, M] probabilities, each stretched over its box

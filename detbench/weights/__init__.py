@@ -1,0 +1,1 @@
+"""Finds, opens and loads pretrained weights. Each foreign format is an explicit key map."""

@@ -1,0 +1,66 @@
+"""Opens a weights file by its content, and never runs code from it."""
+
+import pickle
+import re
+import tarfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from detbench.errors import InputError, first_line
+from detbench.weights.pickles import ForbiddenGlobal, load_numpy_pickle, load_torch_tar
+
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens torch's files before 1.6
+_AGAIN = "Delete it, and download or copy it again."
+
+
+class DamagedFile(InputError):
+    """The file cannot be read to its end."""
+
+
+def open_container(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            head = file.read(512)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a readable file.") from None
+    if not head:
+        raise DamagedFile(f"{path} is empty. {_AGAIN}")
+    if re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", head) and head[8:9] != b"{":
+        raise InputError(f"{path} is an HTML page, not weights: a download failed. {_AGAIN}")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    try:
+        return _open(path, head)
+    except ForbiddenGlobal as error:
+        raise InputError(
+            f"{path} names the Python object {error}, and loading it could run code. If you trust "
+            "the file, open it yourself and save only its tensors."
+        ) from None
+    except Exception as error:  # A damaged file can make any of these readers raise anything.
+        raise DamagedFile(
+            f"{path} is truncated, damaged or not a weights file "
+            f"({first_line(error).split('. ')[0][:120]}). {_AGAIN}"
+        ) from None
+
+
+def _open(path: Path, head: bytes) -> Any:
+    if head.startswith(b"PK") or _TORCH_MAGIC in head[:32]:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected pickle protocol")
+                return torch.load(path, "cpu", weights_only=True, encoding="latin1")
+        except pickle.UnpicklingError as error:
+            if named := re.search(r"GLOBAL (\S+)", str(error)):
+                raise ForbiddenGlobal(named[1]) from None
+            raise
+    if head[8:9] == b"{" and head[4:8] == bytes(4):
+        return load_file(path)
+    if head[257:262] == b"ustar":
+        with tarfile.open(path, "r:") as archive:
+            return load_torch_tar(archive)
+    with path.open("rb") as file:
+        return load_numpy_pickle(file)

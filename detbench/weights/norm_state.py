@@ -1,0 +1,77 @@
+"""Fits a file's norm tensors to the model's norms, so that they compute what they did."""
+
+import torch
+from torch import Tensor, nn
+
+from detbench.console import log
+from detbench.errors import InputError
+from detbench.weights.record import Weights
+
+_STATISTICS = ("running_mean", "running_var")
+_FIELDS = ("weight", "bias", *_STATISTICS, "num_batches_tracked")
+
+
+def adapt_norms(
+    model: nn.Module, weights: Weights, *, check: bool
+) -> tuple[dict[str, Tensor], set[str]]:
+    """Return the file's tensors for this model, and the model's that it need not have."""
+    tensors, modules, state = dict(weights.tensors), dict(model.named_modules()), model.state_dict()
+    optional: set[str] = set()
+    misfits: list[str] = []
+    for layer in _norm_layers(weights):
+        if layer not in modules:
+            continue
+        stored = {x: tensors.pop(f"{layer}.{x}") for x in _FIELDS if f"{layer}.{x}" in tensors}
+        own = [name for name in state if name.startswith(f"{layer}.")]
+        # A user's norm may keep its batch norm in a child.
+        holder = next((x.rpartition(".")[0] for x in own if x.endswith(".running_var")), None)
+        if (holder is not None) != ("running_var" in stored):
+            misfits.append(layer)
+        elif holder is not None:
+            _move_eps(stored, weights.eps(layer), getattr(modules[holder], "eps", 1e-5))
+            stored.setdefault("num_batches_tracked", torch.tensor(0))
+        named = {f"{holder or layer}.{field}": value for field, value in stored.items()}
+        tensors |= {name: value for name, value in named.items() if name in state}
+        optional.update(own)
+    if misfits:
+        _report_misfit(weights, misfits, type(modules[misfits[0]]).__name__, check)
+    return tensors, optional
+
+
+def _norm_layers(weights: Weights) -> list[str]:
+    """A norm is a layer whose weight is a vector."""
+    return [
+        name.removesuffix(".weight")
+        for name, tensor in weights.tensors.items()
+        if name.endswith(".weight") and tensor.dim() == 1
+    ]
+
+
+def _move_eps(stored: dict[str, Tensor], old: float, new: float) -> None:
+    """Keep weight / sqrt(variance + eps) as it was. A variance below eps changes the weight."""
+    if old != new:
+        total = stored["running_var"].double() + old
+        stored["running_var"] = (total - new).clamp(min=0).float()
+        tiny = (total > 0) & (total < new)
+        stored["weight"] = stored["weight"] * torch.where(tiny, (new / total).sqrt(), 1).float()
+
+
+def _report_misfit(weights: Weights, layers: list[str], norm: str, check: bool) -> None:
+    where = f"{len(layers)} layers, first {layers[0]}"
+    if layers[0] in weights.batch_norms():
+        message = (
+            f"{weights.source} was trained with batch norm, but the model has {norm} there "
+            f"({where}). That takes its statistics from each image, so no choice of its weights "
+            "computes the same. Keep FrozenBN, BN or SyncBN there; or use weights trained with "
+            "this norm, such as catalog://ImageNetPretrained/MSRA/R-50-GN for GroupNorm; or train "
+            'from scratch with MODEL.WEIGHT "".'
+        )
+    else:
+        message = (
+            f"{weights.source} was trained with a norm that keeps no statistics, such as "
+            f"GroupNorm, but the model has {norm} there ({where}). Set that part's NORM_FUNC to "
+            "the file's norm, or use batch-norm weights."
+        )
+    if check:
+        raise InputError(f"{message} MODEL.WEIGHT_CHECK False loads the rest regardless.")
+    log.warning(message)
