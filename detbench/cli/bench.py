@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
             weight = "" if cfg.MODEL.WEIGHT.startswith("catalog://") else cfg.MODEL.WEIGHT
             cfg = Config.of(cfg.chosen() | {"DATASETS.TRAIN": (str(file),), "MODEL.WEIGHT": weight})
             log.info(
-                f"There is no training data here, so drawn shapes stand in, with {weight or 'random weights'}"
+                "There is no training data here, so drawn shapes stand in, with "
+                f"{weight or 'random weights'}"
             )
         result = bench(cfg, args.steps)
     if distributed.rank() > 0:

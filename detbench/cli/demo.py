@@ -1,7 +1,6 @@
 """`detbench demo`."""
 
 import argparse
-from pathlib import Path
 
 import detbench
 from detbench.cli.arguments import add_overrides

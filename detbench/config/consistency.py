@@ -34,7 +34,7 @@ def check_consistency(cfg: Config) -> None:
     for section in ["ROI_BOX_HEAD"] + ["ROI_MASK_HEAD"] * model.MASK_ON:
         scales = tuple(1 / stride for stride in _FPN_STRIDES)
         levels = len(model[section].POOLER_SCALES)
-        if model[section].POOLER_SCALES != scales[:levels]:
+        if scales[:levels] != model[section].POOLER_SCALES:
             require(f"MODEL.{section}.POOLER_SCALES", scales[:4], "the FPN's levels differ")
     _check_anchor_sizes(model.RPN.ANCHOR_SIZES)
     for section in ("RPN", "ROI_HEADS"):

@@ -181,6 +181,7 @@ KEYS: dict[str, Key] = {
             one_of("FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"),
         ),
         PREDICTOR=Key("FastRCNNPredictor", "The output layers.", one_of("FPNPredictor")),
+        SMOOTH_L1_BETA=Key(1.0, "The box loss is quadratic below this error.", NOT_NEGATIVE),
         MLP_HEAD_DIM=Key(1024, "Width of the linear layers.", COUNT),
         NUM_STACKED_CONVS=Key(4, "Convolutions in FPNXconv1fcFeatureExtractor.", COUNT),
         CONV_HEAD_DIM=Key(256, "Their width.", COUNT),
@@ -247,7 +248,8 @@ KEYS: dict[str, Key] = {
         SIZE_DIVISIBILITY=Key(0, "Pad batches to a multiple of this.", NOT_NEGATIVE),
         CANVASES=Key(
             -1,
-            "Pad training batches to this many fixed sizes; 0 pads tightly; -1: 3 on a GPU, else 0.",
+            "Pad training batches to this many fixed sizes; 0 pads tightly; -1: 3 on a GPU, else "
+            "0.",
             between(-1, 8),
         ),
     ),

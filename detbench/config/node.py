@@ -28,7 +28,7 @@ class Config(CfgNode):
             *sections, leaf = name.split(".")
             node = reduce(lambda parent, x: parent.setdefault(x, CfgNode()), sections, cfg)
             node[leaf] = given.get(name, derived.get(name, key.default))
-        vars(cfg).update(given=frozenset(given), derived=derived)
+        cfg.__dict__.update(given=frozenset(given), derived=derived)
         cfg.freeze()
         return cfg
 

@@ -4,6 +4,8 @@ import ast
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
+from os import PathLike
 from typing import Any
 
 from detbench.errors import suggest
@@ -100,7 +102,7 @@ def _items(value: Any, kind: type) -> list[Any]:
 def _scalar(value: Any, kind: type) -> Any:
     if kind is str and value is None:
         return ""
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | Real | PathLike):
         text = str(value)
         if kind is str:
             return text[1:-1] if len(text) > 1 and text[0] + text[-1] in ("''", '""') else text
@@ -108,9 +110,9 @@ def _scalar(value: Any, kind: type) -> Any:
             return _BOOLEANS[text.strip().lower()]
         if kind is int and text.strip().isdecimal():
             return int(text)
-        if kind in (int, float) and math.isfinite(number := _float(text)):
-            if kind is float or number.is_integer():
-                return kind(number)
+        number = _float(text)
+        if (kind is float and math.isfinite(number)) or (kind is int and number.is_integer()):
+            return kind(number)
     raise ValueError(f"it takes {_TYPE_NAMES[kind]}.")
 
 

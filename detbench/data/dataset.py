@@ -83,7 +83,8 @@ def _find_files(location: Location, names: list[str]) -> NDArray[np.bytes_]:
     if len(set(files)) < len(set(map(tuple, written))):
         raise InputError(
             f"Different file names in {location.file} lead to the same file in {root}. Keep the "
-            f"images in the folders that it names, and give their root as {location.file}::IMAGE_DIR."
+            "images in the folders that it names, and give their root as "
+            f"{location.file}::IMAGE_DIR."
         )
     return np.array([os.fsencode(str(file)) for file in files])
 

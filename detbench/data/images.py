@@ -53,7 +53,8 @@ def header_sizes(path: Path) -> list[Size]:
             return [(image.height, image.width)] + [(image.width, image.height)] * turned
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
-            f"{path} cannot be read as an image ({first_line(error)}). Replace it, or remove its record."
+            f"{path} cannot be read as an image ({first_line(error)}). Replace it, or remove its "
+            "record."
         ) from None
 
 
@@ -68,8 +69,8 @@ def resized_size(size: Size, short: int, longest: int) -> Size:
     """Scale the short side to `short`, or less where the long side would pass `longest`."""
     low, high = sorted(size)
     if high / low * short > longest:
-        short = max(1, round(longest * low / high))
-    long = int(short * high / low)
+        short = round(longest * low / high)
+    short, long = (short, int(short * high / low)) if short else (1, longest)
     return (short, long) if size[0] <= size[1] else (long, short)
 
 

@@ -104,8 +104,9 @@ def _check_boxes(data: Annotations, has_area: NDArray[np.bool_]) -> None:
     ids = [name.decode() for name in data.object_ids[~has_area]]
     if len(ids) > len(has_area) / 2:
         raise InputError(
-            f"{len(ids)} of the {len(has_area)} boxes in {data.path} are empty or lie outside their "
-            "image. A bbox is [x, y, width, height] in pixels; check that, and the images' sizes."
+            f"{len(ids)} of the {len(has_area)} boxes in {data.path} are empty or lie outside "
+            "their image. A bbox is [x, y, width, height] in pixels; check that, and the images' "
+            "sizes."
         )
     if ids:
         data.problems["a box is flat, inverted or outside its image, and is not trained on"] = ids

@@ -51,8 +51,9 @@ def bench(cfg: Config, steps: int | None) -> Benchmark:
         )
         setting = (
             f"{distributed.world_size()} x {name}, torch {torch.__version__}, "
-            f"{str(objective.dtype).removeprefix('torch.')}, {'fast' if objective.fast else 'plain'} "
-            f"way, batch {cfg.SOLVER.IMS_PER_BATCH} on {', '.join(canvases)}, {steps} steps"
+            f"{str(objective.dtype).removeprefix('torch.')}, "
+            f"{'fast' if objective.fast else 'plain'} way, batch {cfg.SOLVER.IMS_PER_BATCH} on "
+            f"{', '.join(canvases)}, {steps} steps"
         )
         return Benchmark(setting, alone, fed)
 

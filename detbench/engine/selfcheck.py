@@ -1,4 +1,4 @@
-"""What the fast way must show before it may train: kernels like their twins, and the plain result."""
+"""What the fast way must show before it may train: sound kernels, and the plain result."""
 
 import math
 from collections import defaultdict
@@ -63,7 +63,7 @@ def measure(forward: Forward, batch: Batch, parameters: dict[str, Tensor]) -> di
 
 
 def compare(fast: dict[str, float], plain: dict[str, float]) -> None:
-    """Allow for bf16, which replaces a few proposals in a hundred, but never for a lost gradient."""
+    """Allow for bf16, which replaces a few proposals in a hundred, but not for a lost gradient."""
     for name, expected in plain.items():
         if name.startswith("loss_"):
             agrees = abs(fast[name] - expected) <= 0.25 * expected + 0.02

@@ -92,7 +92,7 @@ class Evaluator:
         ids = {
             label: by_name[name] for label, name in enumerate(self.classes, 1) if name in by_name
         }
-        rows = [
+        rows: list[tuple[Result, Instance]] = [
             ({"image_id": data.image_ids[image], "category_id": ids[x.label], "score": x.score}, x)
             for image in range(len(dataset))
             for x in found[image]

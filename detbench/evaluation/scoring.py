@@ -29,7 +29,7 @@ def score(truth: Annotations, results: list[Result], iou_type: str, *, limit: in
             "check the weights and MODEL.ROI_HEADS.SCORE_THRESH."
         )
     ground = hotcoco.COCO(_ground_truth(truth, iou_type))
-    evaluator = hotcoco.COCOeval(ground, ground.loadRes(detections), iou_type)
+    evaluator: Any = hotcoco.COCOeval(ground, ground.loadRes(detections), iou_type)
     evaluator.params.maxDets = [1, 10, limit]
     evaluator.evaluate()
     evaluator.accumulate()
@@ -130,8 +130,8 @@ def _detections(truth: Annotations, results: list[Result], iou_type: str) -> lis
         for field, known in numbers.items():
             if (number := known.get(canonical_id(result.get(field)))) is None:
                 raise InputError(
-                    f"Result {place} has the {field} {result.get(field)!r}, which {truth.path} does "
-                    "not list. Score results against the file whose ids they use."
+                    f"Result {place} has the {field} {result.get(field)!r}, which {truth.path} "
+                    "does not list. Score results against the file whose ids they use."
                 )
             detection[field] = number
         if iou_type == "segm":

@@ -39,7 +39,7 @@ def build_detector(cfg: CfgNode) -> GeneralizedRCNN:
         torch.default_generator.manual_seed(cfg.SEED)
         parts = build_backbone(cfg), build_rpn(cfg, geometry), build_roi_heads(cfg, geometry)
     model = GeneralizedRCNN(build_normalize(cfg), *parts, geometry)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def build_normalize(cfg: CfgNode) -> Normalize:
@@ -155,6 +155,7 @@ def build_box_head(cfg: CfgNode, geometry: Geometry) -> BoxHead:
         extractor,
         BoxPredictor(width, node.NUM_CLASSES, class_agnostic=cfg.MODEL.CLS_AGNOSTIC_BBOX_REG),
         coder=BoxCoder(heads.BBOX_REG_WEIGHTS),
+        beta=node.SMOOTH_L1_BETA,
         keep=DetectionFilter(heads.SCORE_THRESH, heads.NMS, heads.DETECTIONS_PER_IMG),
     )
 

@@ -47,9 +47,7 @@ class BatchNorm(_BatchNorm):
         assert self.num_batches_tracked is not None
         usable = count > 1  # One value has no variance to learn from.
         self.num_batches_tracked.add_(usable.long())
-        rate = self.momentum
-        if rate is None:
-            rate = 1 / self.num_batches_tracked.clamp(min=1)
+        rate = 1 / self.num_batches_tracked.clamp(min=1) if self.momentum is None else self.momentum
         unbiased = var * count / (count - 1).clamp(min=1)
         running_mean.add_((mean - running_mean) * rate * usable)
         running_var.add_((unbiased - running_var) * rate * usable)
@@ -134,6 +132,7 @@ class _Normalize(torch.autograd.Function):
 
 
 def _sum_over_ranks(message: Tensor) -> Tensor:
+    assert dist.group.WORLD is not None
     # The functional collective is the one that Inductor keeps on a rank with no rows.
     return collectives.wait_tensor(collectives.all_reduce(message, "sum", dist.group.WORLD))
 

@@ -52,7 +52,7 @@ def _open(path: Path, head: bytes) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected pickle protocol")
-                return torch.load(path, "cpu", weights_only=True, encoding="latin1")
+                return torch.load(path, "cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             if named := re.search(r"GLOBAL (\S+)", str(error)):
                 raise ForbiddenGlobal(named[1]) from None

@@ -129,7 +129,8 @@ def _check_fit(
     ]:
         name, others = wrong[0], f" ({len(wrong) - 1} more differ)" if wrong[1:] else ""
         faults.append(
-            f"{name} is {list(theirs[name].shape)} in the file and {list(ours[name].shape)} in the model{others}"
+            f"{name} is {list(theirs[name].shape)} in the file and {list(ours[name].shape)} in the "
+            f"model{others}"
         )
     if not faults:
         return

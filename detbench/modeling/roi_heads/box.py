@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
@@ -94,11 +93,12 @@ class BoxHead(nn.Module):
         predictor: BoxPredictor,
         *,
         coder: BoxCoder,
+        beta: float,
         keep: DetectionFilter,
     ) -> None:
         super().__init__()
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
-        self.coder, self.keep = coder, keep
+        self.coder, self.beta, self.keep = coder, beta, keep
 
     def forward(
         self, pyramid: Pyramid, samples: Samples, batch: Batch, way: Way
@@ -106,8 +106,8 @@ class BoxHead(nn.Module):
         rows, logits, deltas = self._run(pyramid, samples.boxes, samples.valid, way)
         labels, valid = samples.labels.flatten()[rows], samples.valid.flatten()[rows]
         target = self.coder.encode(take(batch.boxes, samples.objects), samples.boxes)
-        own_deltas = take(deltas, labels[:, None])[:, 0]
-        offsets = F.smooth_l1_loss(own_deltas, target.flatten(0, 1)[rows], reduction="none").sum(-1)
+        own_deltas, target = take(deltas, labels[:, None])[:, 0], target.flatten(0, 1)[rows]
+        offsets = F.smooth_l1_loss(own_deltas, target, beta=self.beta, reduction="none").sum(-1)
         surprise = F.cross_entropy(logits, labels, reduction="none")
         return {
             "loss_classifier": Tally(masked_sum(surprise, valid), valid.sum()),

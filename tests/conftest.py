@@ -1,0 +1,72 @@
+import os
+import sys
+from typing import NamedTuple
+
+# Tests run side by side, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+import pytest
+import torch
+from helpers import TINY, words
+from hypothesis import settings
+
+from detbench.cli import main
+from detbench.data.shapes import draw_shapes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """No test sees another's generator, or the machine's data sets and downloads."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("TORCH_MODEL_ZOO", str(tmp_path / "zoo"))
+    monkeypatch.setenv("DETBENCH_DATA", str(tmp_path / "datasets"))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return draw_shapes(tmp_path_factory.mktemp("data") / "shapes.json", 12, seed=0, size=(64, 96))
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        outcome = Outcome(main([str(x) for x in arguments]), *capsys.readouterr())
+        assert outcome.status == status, outcome.err
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def arguments(shapes, folder):
+    """Return the command line of a tiny run into `folder`, with some settings changed."""
+
+    def make(settings=None):
+        own = {"DATASETS.TRAIN": shapes, "DATASETS.TEST": shapes, "OUTPUT_DIR": folder}
+        return ["--config", TINY, *words(own | (settings or {}))]
+
+    return make
+
+
+@pytest.fixture
+def train(cli, arguments):
+    def run(settings=None, *, status=0, test=False):
+        return cli("train", *arguments(settings), *([] if test else ["--skip-test"]), status=status)
+
+    return run

@@ -1,0 +1,93 @@
+"""What many tests need: a tiny run, its files, and real processes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import detbench
+from detbench.data.build import build_batch_maker, build_planner
+from detbench.data.dataset import open_datasets
+from detbench.data.training_set import TrainingSet
+from detbench.ops.geometry import GEOMETRIES
+
+ROOT = Path(__file__).parents[1]
+TINY = ROOT / "tests" / "tiny.yaml"
+TRAIN_NET, TEST_NET = ROOT / "tools" / "train_net.py", ROOT / "tools" / "test_net.py"
+
+
+def shared(*parts):
+    """Return a path among other people's files, which are read in place and never committed."""
+    root = ROOT.parent / "shared"
+    path = root.joinpath(*parts)
+    if not path.exists():
+        if root.exists() and os.environ.get("CI") == "true":
+            pytest.fail(f"{path} is missing")
+        pytest.skip(f"needs {path}")
+    return path
+
+
+def words(settings):
+    """Turn {"SOLVER.MAX_ITER": 3} into command-line overrides."""
+    return [str(word) for pair in settings.items() for word in pair]
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def write(path, value):
+    Path(path).write_text(json.dumps(value))
+    return path
+
+
+def logged(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def saved(folder, name="model_final.pth"):
+    return torch.load(Path(folder) / name, weights_only=True)
+
+
+def tiny_model(settings=None):
+    settings = {"MODEL.ROI_BOX_HEAD.NUM_CLASSES": 4} | (settings or {})
+    return detbench.build_model(detbench.load_config(TINY, settings))
+
+
+def pipeline(file, settings=None, config=TINY):
+    """Return the planner and the batch maker that training would use."""
+    cfg = detbench.load_config(config, settings or {})
+    (dataset,) = open_datasets((str(file),))
+    geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
+    examples = TrainingSet([dataset], dataset.annotations.names, geometry, masks=cfg.MODEL.MASK_ON)
+    return build_planner(cfg, examples), build_batch_maker(cfg, examples)
+
+
+def first_batch(file, settings=None):
+    planner, make = pipeline(file, settings)
+    return make(next(planner.plans()))
+
+
+def python(*arguments, status=0, env=None, cwd=None):
+    """Run Python in a process of its own, and return all that it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def torchrun(ranks):
+    """Return Python's arguments for starting ranks on a free loopback port."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]

@@ -1,0 +1,29 @@
+"""Runs the Triton kernels against their twins. Triton reads TRITON_INTERPRET when imported."""
+
+import torch
+
+from detbench.ops import nms, roi_align
+from detbench.ops.kernels import triton_nms, triton_roi_align
+
+torch.manual_seed(0)
+for count, threshold in [(5, 0.3), (128, 0.5), (200, 0.7)]:
+    corner = torch.rand(2, count, 2) * count**0.5 * 2
+    boxes = torch.cat([corner, corner + 10 + torch.rand_like(corner) * 10], -1)
+    valid = torch.rand(2, count) < 0.8
+    boxes[~valid] = torch.nan
+    expected = nms.nms_mask(boxes, valid, threshold)
+    assert 0 < expected.sum() < valid.sum()
+    assert torch.equal(triton_nms.nms_mask(boxes, valid, threshold), expected)
+
+maps = torch.tensor([[0, 10, 12], [120, 5, 6]]).repeat(3, 1)
+for channels, size, ratio in [(16, 3, 2), (5, 2, 3)]:
+    table, grad = torch.randn(150, channels), torch.randn(6, size, size, channels)
+    windows = torch.rand(6, 4) * 10 - torch.tensor([3, 3, 0, 0])
+    for name, values, extent in [("pool", table, size), ("unpool", grad, 150)]:
+        ours, twin = (
+            getattr(x, name)(values, windows, maps, extent, ratio)
+            for x in (triton_roi_align, roi_align)
+        )
+        assert twin.abs().sum() > 0
+        torch.testing.assert_close(ours, twin, atol=1e-4, rtol=1e-4)
+print("kernels agree")

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from helpers import ROOT, python
+
+from detbench.engine.selfcheck import check_kernels
+from detbench.ops import kernels
+
+triton = pytest.importorskip("triton")
+
+
+def test_kernels_equal_their_twins_in_the_interpreter():
+    assert "kernels agree" in python(
+        ROOT / "tests/scripts/interpret_kernels.py", env={"TRITON_INTERPRET": "1"}
+    )
+
+
+def compile_for_hopper(kernel, types, constants, warps):
+    from triton.backends.compiler import GPUTarget
+
+    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    source = triton.compiler.ASTSource(
+        kernel, signature, dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
+    )
+    return triton.compile(
+        source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps}
+    ).asm["cubin"]
+
+
+def test_kernels_compile_to_gpu_code():
+    """The interpreter accepts Python that the compiler does not."""
+    from detbench.ops.kernels import triton_nms, triton_roi_align
+
+    assert compile_for_hopper(triton_nms.mark_overlaps, ["*fp32", "*i32", "fp32"], [2048, 128], 4)
+    assert compile_for_hopper(triton_nms.sweep, ["*i32", "*i8"], [2048], 1)
+    for table, backward in [("*bf16", False), ("*fp32", True)]:
+        types, constants = [table, "*fp32", "*i64", "*bf16"], [7, 2, 256, 256, backward]
+        assert compile_for_hopper(triton_roi_align.visit_bin, types, constants, 1 + backward)
+
+
+def test_operators_are_registered_soundly():
+    table = torch.randn(30, 4, requires_grad=True)
+    where = torch.rand(3, 4) * 4, torch.tensor([[0, 5, 6]] * 3)
+    boxes = torch.rand(2, 9, 4).cumsum(-1)
+    for operator, inputs in [
+        (kernels.pool, (table, *where, 2, 2)),
+        (kernels.nms_mask, (boxes, boxes[..., 0] > 0.2, 0.5)),
+    ]:
+        assert set(torch.library.opcheck(operator, inputs).values()) == {"SUCCESS"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_kernels_equal_their_twins_on_a_gpu():
+    assert check_kernels(torch.device("cuda")) is None  # It raises on a mismatch.

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torchvision.models.detection import _utils as their_utils
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.roi_heads import paste_masks_in_image
+
+from detbench.ops import kernels
+from detbench.ops.boxes import BoxCoder, pairwise_iou
+from detbench.ops.geometry import GEOMETRIES
+from detbench.ops.masks import paste_mask
+from detbench.ops.nms import nms_mask
+from detbench.ops.roi_align import Pooling, RoIs, roi_align_by_level
+from detbench.structures import Pyramid
+
+
+def random_boxes(*shape, within=100.0):
+    corner = torch.rand(*shape, 2) * within * 0.7
+    return torch.cat([corner, corner + 1 + torch.rand(*shape, 2) * within * 0.3], -1)
+
+
+def test_iou_is_torchvisions():
+    a, b = random_boxes(1, 7), random_boxes(1, 30)
+    torch.testing.assert_close(pairwise_iou(a, b)[0], torchvision.ops.box_iou(a[0], b[0]))
+
+
+def test_box_coding_is_torchvisions():
+    weights, boxes, reference = (10.0, 10.0, 5.0, 5.0), random_boxes(20), random_boxes(20)
+    ours, theirs = BoxCoder(weights), their_utils.BoxCoder(weights)
+    torch.testing.assert_close(
+        ours.encode(boxes, reference), theirs.encode_single(boxes, reference)
+    )
+    deltas = torch.randn(20, 4) * 20  # large enough to meet the cap on growth
+    torch.testing.assert_close(
+        ours.decode(deltas, reference),
+        theirs.decode_single(deltas, reference),
+        atol=1e-3,
+        rtol=1e-5,
+    )
+
+
+def test_anchors_of_other_libraries():
+    sizes, ratios = (32.0, 50.0), (0.5, 1.0, 2.0)
+    theirs = AnchorGenerator((sizes,), (ratios,)).cell_anchors[0]
+    torch.testing.assert_close(GEOMETRIES["torchvision"].cell_anchors(8, sizes, ratios), theirs)
+    halves = torch.tensor([[s / r**0.5 / 2, s * r**0.5 / 2] for s in sizes for r in ratios])
+    torch.testing.assert_close(
+        GEOMETRIES["aligned"].cell_anchors(8, sizes, ratios), torch.cat([-halves, halves], 1)
+    )
+
+
+def test_nms_ignores_invalid_boxes():
+    boxes = torch.tensor([[[0, 0, 10, 10], [0, 0, 10, 9], [0, 1, 10, 9], [20, 20, 30, 30.0]]])
+    valid = torch.tensor([[False, True, True, True]])
+    assert nms_mask(boxes, valid, 0.5).tolist() == [[False, True, False, True]]
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("ratio", [1, 2, 3])
+@pytest.mark.parametrize("count", [0, 40])
+def test_roi_align_twin_is_torchvisions(aligned, ratio, count):
+    levels = [torch.randn(2, 5, 24 // s, 32 // s, requires_grad=True) for s in (1, 2, 4)]
+    corners = random_boxes(count, within=180) - 20  # Some cross each border.
+    corners[::5, 2:] = corners[::5, :2] + 0.1
+    rois = RoIs(corners, torch.randint(2, (count,)), torch.randint(2, (count,)))
+    pooling, probe = Pooling((1 / 4, 1 / 8), 7, ratio, aligned), torch.randn(count, 5, 7, 7)
+
+    ours, theirs = (
+        f(Pyramid.of(levels), rois, pooling)
+        for f in (kernels.roi_align_at_once, roi_align_by_level)
+    )
+
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(x, levels[:2], probe) for x in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+def pasted(mask, box, geometry):
+    patch, top, left = paste_mask(mask, box, (60, 80), GEOMETRIES[geometry])
+    image = torch.zeros(60, 80)
+    image[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
+    return image
+
+
+def test_pasting_is_torchvisions():
+    masks, boxes = torch.rand(30, 14, 14), random_boxes(30, within=80).clamp(max=59)
+    for mask, box, theirs in zip(
+        masks, boxes, paste_masks_in_image(masks[:, None], boxes, (60, 80)), strict=True
+    ):
+        torch.testing.assert_close(pasted(mask, box, "torchvision"), theirs[0], atol=1e-4, rtol=0)
+
+
+def test_aligned_pasting_samples_at_pixel_centres():
+    for mask, box in zip(torch.rand(30, 14, 14), random_boxes(30, within=100) - 10, strict=True):
+        centres = np.stack(np.meshgrid(np.arange(80), np.arange(60)), -1) + 0.5
+        grid = (torch.from_numpy(centres).float() - box[:2]) / (box[2:] - box[:2]) * 2 - 1
+        theirs = F.grid_sample(mask[None, None], grid[None], align_corners=False)[0, 0]
+        torch.testing.assert_close(pasted(mask, box, "aligned"), theirs, atol=1e-3, rtol=0)

@@ -1,0 +1,192 @@
+"""Whole runs of a tiny model, through the commands that users type."""
+
+import json
+import os
+import pty
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import TEST_NET, TINY, TRAIN_NET, logged, python, read, saved, write
+
+import detbench
+
+LOSSES = ["loss_classifier", "loss_box_reg", "loss_mask", "loss_objectness", "loss_rpn_box_reg"]
+
+
+def test_a_run_leaves_the_promised_files(train, folder):
+    printed = train(
+        {"SOLVER.CHECKPOINT_PERIOD": 3, "SOLVER.LOG_PERIOD": 2, "SOLVER.TEST_PERIOD": 2}, test=True
+    )
+
+    assert {x.name for x in folder.iterdir() if not x.name.startswith(".")} >= {
+        *("log.txt", "config.yml", "labels.json", "metrics.jsonl", "last_checkpoint"),
+        *("model_0000003.pth", "model_final.pth", "inference"),
+    }
+    assert read(folder / "labels.json") == {"1": "disc", "2": "square", "3": "triangle"}
+    assert (folder / "last_checkpoint").read_text() == str(folder / "model_final.pth")
+    checkpoint = saved(folder)
+    assert (checkpoint["format_version"], checkpoint["iteration"]) == (1, 4)
+    assert checkpoint["classes"] == ["disc", "square", "triangle"]
+    assert checkpoint["config"]["MODEL"]["ROI_BOX_HEAD"]["NUM_CLASSES"] == 4
+
+    assert [x["iteration"] for x in logged(folder)] == [2, 4]
+    for line in logged(folder):
+        assert line["loss"] == pytest.approx(sum(line[name] for name in LOSSES))
+        assert line["grad_norm"] > 0
+    boxes, masks = (read(folder / "inference" / "shapes" / f"{x}.json") for x in ("bbox", "segm"))
+    assert [x["score"] for x in boxes] == [x["score"] for x in masks] != []
+
+    text, number = (folder / "log.txt").read_text(), r"\d+\.\d{4} \(\d+\.\d{4}\)"
+    fields = "  ".join(f"{name}: {number}" for name in ["loss", *LOSSES, "time", "data"])
+    assert re.search(
+        rf"detbench INFO: eta: 0:00:\d\d  iter: 2  {fields}  lr: 0.000500  max mem: \d+", text
+    )
+    assert text.count("Task: segm\nAP, AP50, AP75, APs, APm, APl\n0.") == 2
+    assert "\x1b" not in printed.out
+
+
+@pytest.mark.parametrize("norm", ["FrozenBN", "BN"])
+def test_testing_a_checkpoint_repeats_what_training_printed(
+    norm, train, cli, arguments, folder, tmp_path
+):
+    train({"MODEL.RESNETS.NORM_FUNC": norm, "MODEL.RPN.ASPECT_RATIOS": 1}, test=True)
+    elsewhere = {
+        "OUTPUT_DIR": tmp_path / "test",
+        "TEST.EXPECTED_RESULTS": "[('bbox', 'AP', (0.9, 0.01))]",
+    }
+    printed = cli("test", *arguments(elsewhere), "--ckpt", folder / "model_final.pth")
+    for name in ("bbox", "segm", "metrics"):
+        assert read(tmp_path / f"test/inference/shapes/{name}.json") == read(
+            folder / f"inference/shapes/{name}.json"
+        )
+    assert "FAIL: bbox AP" in printed.out
+
+
+def test_the_legacy_launcher_and_tools_run(arguments, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        launch = [
+            "-m",
+            "torch.distributed.launch",
+            "--nproc_per_node=2",
+            f"--master_port={probe.getsockname()[1]}",
+        ]
+    printed = python(*launch, TRAIN_NET, *arguments({"DATALOADER.NUM_WORKERS": 1}))
+    assert printed.count("iter: 4") == 1
+    assert "on 2 x cpu" in printed
+    trained = read(folder / "inference/shapes/metrics.json")
+    python(TEST_NET, "--config-file", *arguments()[1:])
+    assert read(folder / "inference/shapes/metrics.json")["bbox"]["AP"] == pytest.approx(
+        trained["bbox"]["AP"], abs=1e-6
+    )
+
+
+def test_a_terminal_gets_a_progress_bar(arguments):
+    ours, theirs = pty.openpty()
+    command = [
+        sys.executable,
+        TRAIN_NET,
+        "--skip-test",
+        *map(str, arguments({"SOLVER.MAX_ITER": 20})),
+    ]
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        try:
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+        except OSError:  # Linux's end of file on a terminal
+            pass
+    os.close(ours)
+    assert process.returncode == 0
+    assert re.search(r"training .*20/20.* ETA .*loss \d", shown.decode())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_mixed_precision_stays_close_to_fp32(dtype, train, tmp_path):
+    for name in (dtype, "float32"):
+        train(
+            {
+                "DTYPE": name,
+                "OUTPUT_DIR": tmp_path / name,
+                "SOLVER.MAX_ITER": 8,
+                "MODEL.RESNETS.NORM_FUNC": "BN",
+            },
+            test=True,
+        )
+    mixed, exact = logged(tmp_path / dtype), logged(tmp_path / "float32")
+    assert mixed[0]["loss"] != exact[0]["loss"]
+    assert mixed[0]["loss"] == pytest.approx(exact[0]["loss"], rel=0.05)
+    assert mixed[-1]["skipped"] == 0
+
+
+def test_seeds_differ_and_python_gets_the_scores(shapes, tmp_path):
+    for seed in (0, 1):
+        settings = {
+            "DATASETS": {"TRAIN": shapes, "TEST": shapes},
+            "OUTPUT_DIR": tmp_path / str(seed),
+            "SEED": seed,
+        }
+        scores = detbench.train(detbench.load_config(TINY, settings))
+    assert logged(tmp_path / "0")[0]["loss"] != logged(tmp_path / "1")[0]["loss"]
+    assert scores == detbench.evaluate(detbench.load_config(TINY, settings))
+    assert scores == {"shapes": read(tmp_path / "1/inference/shapes/metrics.json")}
+
+
+def test_running_again_resumes(train, folder):
+    train({"SOLVER.MAX_ITER": 2})
+    assert "Resuming" in train({"SOLVER.MAX_ITER": 3}).out
+    assert "complete" in train({"SOLVER.MAX_ITER": 3}).out
+    assert [x["iteration"] for x in logged(folder)] == [1, 2, 3]
+
+
+def test_test_classes_are_matched_by_name(train, cli, arguments, shapes, folder, tmp_path):
+    train(test=True)
+    data = read(shapes)
+    for record, field in [(x, "id") for x in data["categories"]] + [
+        (x, "category_id") for x in data["annotations"]
+    ]:
+        record[field] = 10 - record[field]
+    data["categories"].reverse()
+    cli(
+        "test",
+        *arguments(
+            {"DATASETS.TEST": f"{write(tmp_path / 'other.json', data)}::{shapes.with_suffix('')}"}
+        ),
+    )
+    ours, other = (read(folder / "inference" / name / "bbox.json") for name in ("shapes", "other"))
+    assert [10 - x["category_id"] for x in other] == [x["category_id"] for x in ours]
+
+
+def test_bench_reports_speed_and_memory_without_data_or_files(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = json.loads(cli("bench", "--config", TINY, "--steps", 2, "--json").out)
+    assert all(
+        result[x]["images_per_second"] > 0 < result[x]["peak_mib"] for x in ("step", "with_loader")
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_demo_draws_trains_and_saves_pictures(cli, folder):
+    cli("demo", "OUTPUT_DIR", folder, "SOLVER.MAX_ITER", 2, "MODEL.DEVICE", "cpu")
+    assert len(list((folder / "predictions").glob("*.png"))) == 8
+    assert saved(folder)["classes"] == ["disc", "square", "triangle"]
+
+
+def test_help_does_not_import_torch():
+    printed = python("-X", "importtime", "-m", "detbench", "train", "--help")
+    assert "--skip-test" in printed
+    assert not re.search(r"\| +torch$", printed, re.MULTILINE)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_without_a_gpu_exits_2_without_a_traceback(arguments, folder):
+    printed = python(TRAIN_NET, *arguments({"MODEL.DEVICE": "cuda"}), status=2)
+    assert "MODEL.DEVICE cpu" in printed
+    assert "Traceback" not in printed
+    assert not folder.exists()
