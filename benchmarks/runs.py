@@ -1,0 +1,47 @@
+"""Trains the small recipe in a process of its own, as a user would, and reads the results."""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+RECIPE = "finetune/mask_rcnn_R_18_FPN_small.yaml"
+
+
+class Result(NamedTuple):
+    box_ap: float
+    mask_ap: float
+    seconds_per_step: float  # median over the log periods
+    peak_mib: float
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="a folder with train.json, val.json and the images")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="for every run")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
+    return parser
+
+
+def command(data: Path, folder: Path, overrides: list[object]) -> list[str]:
+    settings = ["DATASETS.TRAIN", data / "train.json", "DATASETS.TEST", data / "val.json"]
+    words = ["--config", RECIPE, *settings, "OUTPUT_DIR", folder, *overrides]
+    return [sys.executable, "-m", "detbench", "train", *map(str, words)]
+
+
+def train(data: Path, folder: Path, overrides: list[object]) -> Result:
+    """A folder that holds a finished run is only scored again, so a benchmark can be resumed."""
+    subprocess.run(command(data, folder, overrides), check=True, stdout=subprocess.DEVNULL)
+    return read_result(folder)
+
+
+def read_result(folder: Path) -> Result:
+    scores = json.loads((folder / "inference" / "val" / "metrics.json").read_text())
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    memory = re.findall(r"max mem: (\d+)", (folder / "log.txt").read_text())
+    step = statistics.median(line["time"] for line in lines)
+    return Result(100 * scores["bbox"]["AP"], 100 * scores["segm"]["AP"], step, float(memory[-1]))
