@@ -4,19 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["NORM_FUNC", "build_model", "evaluate", "load_config", "load_weights", "train"]
+__all__ = [
+    "NORM_FUNC",
+    "build_model",
+    "convert_norms",
+    "evaluate",
+    "load_config",
+    "load_weights",
+    "train",
+]
 
 if TYPE_CHECKING:
     from detbench.config.load import load_config
     from detbench.engine.models import build_model, load_weights
     from detbench.engine.tester import evaluate
     from detbench.engine.trainer import train
+    from detbench.norms.convert import convert_norms
     from detbench.norms.registry import NORM_FUNC
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "NORM_FUNC": "norms.registry",
     "build_model": "engine.models",
+    "convert_norms": "norms.convert",
     "evaluate": "engine.tester",
     "load_config": "config.load",
     "load_weights": "engine.models",

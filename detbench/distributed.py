@@ -69,10 +69,9 @@ def barrier() -> None:
     gather(None)
 
 
-def broadcast(tensors: list[Tensor]) -> None:
-    """Overwrite vectors of one dtype with rank 0's."""
+def from_first_rank(tensor: Tensor) -> Tensor:
+    """Return rank 0's tensor on every rank."""
+    result = tensor.detach().clone()
     if world_size() > 1:
-        joined = torch.cat(tensors)
-        dist.broadcast(joined, 0)
-        for tensor, values in zip(tensors, joined.split([len(x) for x in tensors]), strict=True):
-            tensor.copy_(values)
+        dist.broadcast(result, 0)
+    return result

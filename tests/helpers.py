@@ -91,3 +91,17 @@ def torchrun(ranks):
     """Return Python's arguments for starting ranks on a free loopback port."""
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
+def on_ranks(ranks, commands, scratch):
+    """Run named command lines one after another on real processes, and return their statuses."""
+    file = write(scratch / "commands.json", {k: [str(x) for x in v] for k, v in commands.items()})
+    python(*torchrun(ranks), ROOT / "tests/scripts/many_runs.py", file)
+    statuses = [read(file.with_suffix(f".{rank}")) for rank in range(ranks)]
+    assert statuses == statuses[:1] * ranks
+    return statuses[0]
+
+
+def everywhere(norm):
+    parts = ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
+    return {f"MODEL.{part}.NORM_FUNC": norm for part in parts}

@@ -56,6 +56,10 @@ def test_wrong_settings(settings, message, refused):
         (lambda data: data["images"][1].update(id=1), "share the image id 1"),
         (lambda data: data["images"][1].update(file_name="gone.jpg"), "1 of the 12 images"),
         (lambda data: data["images"][1].update(width=50), "is 96x64, but annotated as 50x64"),
+        (
+            lambda data: [x.update(bbox=[0.1, 0.1, 0.5, 0.5]) for x in data["annotations"]],
+            "in pixels",
+        ),
         (lambda data: data.update(annotations=[]), "no object to train on"),
         (lambda data: [x.pop("segmentation") for x in data["annotations"]], "MODEL.MASK_ON False"),
         (
@@ -69,7 +73,9 @@ def test_wrong_data(damage, message, refused, shapes, tmp_path):
     data = read(shapes)
     damage(data)
     shutil.copytree(shapes.with_suffix(""), tmp_path / "images")
-    assert message in refused({"DATASETS.TRAIN": write(tmp_path / "a.json", data)})
+    assert message in refused(
+        {"DATASETS.TRAIN": write(tmp_path / "a.json", data), "MODEL.GEOMETRY": "aligned"}
+    )
 
 
 def test_bad_json(refused, shapes, tmp_path):
@@ -91,6 +97,20 @@ def test_a_misspelt_recipe(cli):
 
 def test_an_output_folder_that_is_a_file(train, shapes):
     assert "Choose another folder" in train({"OUTPUT_DIR": shapes}, status=2).err
+
+
+@pytest.mark.parametrize("name", ["config.yml", "labels.json"])
+def test_the_users_own_files_are_not_overwritten(name, train, shapes, folder):
+    folder.mkdir()
+    shutil.copy(shapes, folder / name)
+    assert "which no run wrote" in train(status=2).err
+    assert (folder / name).read_text() == shapes.read_text()
+
+
+def test_settings_without_effect_are_named(train):
+    assert (
+        "SOLVER.STEPS has no effect without SOLVER.LR_DECAY step" in train({"SOLVER.STEPS": 2}).err
+    )
 
 
 def test_testing_without_a_checkpoint(cli, arguments, folder):

@@ -5,20 +5,20 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import first_batch, logged, pipeline, saved, tiny_model
+from helpers import everywhere, first_batch, logged, pipeline, saved, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from detbench.engine import accelerate
 from detbench.engine.accelerate import Effort, choose_effort
 from detbench.engine.graphs import Graphed
-from detbench.engine.objective import Objective, compute_terms
-from detbench.ops import roi_align, ways
+from detbench.engine.objective import Objective, compute_terms, shape_of
+from detbench.engine.solver import build_solver
+from detbench.engine.step import Step
+from detbench.ops import roi_align
 from detbench.ops.ways import FAST, PLAIN, Way
 
-LIVE_NORMS = {
-    f"MODEL.{part}.NORM_FUNC": "BN" for part in ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
-}
+LIVE_NORMS = everywhere("BN")
 TORCHVISION = Way(PLAIN.nms, roi_align.roi_align_by_level, PLAIN.rows)
 
 
@@ -79,12 +79,18 @@ class NoHostTensors(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_the_step_neither_reads_the_device_nor_copies_to_it(shapes):
-    """Either would break a CUDA graph. On the meta device, reading a value raises."""
-    model, batch = tiny_model(LIVE_NORMS).to("meta"), first_batch(shapes).to(torch.device("meta"))
+def test_the_step_neither_reads_the_device_nor_copies_to_it(shapes, monkeypatch):
+    """Either would stall the GPU, or break a graph. On the meta device, reading a value raises."""
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda self: None)  # It has no meta kernel.
+    meta, settings = torch.device("meta"), LIVE_NORMS | {"SOLVER.CLIP_GRAD_NORM": 1}
+    model, batch = tiny_model(settings).to(meta), first_batch(shapes).to(meta)
+    objective = Objective(model, meta, torch.float32)
+    objective.fast = {shape_of(batch): partial(compute_terms, model, way=FAST)}
+    step = Step(objective, build_solver(model.cfg, model, torch.float16))
     with NoHostTensors():
-        gradients = losses_and_gradients(model, partial(compute_terms, model, way=FAST), batch)[2]
-    assert [x.shape for x in gradients] == [x.shape for x in model.parameters()]
+        step(batch, lr=0.1)
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        step.outcomes()
 
 
 class Rerun:
@@ -151,11 +157,23 @@ def test_training_fast_and_plain_agree_and_trial_steps_leave_no_trace(uncompiled
         assert (fast["optimizer"]["momentum"][name] - momentum).norm() <= 2e-3 * momentum.norm()
 
 
-def lose_the_gradient(monkeypatch):
-    def pool(*args):
-        return ways.FAST.roi_align(*args).detach()
+def cut_off_the_box_head(monkeypatch):
+    def pool(pyramid, rois, pooling):
+        pooled = FAST.roi_align(pyramid, rois, pooling)
+        return pooled.detach() if pooling.size == 7 else pooled
 
     monkeypatch.setattr(accelerate, "FAST", Way(FAST.nms, pool, FAST.rows))
+
+
+def lose_one_tensors_gradient(monkeypatch):
+    def compute(model, batch, way):
+        name = "backbone.body.layer3.0.conv2.weight"
+        frozen = {name: model.get_parameter(name).detach()}
+        return compute_terms(
+            lambda *args: torch.func.functional_call(model, frozen, args), batch, way
+        )
+
+    monkeypatch.setattr(accelerate, "compute_terms", compute)
 
 
 def break_the_kernel(monkeypatch):
@@ -172,7 +190,8 @@ def lose_the_compiler(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lose_the_gradient, "gradient norm of backbone"),
+        (cut_off_the_box_head, "gradient norm 0 in backbone"),
+        (lose_one_tensors_gradient, "no gradient to backbone.body.layer3.0.conv2"),
         (break_the_kernel, "NMS kernel"),
         (lose_the_compiler, "C++ compiler"),
     ],

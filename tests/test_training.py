@@ -53,7 +53,15 @@ def test_a_run_leaves_the_promised_files(train, folder):
 def test_testing_a_checkpoint_repeats_what_training_printed(
     norm, train, cli, arguments, folder, tmp_path
 ):
-    train({"MODEL.RESNETS.NORM_FUNC": norm, "MODEL.RPN.ASPECT_RATIOS": 1}, test=True)
+    train(
+        {
+            "MODEL.RESNETS.NORM_FUNC": norm,
+            "MODEL.RPN.ASPECT_RATIOS": 1,
+            "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": "1,1,1,1",
+            "MODEL.ROI_MASK_HEAD.DILATION": 2,
+        },
+        test=True,
+    )
     elsewhere = {
         "OUTPUT_DIR": tmp_path / "test",
         "TEST.EXPECTED_RESULTS": "[('bbox', 'AP', (0.9, 0.01))]",
@@ -64,6 +72,7 @@ def test_testing_a_checkpoint_repeats_what_training_printed(
             folder / f"inference/shapes/{name}.json"
         )
     assert "FAIL: bbox AP" in printed.out
+    assert "DILATION 2, not 3" in cli("test", *arguments({"MODEL.ROI_MASK_HEAD.DILATION": 3})).err
 
 
 def test_the_legacy_launcher_and_tools_run(arguments, folder):
@@ -161,6 +170,22 @@ def test_test_classes_are_matched_by_name(train, cli, arguments, shapes, folder,
     )
     ours, other = (read(folder / "inference" / name / "bbox.json") for name in ("shapes", "other"))
     assert [10 - x["category_id"] for x in other] == [x["category_id"] for x in ours]
+
+
+def test_training_sets_are_joined_by_class_name(train, shapes, folder, tmp_path, monkeypatch):
+    data = read(shapes)
+    for category, name in zip(data["categories"], ["coin", " disc ", "tent"], strict=True):
+        category["name"] = name
+    other = f"{write(tmp_path / 'other.json', data)}::{shapes.with_suffix('')}"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "24 images" in train({"DATASETS.TRAIN": (str(shapes), other), "OUTPUT_DIR": "~/run"}).out
+    assert list(read(folder / "labels.json").values()) == [
+        "disc",
+        "square",
+        "triangle",
+        "coin",
+        "tent",
+    ]
 
 
 def test_bench_reports_speed_and_memory_without_data_or_files(cli, tmp_path, monkeypatch):

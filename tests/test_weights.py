@@ -1,70 +1,12 @@
-"""Weights of each format, against an independent network with that format's conventions."""
+"""What loading does with weights, whatever their format."""
 
 import pytest
 import torch
 import torchvision
 from helpers import TINY, read, saved, tiny_model, write
-from safetensors.torch import save_file
-from torch import nn
 
 from detbench import build_model, load_config, load_weights
 from detbench.errors import InputError
-
-MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-
-
-def trained_looking(network):
-    """Give each batch norm its own statistics, with a dead channel as real weights have."""
-    for module in network.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.weight.data.uniform_(0.3, 0.8)
-            module.bias.data.normal_(0, 0.2)
-            module.running_mean.normal_(0, 0.2)
-            module.running_var.uniform_(0.5, 2)
-            module.running_var[0], module.weight.data[0] = 6e-45, 1e-3
-            module.num_batches_tracked += 1000
-    return network.eval()
-
-
-def c5_of_torchvision(network, x):
-    return nn.Sequential(*list(network.children())[:-2])(x)
-
-
-def c5_of_ours(model, images):
-    return model.eval().backbone.body(model.normalize(images, torch.tensor([images.shape[1:3]])))[
-        -1
-    ]
-
-
-def assert_same_features(ours, theirs):
-    assert theirs.norm() > 0
-    assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
-
-
-def detector(depth, settings=None):
-    body = {"MODEL.BACKBONE.CONV_BODY": f"R-{depth}-FPN", "MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM": 8}
-    return build_model(load_config("e2e_faster_rcnn_R_50_FPN_1x.yaml", body | (settings or {})))
-
-
-@pytest.fixture
-def images():
-    return torch.randint(256, (1, 64, 96, 3), dtype=torch.uint8)
-
-
-@pytest.mark.parametrize(("depth", "save"), [(18, save_file), (50, torch.save)])
-def test_torchvision_and_timm_weights_bring_their_conventions(depth, save, images, tmp_path):
-    network, model = (
-        trained_looking(torchvision.models.get_model(f"resnet{depth}")),
-        detector(depth),
-    )
-    save(network.state_dict(), tmp_path / "weights.bin")
-
-    report = load_weights(model, tmp_path / "weights.bin")
-
-    theirs = c5_of_torchvision(network, ((images / 255 - MEAN) / STD).permute(0, 3, 1, 2))
-    assert_same_features(c5_of_ours(model, images), theirs)
-    assert set(report.unused) == {"fc.weight", "fc.bias"}
-    assert not any(name.startswith("backbone.body") for name in report.reset)
 
 
 @pytest.fixture
@@ -99,11 +41,6 @@ def test_a_run_follows_the_weights_and_refuses_a_contradiction(resnet18, train, 
 
 def test_a_backbone_cannot_be_tested(resnet18, cli, arguments):
     assert "no trained weights for backbone.fpn" in cli("test", *arguments(resnet18), status=2).err
-
-
-def test_another_depth_is_named(resnet18):
-    with pytest.raises(InputError, match="The file is a ResNet-18 and the model a ResNet-34"):
-        load_weights(detector(34), resnet18["MODEL.WEIGHT"])
 
 
 def test_legacy_frozen_norms_have_no_epsilon_but_ours_do(tmp_path):

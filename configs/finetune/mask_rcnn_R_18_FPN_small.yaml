@@ -11,7 +11,8 @@ MODEL:
   RESNETS:
     BACKBONE_OUT_CHANNELS: 128
   RPN:
-    ANCHOR_SIZES: [16, 32, 64, 128, 256] # halved, like the images
+    ANCHOR_SIZES: [[20, 32], [48, 64], [96, 128], [180, 256], [360, 512]]
+    BATCH_SIZE_PER_IMAGE: 64 # Fewer negatives leave the few positives more weight.
     STRADDLE_THRESH: -1 # In small images, most large anchors cross the border.
     PRE_NMS_TOP_N_TRAIN: 1000
     FPN_POST_NMS_TOP_N_TRAIN: 1000
@@ -20,6 +21,7 @@ MODEL:
     BATCH_SIZE_PER_IMAGE: 128
   ROI_BOX_HEAD:
     MLP_HEAD_DIM: 512
+    SMOOTH_L1_BETA: 0.05 # The legacy 1.0 learns tight boxes too slowly for a short run.
   ROI_MASK_HEAD:
     CONV_LAYERS: [128, 128, 128, 128]
 INPUT:
@@ -30,9 +32,9 @@ INPUT:
 SOLVER:
   IMS_PER_BATCH: 2
   MAX_ITER: 300
-  BASE_LR: 0.01
+  BASE_LR: 0.03
   LR_DECAY: cosine
-  WARMUP_ITERS: 50
+  WARMUP_ITERS: 30
   WARMUP_FACTOR: 0.001 # timm's a1 weights diverge if warm-up starts higher.
-  CLIP_GRAD_NORM: 5
+  CLIP_GRAD_NORM: 3 # What makes so high a rate safe.
   WEIGHT_DECAY: 0.0001

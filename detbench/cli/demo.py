@@ -14,15 +14,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from detbench.config.node import Config
+    from detbench.config.resolve import resolve
     from detbench.data.dataset import open_datasets
     from detbench.data.shapes import draw_shapes
+    from detbench.engine.device import choose_device
     from detbench.engine.folder import make_output_dir
     from detbench.report.drawing import draw_results
 
     def load(*settings: str) -> Config:
         return detbench.load_config("demo/shapes.yaml", [*settings, *args.overrides])
 
-    folder = make_output_dir(load().OUTPUT_DIR)
+    cfg = resolve(load())
+    choose_device(cfg.MODEL.DEVICE)  # Wrong input must fail before anything is drawn.
+    folder = make_output_dir(cfg.OUTPUT_DIR)
     train = draw_shapes(folder / "shapes" / "train.json", 400, seed=0)
     val = draw_shapes(folder / "shapes" / "val.json", 60, seed=1)
     cfg = load("DATASETS.TRAIN", str(train), "DATASETS.TEST", str(val))

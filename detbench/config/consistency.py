@@ -4,6 +4,7 @@ from typing import Any
 
 from detbench.config.keys import KEYS
 from detbench.config.node import Config
+from detbench.console import log
 from detbench.errors import InputError
 
 _FPN_STRIDES = (4, 8, 16, 32, 64)
@@ -36,10 +37,33 @@ def check_consistency(cfg: Config) -> None:
         levels = len(model[section].POOLER_SCALES)
         if scales[:levels] != model[section].POOLER_SCALES:
             require(f"MODEL.{section}.POOLER_SCALES", scales[:4], "the FPN's levels differ")
+    if any(model.RESNETS.STAGE_WITH_CONTEXT[: max(0, model.BACKBONE.FREEZE_CONV_BODY_AT - 1)]):
+        raise InputError(
+            "MODEL.RESNETS.STAGE_WITH_CONTEXT names a frozen stage, where the block could never "
+            "learn. Leave that stage out, or lower MODEL.BACKBONE.FREEZE_CONV_BODY_AT."
+        )
     _check_anchor_sizes(model.RPN.ANCHOR_SIZES)
     for section in ("RPN", "ROI_HEADS"):
         _check_sampling(model[section], f"MODEL.{section}")
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
+
+
+def warn_of_idle_keys(cfg: Config) -> None:
+    """Name the settings that another setting leaves without effect."""
+    idle: dict[str, str] = {}
+    if cfg.SOLVER.LR_DECAY == "cosine":
+        idle |= dict.fromkeys(("SOLVER.STEPS", "SOLVER.GAMMA"), "SOLVER.LR_DECAY step")
+    if cfg.MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR == "FPN2MLPFeatureExtractor":
+        names = (
+            f"MODEL.ROI_BOX_HEAD.{x}" for x in ("DILATION", "NUM_STACKED_CONVS", "CONV_HEAD_DIM")
+        )
+        idle |= dict.fromkeys(names, "FEATURE_EXTRACTOR FPNXconv1fcFeatureExtractor")
+    if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
+        names = (f"MODEL.RESNETS.CONTEXT_{x}" for x in ("RATIO", "FUSION"))
+        idle |= dict.fromkeys(names, "MODEL.RESNETS.STAGE_WITH_CONTEXT")
+    for name, needs in idle.items():
+        if cfg.at(name) != KEYS[name].default:
+            log.warning(f"{name} has no effect without {needs}.")
 
 
 def has_basic_blocks(cfg: Config) -> bool:

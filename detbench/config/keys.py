@@ -67,6 +67,9 @@ KEYS: dict[str, Key] = {
             "", "Weights to start from: a path, a URL, catalog://, hf:// or torchvision://."
         ),
         WEIGHT_CHECK=Key(True, "False: settings that contradict the weights only get a warning."),
+        RECALIBRATE_NORMS=Key(
+            True, "Measure statistics for frozen or folded norms that become live."
+        ),
         DEVICE=Key("auto", "cpu, cuda or cuda:N. auto: cuda where there is a GPU."),
         GEOMETRY=Key(
             "legacy",
@@ -100,6 +103,11 @@ KEYS: dict[str, Key] = {
         RES2_OUT_CHANNELS=Key(256, "Width of the first stage; unset, 64 for R-18 and R-34.", COUNT),
         NUM_GROUPS=Key(1, "Groups in a bottleneck's 3x3; above 1 gives ResNeXt.", COUNT),
         WIDTH_PER_GROUP=Key(64, "Width of each such group in the first stage.", COUNT),
+        STAGE_WITH_CONTEXT=Key(
+            (False,) * 4, "The stages whose blocks get GCNet's global context.", length=(4, 4)
+        ),
+        CONTEXT_RATIO=Key(1 / 16, "Its bottleneck's share of the block's width.", POSITIVE),
+        CONTEXT_FUSION=Key("add", "How it joins the features.", one_of("add", "multiply")),
         BACKBONE_OUT_CHANNELS=Key(1024, "Width of the FPN.", COUNT),
     ),
     **_section(
@@ -109,6 +117,11 @@ KEYS: dict[str, Key] = {
         "MODEL.BATCH_NORM",
         MOMENTUM=Key(0.1, "Weight of each batch in the running statistics.", FRACTION),
         EPSILON=Key(1e-5, "Added to the variance, in frozen and live batch norms.", POSITIVE),
+        PRECISE_BATCHES=Key(
+            0,
+            "Recompute statistics on this many batches before evaluations and the last save.",
+            NOT_NEGATIVE,
+        ),
     ),
     **_section(
         "MODEL.GROUP_NORM",

@@ -1,6 +1,7 @@
 """Reads YAML files and `KEY VALUE` overrides."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
@@ -63,7 +64,10 @@ def _spelled_out(name: str, raw: Any) -> Any:
 def _unknown_key(name: str, where: str) -> InputError:
     if name in _SECTIONS:
         example = next(key for key in KEYS if key.startswith(f"{name}."))
-        return InputError(f"{name} in {where} is a section. Set its keys, such as {example}.")
+        return InputError(
+            f"{name} in {where} is a section, not a value. Set its keys, such as {example}; in "
+            "YAML, a space must follow each colon."
+        )
     usable = [key for key in KEYS if not KEYS[key].absent]
     same_leaf = [key for key in usable if key.split(".")[-1] == name.split(".")[-1].upper()]
     near = f" Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else suggest(name, usable)
@@ -82,7 +86,10 @@ def _pair_up(words: list[Any]) -> Iterator[tuple[str, Any]]:
         else:
             raise InputError(
                 f"{name!r} is left over in the overrides, which are KEY VALUE pairs."
-                + (suggest(name, KEYS) or ' Quote a value that has spaces, as in "(640, 800)".')
+                + (
+                    suggest(name, KEYS)
+                    or ' Write several values as one, in quotes: "(a.json, b.json)".'
+                )
             )
 
 
@@ -111,6 +118,9 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     for base in bases:
         values |= _read(_find(Path(base), path.parent), (*children, path.resolve()))
     derived = tree.pop(DERIVED) if isinstance(tree.get(DERIVED), dict) else {}
+    names = Counter(name for name, _ in flatten(tree))
+    if repeated := [name for name in names if names[name] > 1]:
+        raise InputError(f"{repeated[0]} is repeated in {path}. Keep one of them.")
     own, unset = (checked(flatten(part), str(path)) for part in (tree, derived))
     return values | {name: x for name, x in own.items() if name not in unset or unset[name] != x}
 
@@ -136,7 +146,7 @@ class _Loader(yaml.SafeLoader):
         lines: dict[str, int] = {}
         for key, _ in node.value:
             if str(key.value) in lines:
-                problem = f"{key.value}, first set at line {lines[key.value]}, is repeated"
+                problem = f"{key.value}, first set at line {lines[str(key.value)]}, is repeated"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             lines[str(key.value)] = key.start_mark.line + 1
         return super().construct_mapping(node, deep=True)

@@ -1,6 +1,7 @@
 """Fills the keys that the user left unset from the weights and the data."""
 
 import math
+import os
 from typing import Any
 
 from detbench.config.consistency import check_consistency, has_basic_blocks
@@ -9,16 +10,17 @@ from detbench.config.load import checked
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.errors import InputError
-from detbench.weights.record import FOLLOWED_KEYS, Weights
+from detbench.weights.record import CONVENTIONS, Weights
 
 NUM_CLASSES = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
 
 
 def resolve(cfg: Config) -> Config:
     """Check a config, and derive what needs neither weights nor data. Always the first step."""
-    # Listing the followed keys keeps them unset in a saved config.yml, whatever it is used with.
-    derived = {name: KEYS[name].default for name in (*FOLLOWED_KEYS, NUM_CLASSES)}
-    cfg = Config.of(checked(cfg.chosen().items(), "the config"), derived)
+    # Listing these keys keeps them unset in a saved config.yml, whatever it is used with.
+    derived = {name: KEYS[name].default for name in (*CONVENTIONS, NUM_CLASSES)}
+    chosen = checked(cfg.chosen().items(), "the config")
+    cfg = Config.of(chosen | {"OUTPUT_DIR": os.path.expanduser(cfg.OUTPUT_DIR)}, derived)
     check_consistency(cfg)
     width = "MODEL.RESNETS.RES2_OUT_CHANNELS"
     return cfg.deriving({width: 64 if has_basic_blocks(cfg) else KEYS[width].default})

@@ -2,11 +2,16 @@
 
 from yacs.config import CfgNode
 
-from detbench.data.loader import BatchMaker
+from detbench.data.loader import BatchMaker, Feed
 from detbench.data.planner import Planner
 from detbench.data.training_set import TrainingSet
 from detbench.data.transforms import ColourJitter
 from detbench.ops.geometry import GEOMETRIES
+
+
+def build_feed(cfg: CfgNode, examples: TrainingSet, *, pin: bool) -> Feed:
+    parts = build_planner(cfg, examples), build_batch_maker(cfg, examples)
+    return Feed(*parts, workers=cfg.DATALOADER.NUM_WORKERS, pin=pin)
 
 
 def build_planner(cfg: CfgNode, examples: TrainingSet) -> Planner:

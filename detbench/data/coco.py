@@ -4,6 +4,7 @@ It repairs what has one sensible reading, records each repair, and refuses the r
 """
 
 import math
+import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -173,7 +174,10 @@ def _categories(
 ) -> tuple[list[Category], list[str]]:
     kept: dict[Id, Category] = {}
     for entry in entries:
-        key, name = canonical_id(entry["id"]), str(entry["name"])
+        key, name = (
+            canonical_id(entry["id"]),
+            unicodedata.normalize("NFC", str(entry["name"]).strip()),
+        )
         placeholder = "background" in name.lower() or entry.get("supercategory") == "none"
         if key == 0 and key not in used and placeholder and len(entries) > 1:
             problems["an unused placeholder category is left out"].append(key)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils import data
 
 from detbench import distributed
 from detbench.data.images import stack
-from detbench.data.planner import Plan
+from detbench.data.planner import Plan, Planner
 from detbench.data.training_set import TrainingSet
 from detbench.data.transforms import ColourJitter, transform
 from detbench.errors import InputError
@@ -45,6 +46,27 @@ class BatchMaker:
             masks=_pad([x.masks for x in shown], plan.slots),
             mask_windows=_pad([x.mask_windows for x in shown], plan.slots).float(),
         )
+
+
+@dataclass(frozen=True)
+class Feed:
+    """This rank's share of the training batches."""
+
+    planner: Planner
+    make_batch: BatchMaker
+    workers: int
+    pin: bool
+
+    def __call__(self, start: int, steps: int) -> Iterator[Batch]:
+        shares = map(_own_share, islice(self.planner.plans(start), steps))
+        return prefetch(self.make_batch, shares, workers=min(self.workers, steps - 1), pin=self.pin)
+
+    def load(self, plan: Plan) -> Batch:
+        return self.make_batch(_own_share(plan))
+
+
+def _own_share(plan: Plan) -> Plan:
+    return plan.share(distributed.rank(), distributed.world_size())
 
 
 def _pad(rows: list[NDArray[Any]], slots: int) -> Tensor:

@@ -87,6 +87,14 @@ class TrainingSet:
     def image_id(self, index: int) -> Id:
         return self.datasets[self._source[index]].annotations.image_ids[self._image[index]]
 
+    def names_by_id(self) -> dict[Id, str]:
+        """Map category ids to names or, where data sets disagree on an id, the model's labels."""
+        pairs = dict.fromkeys(
+            x for dataset in self.datasets for x in dataset.annotations.categories
+        )
+        names = dict(list(pairs))
+        return names if len(names) == len(pairs) else dict(enumerate(self.classes, 1))
+
     def summary(self) -> str:
         skipped = sum(map(len, self.datasets)) - len(self)
         return (
@@ -107,6 +115,11 @@ def _check_boxes(data: Annotations, has_area: NDArray[np.bool_]) -> None:
             f"{len(ids)} of the {len(has_area)} boxes in {data.path} are empty or lie outside "
             "their image. A bbox is [x, y, width, height] in pixels; check that, and the images' "
             "sizes."
+        )
+    if len(has_area) and data.boxes.max() <= 1:
+        raise InputError(
+            f"No box in {data.path} has a coordinate above 1. They seem to be fractions of the "
+            "image's size; COCO's are [x, y, width, height] in pixels. Convert them."
         )
     if ids:
         data.problems["a box is flat, inverted or outside its image, and is not trained on"] = ids

@@ -10,18 +10,20 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from detbench import distributed
 from detbench.console import log
 from detbench.data.planner import Plan
 from detbench.engine import selfcheck
+from detbench.engine.device import forget_peak_memory
 from detbench.engine.graphs import CudaRecorder, Graphed
 from detbench.engine.objective import Forward, Objective, Shape, Terms, compute_terms, shape_of
 from detbench.engine.solver import trainable
 from detbench.errors import InputError, first_line
 from detbench.modeling.obstacles import fixed_shape_obstacle
-from detbench.norms.batch import SyncBatchNorm
+from detbench.norms.calibration import buffers_kept
+from detbench.norms.kinds import is_synchronised
 from detbench.ops.ways import FAST
 from detbench.structures import Batch
 
@@ -54,7 +56,7 @@ def choose_effort(
     pixels = np.mean([len(x.views) * x.canvas[0] * x.canvas[1] for x in upcoming])
     saved = steps * pixels / distributed.world_size() / 1e6 * _SAVED_SECONDS_PER_MEGAPIXEL
     # Collectives inside a graph are untried on real hardware, so only `on` captures them.
-    syncs = any(isinstance(x, SyncBatchNorm) and x.synchronises() for x in objective.modules())
+    syncs = distributed.world_size() > 1 and any(map(is_synchronised, objective.modules()))
     effort = Effort(
         bool(saved > _COMPILE_SECONDS * shapes), steps >= _STEPS_WORTH_A_GRAPH and not syncs
     )
@@ -81,9 +83,11 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
     shapes = ", ".join("{}x{}".format(*shape_of(batch)) for batch in examples)
     log.info(f"Preparing the fast path, {effort}, for {shapes}")
     started, fast, failure = time.perf_counter(), {}, None
-    with _buffers_kept(objective.model), _convolutions_tuned():
+    with buffers_kept(objective.model):
         try:
             fast = _build(objective, examples, effort)
+        except torch.OutOfMemoryError:
+            raise  # The plain way would need still more.
         except Exception as error:  # Compilers, drivers and kernels fail in many ways.
             failure = (
                 first_line(error)
@@ -93,35 +97,39 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
     if failure := next(filter(None, distributed.gather(failure)), None):
         _give_up(setting, failure)
         return
-    objective.fast = fast
+    objective.fast, objective.effort = fast, str(effort)
     log.info(
         f"The fast path agrees with the plain one; ready in {time.perf_counter() - started:.0f} s"
     )
 
 
 def _build(objective: Objective, examples: list[Batch], effort: Effort) -> dict[Shape, Forward]:
-    parameters: dict[str, Tensor] = dict(trainable(objective.model))
     selfcheck.check_kernels(objective.device)
-    with _convolutions_tuned(False):
-        expected = [selfcheck.measure(objective.plain, batch, parameters) for batch in examples]
-    step = partial(compute_terms, objective.model, way=FAST)
-    compiled: Forward = step
+    compiled: Forward = partial(compute_terms, objective.model, way=FAST)
     if effort.compile:
         torch._dynamo.config.optimize_ddp = False  # It would cut the graph at DDP's buckets.
-        compiled = torch.compile(step, fullgraph=True, dynamic=False)
+        compiled = torch.compile(compiled, fullgraph=True, dynamic=False)
 
     def forward(batch: Batch) -> Terms:
         with objective.autocast():
             return compiled(batch)
 
-    recorder, fast = CudaRecorder() if effort.capture else None, dict[Shape, Forward]()
-    for batch, plain in zip(examples, expected, strict=True):
-        ready = (
-            Graphed(forward, list(parameters.values()), batch, recorder) if recorder else forward
-        )
-        selfcheck.compare(selfcheck.measure(ready, batch, parameters), plain)
-        fast[shape_of(batch)] = ready
-    return fast
+    parameters: dict[str, Tensor] = dict(trainable(objective.model))
+    scale = 256 if objective.dtype == torch.float16 else 1
+    measure = partial(selfcheck.measure, parameters=parameters, scale=scale)
+    # The fast way goes first: cuDNN keeps its first choice for each shape, tuned or not.
+    with _convolutions_tuned():
+        found = [measure(forward, batch) for batch in examples]
+    expected = [measure(objective.plain, batch) for batch in examples]
+    forget_peak_memory(objective.device)
+    ways: list[Forward] = [forward] * len(examples)
+    if effort.capture:
+        recorder = CudaRecorder()
+        ways = [Graphed(forward, list(parameters.values()), batch, recorder) for batch in examples]
+        found = list(map(measure, ways, examples))
+    for fast, plain in zip(found, expected, strict=True):
+        selfcheck.compare(fast, plain)
+    return dict(zip(map(shape_of, examples), ways, strict=True))
 
 
 def _give_up(setting: str, reason: str) -> None:
@@ -134,18 +142,9 @@ def _give_up(setting: str, reason: str) -> None:
 
 
 @contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what trial steps do to running statistics."""
-    before = [buffer.clone() for buffer in model.buffers()]
-    yield
-    for buffer, saved in zip(model.buffers(), before, strict=True):
-        buffer.copy_(saved)
-
-
-@contextmanager
-def _convolutions_tuned(tune: bool = True) -> Iterator[None]:
+def _convolutions_tuned() -> Iterator[None]:
     """cuDNN remembers its choices. Left on, it would tune again for each new number of RoIs."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, tune
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from detbench.engine.objective import shape_of
 from detbench.engine.setup import Run, set_up
 from detbench.structures import Batch
 
-_WARM_UP_STEPS = 3
+_WARM_UP_STEPS, _HELD_BATCHES = 3, 4
 
 
 class Timing(NamedTuple):
@@ -31,19 +31,19 @@ class Benchmark(NamedTuple):
 
 def bench(cfg: Config, steps: int | None) -> Benchmark:
     """Take full steps at a learning rate of 0, so that every timing sees the same weights."""
-    cfg = resolve(cfg)
+    cfg = resolve(Config.of(cfg.chosen() | {"SOLVER.TEST_PERIOD": 0}))
     device = choose_device(cfg.MODEL.DEVICE)
     steps = steps or (100 if device.type == "cuda" else 5)
     with distributed.process_group(device):
         run = set_up(cfg, device, testing=False, resume=False)
         objective = run.step.objective
-        held = [batch.to(device) for batch in run.batches(min(_WARM_UP_STEPS + steps, 16))]
+        held = [batch.to(device) for batch in run.feed(0, _HELD_BATCHES)]
         alone = _time(run, cycle(held), _WARM_UP_STEPS, steps)
         canvases = sorted({"{}x{}".format(*shape_of(batch)) for batch in held})
         held.clear()
         # Batches that workers made ahead of time would flatter the loader, so they are used up.
         lead = _WARM_UP_STEPS + (2 * cfg.DATALOADER.NUM_WORKERS if device.type == "cuda" else 0)
-        fed = _time(run, run.batches(lead + steps), lead, steps)
+        fed = _time(run, run.feed(0, lead + steps), lead, steps)
         name = (
             torch.cuda.get_device_name(device)
             if device.type == "cuda"
@@ -52,7 +52,7 @@ def bench(cfg: Config, steps: int | None) -> Benchmark:
         setting = (
             f"{distributed.world_size()} x {name}, torch {torch.__version__}, "
             f"{str(objective.dtype).removeprefix('torch.')}, "
-            f"{'fast' if objective.fast else 'plain'} way, batch {cfg.SOLVER.IMS_PER_BATCH} on "
+            f"{objective.effort}, batch {cfg.SOLVER.IMS_PER_BATCH} on "
             f"{', '.join(canvases)}, {steps} steps"
         )
         return Benchmark(setting, alone, fed)
@@ -68,13 +68,6 @@ def _time(run: Run, batches: Iterable[Batch], lead: int, steps: int) -> Timing:
         return time.perf_counter()
 
     started = take(lead)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
     speed = steps * run.cfg.SOLVER.IMS_PER_BATCH / (take(steps) - started)
-    # A graph's working memory is not allocated during a replay, but only reserved.
-    peak = (
-        torch.cuda.max_memory_reserved(device) / 2**20
-        if device.type == "cuda"
-        else peak_memory_mib(device)
-    )
-    return Timing(speed, peak)
+    # The peak is not reset here: a graph allocates its working memory only while it is captured.
+    return Timing(speed, peak_memory_mib(device))

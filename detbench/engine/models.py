@@ -7,13 +7,15 @@ from detbench.config.load import checked
 from detbench.config.node import Config
 from detbench.config.plugins import import_plugins
 from detbench.config.resolve import follow_weights, resolve
+from detbench.console import log
 from detbench.data.coco import Annotations
+from detbench.engine.norm_upkeep import uncalibrated_layers
 from detbench.errors import InputError
 from detbench.modeling.build import build_detector, build_normalize
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.load import LoadReport, load_into
 from detbench.weights.read import read_weights
-from detbench.weights.record import ANCHOR_KEYS, Weights
+from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
 
 def build_model(cfg: Config) -> GeneralizedRCNN:
@@ -40,8 +42,14 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
             f"built with {built.MODEL.GEOMETRY}. Set that key before calling build_model."
         )
     report = load_for(cfg, model, weights)
-    model.normalize = build_normalize(cfg).to(model.normalize.mean.device)
+    model.normalize = build_normalize(cfg).to(model.device)
     model.backbone.body.place_strides(in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
+    if layers := uncalibrated_layers(model, weights):
+        log.warning(
+            f"{source} has folded or frozen statistics in {len(layers)} layers that are live batch "
+            "norms here. That is right in eval mode only. To train, give it as MODEL.WEIGHT to "
+            "train(), which recalibrates them."
+        )
     return report
 
 
@@ -55,7 +63,13 @@ def load_for(
 ) -> LoadReport:
     """Load weights into the model of a resolved config. Anchors that the user changed stay."""
     stored = checked(weights.suggests.items(), weights.source)
-    if any(name in stored and stored[name] != cfg.at(name) for name in ANCHOR_KEYS):
+    changed = [name for name, x in stored.items() if x != cfg.at(name) and name not in NORM_KEYS]
+    if changed and whole:
+        log.warning(
+            f"{weights.source} was trained with other settings, so its results will differ: "
+            + "; ".join(f"{name} {stored[name]}, not {cfg.at(name)}" for name in changed)
+        )
+    if set(changed) & set(ANCHOR_KEYS):
         tensors = {name: x for name, x in weights.tensors.items() if "cell_anchors" not in name}
         weights = replace(weights, tensors=tensors)
     return load_into(model, weights, classes=classes, whole=whole, check=cfg.MODEL.WEIGHT_CHECK)

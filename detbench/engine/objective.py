@@ -48,6 +48,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.device, self.dtype = model, device, dtype
         self.fast: dict[Shape, Forward] = {}
+        self.effort = "plain"  # in words
 
     def forward(self, batch: Batch) -> Terms:
         return self.fast.get(shape_of(batch), self.plain)(batch)

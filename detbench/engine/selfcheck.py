@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from detbench.engine.objective import Forward
+from detbench.errors import some
 from detbench.ops import kernels, nms, roi_align
 from detbench.structures import Batch
 
@@ -45,29 +48,59 @@ def check_kernels(device: torch.device) -> None:
             raise Mismatch(f"the ROIAlign kernel differs from its twin, {twin.__name__}")
 
 
-def measure(forward: Forward, batch: Batch, parameters: dict[str, Tensor]) -> dict[str, float]:
-    """Return each loss and each part's gradient norm. No `.grad` is touched."""
-    terms = forward(batch)
-    means = (terms.totals / terms.counts.clamp(min=1)).tolist()
-    gradients = torch.autograd.grad(
-        terms.loss(terms.counts), list(parameters.values()), allow_unused=True
-    )
-    squares: dict[str, float] = defaultdict(float)
-    for name, gradient in zip(parameters, gradients, strict=True):
-        part = ".".join(name.split(".")[:2])
-        squares[part] += 0 if gradient is None else gradient.double().square().sum().item()
-    losses = {
-        name: x for name, x in zip(terms.names, means, strict=True) if name.startswith("loss_")
-    }
-    return losses | {f"the gradient norm of {part}": math.sqrt(x) for part, x in squares.items()}
+class Measurement(NamedTuple):
+    losses: dict[str, float]
+    gradients: dict[str, dict[str, float]]  # for each loss, its norm in each parameter
 
 
-def compare(fast: dict[str, float], plain: dict[str, float]) -> None:
-    """Allow for bf16, which replaces a few proposals in a hundred, but not for a lost gradient."""
-    for name, expected in plain.items():
+def measure(
+    forward: Forward, batch: Batch, parameters: dict[str, Tensor], scale: float
+) -> Measurement:
+    """Differentiate each loss by itself, times the loss scale. No `.grad` is touched.
+
+    In their sum, a path that the compiler has cut would hide behind the others.
+    """
+    found, terms = Measurement({}, {}), forward(batch)
+    for index, name in enumerate(terms.names):
         if name.startswith("loss_"):
-            agrees = abs(fast[name] - expected) <= 0.25 * expected + 0.02
-        else:
-            agrees = expected / 2 <= fast[name] <= expected * 2
-        if math.isfinite(expected) and not agrees:
-            raise Mismatch(f"{name} is {fast[name]:.4g}, but {expected:.4g} in the plain way")
+            terms = forward(batch) if found.losses else terms
+            loss = terms.totals[index] / terms.counts[index].clamp(min=1)
+            gradients = torch.autograd.grad(
+                loss * scale, list(parameters.values()), materialize_grads=True
+            )
+            norms = torch.stack([x.float().norm() for x in gradients]) / scale
+            found.losses[name] = loss.item()
+            found.gradients[name] = dict(zip(parameters, norms.tolist(), strict=True))
+    return found
+
+
+def compare(fast: Measurement, plain: Measurement) -> None:
+    """Allow for bf16, which replaces a few proposals in a hundred, but not for a lost gradient."""
+    for loss, expected in plain.losses.items():
+        if not math.isfinite(expected):
+            raise Mismatch(f"{loss} is {expected} in the plain way, so nothing can be compared")
+        if not abs(fast.losses[loss] - expected) <= 0.25 * expected + 0.02:
+            raise Mismatch(
+                f"{loss} is {fast.losses[loss]:.4g}, but {expected:.4g} in the plain way"
+            )
+        ours, theirs = fast.gradients[loss], plain.gradients[loss]
+        for part, names in _by_part(theirs).items():
+            norm, wanted = (math.hypot(*(side[name] for name in names)) for side in (ours, theirs))
+            if math.isfinite(wanted) and not wanted / 3 <= norm <= wanted * 3:
+                raise Mismatch(
+                    f"{loss} has the gradient norm {norm:.4g} in {part}, but {wanted:.4g} in the "
+                    "plain way"
+                )
+            # One replaced RoI can be all that a level of the FPN had.
+            noticeable = wanted * (0.5 if part == "backbone.fpn" else 1e-4)
+            if lost := [name for name in names if ours[name] == 0 and theirs[name] > noticeable]:
+                raise Mismatch(
+                    f"{loss} gives no gradient to {some(lost, 3)}, but does in the plain way"
+                )
+
+
+def _by_part(names: Iterable[str]) -> dict[str, list[str]]:
+    parts = defaultdict(list)
+    for name in names:
+        parts[".".join(name.split(".")[:2])].append(name)
+    return parts

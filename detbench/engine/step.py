@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from detbench import distributed
 from detbench.engine.objective import Objective, Terms
 from detbench.engine.solver import Solver
+from detbench.norms.kinds import live_norms
 from detbench.structures import Batch
 
 
@@ -56,26 +57,34 @@ class Step:
 
 
 class _Statistics:
-    """The buffers that a forward pass changes, so that a skipped step can be undone."""
+    """The buffers that a forward pass changes, handled in a few calls however many they are."""
 
     def __init__(self, model: nn.Module) -> None:
-        live = [
-            x
-            for x in model.modules()
-            if x.training and any(p.requires_grad for p in x.parameters(False))
-        ]
-        self.groups: dict[torch.dtype, list[Tensor]] = {}
-        for buffer in (buffer for module in live for buffer in module.buffers()):
-            self.groups.setdefault(buffer.dtype, []).append(buffer.view(-1))
+        self._buffers = [x for norm in live_norms(model).values() for x in norm.buffers()]
+        self._dtypes = list(dict.fromkeys(x.dtype for x in self._buffers))
 
     def snapshot(self) -> list[Tensor]:
-        return [torch.cat(group) for group in self.groups.values()]
+        return [torch.cat(group) for group in self._groups()]
 
     def restore(self, snapshot: list[Tensor], *, unless: Tensor) -> None:
-        for group, old, new in zip(self.groups.values(), snapshot, self.snapshot(), strict=True):
-            torch._foreach_copy_(
-                group, torch.where(unless, new, old).split([len(x) for x in group])
-            )
+        self._assign(
+            [
+                torch.where(unless, new, old)
+                for old, new in zip(snapshot, self.snapshot(), strict=True)
+            ]
+        )
+
+    def adopt_first_ranks(self) -> None:
+        """Plain BN's statistics differ between ranks, but all must evaluate what rank 0 saves."""
+        self._assign([distributed.from_first_rank(values) for values in self.snapshot()])
+
+    def _assign(self, snapshot: list[Tensor]) -> None:
+        for group, values in zip(self._groups(), snapshot, strict=True):
+            torch._foreach_copy_(group, values.split([len(x) for x in group]))
+
+    def _groups(self) -> list[list[Tensor]]:
+        # Viewed anew each time, because apex gives its buffers new storage with every step.
+        return [[x.view(-1) for x in self._buffers if x.dtype == dtype] for dtype in self._dtypes]
 
 
 def _replicated(objective: Objective) -> nn.Module:

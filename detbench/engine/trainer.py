@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 from detbench import distributed
@@ -11,6 +12,7 @@ from detbench.engine.checkpoint import FINAL, save_checkpoint
 from detbench.engine.device import choose_device
 from detbench.engine.folder import make_output_dir
 from detbench.engine.meter import Meter
+from detbench.engine.norm_upkeep import settle_statistics
 from detbench.engine.schedule import build_schedule
 from detbench.engine.setup import Run, set_up
 from detbench.engine.tester import Scores, run_tests
@@ -43,7 +45,7 @@ def _loop(run: Run, folder: Path) -> None:
     )
     with ProgressBar("training", last, done=run.start) as bar:
         for iteration, batch in enumerate(
-            meter.timed(run.batches(last - run.start)), run.start + 1
+            meter.timed(run.feed(run.start, last - run.start)), run.start + 1
         ):
             run.step(batch, schedule(iteration - 1))
             bar.advance()
@@ -61,6 +63,10 @@ def _loop(run: Run, folder: Path) -> None:
                     raise TrainingError(
                         f"The loss is not finite at iteration {iteration}. Lower SOLVER.BASE_LR."
                     )
+            if saving or testing:
+                run.step.statistics.adopt_first_ranks()
+            if testing:
+                settle_statistics(run.cfg, run.model, partial(run.feed, iteration))
             if saving:
                 _save(
                     run,
@@ -74,7 +80,7 @@ def _loop(run: Run, folder: Path) -> None:
 
 
 def _describe(run: Run, folder: Path) -> None:
-    solver, objective, examples = run.cfg.SOLVER, run.step.objective, run.make_batch.examples
+    solver, objective, examples = run.cfg.SOLVER, run.step.objective, run.feed.make_batch.examples
     epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / len(examples)
     log.info(
         f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
@@ -88,12 +94,10 @@ def _describe(run: Run, folder: Path) -> None:
         )
     if distributed.rank() == 0:
         write_text(folder / "config.yml", run.cfg.to_yaml())
-        categories = [x for dataset in examples.datasets for x in dataset.annotations.categories]
-        write_json(folder / "labels.json", {x.id: x.name for x in categories}, indent=2)
+        write_json(folder / "labels.json", examples.names_by_id(), indent=2)
 
 
 def _save(run: Run, path: Path, iteration: int) -> None:
-    _agree_on_buffers(run)
     if distributed.rank() == 0:
         state = run.step.solver.state_dict()
         save_checkpoint(
@@ -108,11 +112,4 @@ def _save(run: Run, path: Path, iteration: int) -> None:
 
 
 def _test(run: Run) -> Scores:
-    _agree_on_buffers(run)
     return run_tests(run.cfg, run.model, run.step.objective.dtype, run.classes, run.test_sets)
-
-
-def _agree_on_buffers(run: Run) -> None:
-    """Plain BN's statistics differ between ranks. All must evaluate with those that are saved."""
-    for group in run.step.statistics.groups.values():
-        distributed.broadcast(group)

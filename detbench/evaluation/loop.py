@@ -75,7 +75,10 @@ class Evaluator:
         step = self.batch_size
         batches = [x[i : i + step] for x in by_canvas.values() for i in range(0, len(x), step)]
         batches = batches[distributed.rank() :: distributed.world_size()]
-        read, pin = _Reader(dataset, self.detector.resizer), self.detector.device.type == "cuda"
+        read, pin = (
+            _Reader(dataset, self.detector.resizer),
+            self.detector.model.device.type == "cuda",
+        )
         found: dict[int, list[Instance]] = {}
         with ProgressBar(dataset.name, sum(map(len, batches))) as bar:
             loaded = prefetch(read, batches, workers=self.workers, pin=pin)

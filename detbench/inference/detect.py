@@ -56,13 +56,9 @@ class Detector:
     dtype: torch.dtype
     mask_threshold: float
 
-    @property
-    def device(self) -> torch.device:
-        return self.model.normalize.mean.device
-
     def __call__(self, batch: Prepared) -> list[list[Instance]]:
         """Return each image's objects, best first."""
-        device, was_training = self.device, self.model.training
+        device, was_training = self.model.device, self.model.training
         self.model.eval()
         try:
             with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):

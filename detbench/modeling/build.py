@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
+from detbench.modeling.backbone.context import GlobalContext
 from detbench.modeling.backbone.fpn import FPN, Backbone
 from detbench.modeling.backbone.resnet import ResNet
 from detbench.modeling.detector import GeneralizedRCNN
@@ -49,10 +50,14 @@ def build_normalize(cfg: CfgNode) -> Normalize:
 def build_norm(cfg: CfgNode, section: str, legacy_name: str) -> NormFactory:
     """Return the factory that `MODEL.<section>.NORM_FUNC` names or, if unset, the legacy keys."""
     name = cfg.MODEL[section].NORM_FUNC or legacy_name
+    if name == "ApexSyncBN" and section.startswith("ROI_"):
+        name = "SyncBN"  # apex's kernels do not guard against a rank without RoIs.
     factory = NORM_FUNC.lookup(name, key=f"MODEL.{section}.NORM_FUNC")
     batch, group = cfg.MODEL.BATCH_NORM, cfg.MODEL.GROUP_NORM
     if name == "FrozenBN":
         return partial(factory, eps=batch.EPSILON)
+    if name == "ApexSyncBN":
+        factory = partial(factory, on_gpu=cfg.MODEL.DEVICE != "cpu" and torch.cuda.is_available())
     if name in ("BN", "SyncBN", "ApexSyncBN"):
         return partial(factory, eps=batch.EPSILON, momentum=batch.MOMENTUM)
     if name in ("GroupNorm", "GN"):
@@ -72,6 +77,8 @@ def build_backbone(cfg: CfgNode) -> Backbone:
         build_norm(cfg, "RESNETS", "GN" if legacy.endswith("WithGN") else "FrozenBN")
         for legacy in (node.STEM_FUNC, node.TRANS_FUNC)
     )
+    multiply = node.CONTEXT_FUSION == "multiply"
+    context = partial(GlobalContext, ratio=node.CONTEXT_RATIO, multiply=multiply)
     body = ResNet(
         int(cfg.MODEL.BACKBONE.CONV_BODY.split("-")[1]),
         stem_channels=node.STEM_OUT_CHANNELS,
@@ -82,6 +89,7 @@ def build_backbone(cfg: CfgNode) -> Backbone:
         stem_norm=stem_norm,
         norm=norm,
         frozen_parts=cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT,
+        contexts=[context if wanted else None for wanted in node.STAGE_WITH_CONTEXT],
     )
     fpn = FPN(
         body.out_channels,

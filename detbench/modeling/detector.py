@@ -30,6 +30,10 @@ class GeneralizedRCNN(nn.Module):
         )
         self.geometry = geometry
 
+    @property
+    def device(self) -> torch.device:
+        return self.normalize.mean.device
+
     def forward(self, batch: Batch, way: Way = PLAIN) -> dict[str, Tally]:
         """Return the terms to minimise, named `loss_*`, and the figures to watch."""
         pyramid = self.features(batch.images, batch.sizes)
@@ -43,4 +47,4 @@ class GeneralizedRCNN(nn.Module):
         return self.roi_heads.detect(pyramid, self.rpn.propose(pyramid, sizes, way), sizes, way)
 
     def features(self, images: Tensor, sizes: Tensor) -> Pyramid:
-        return Pyramid.of(self.backbone(self.normalize(images, sizes)))
+        return Pyramid.of(self.backbone(self.normalize(images, sizes), sizes))

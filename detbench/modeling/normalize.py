@@ -19,7 +19,11 @@ class Normalize(nn.Module):
     def forward(self, images: Tensor, sizes: Tensor) -> Tensor:
         """Take [B, H, W, 3] RGB and return [B, 3, H, W], zero beyond each image's size."""
         x = ((images.flip(-1) if self.bgr else images) - self.mean) / self.std
-        below = torch.arange(x.shape[1], device=x.device) >= sizes[:, :1]
-        beside = torch.arange(x.shape[2], device=x.device) >= sizes[:, 1:]
-        padding = below[:, :, None, None] | beside[:, None, :, None]
-        return x.masked_fill(padding, 0).permute(0, 3, 1, 2)
+        return x.masked_fill(padding_mask(sizes, *x.shape[1:3])[..., None], 0).permute(0, 3, 1, 2)
+
+
+def padding_mask(sizes: Tensor, height: int, width: int) -> Tensor:
+    """Return [B, height, width], true beyond each of the [B, 2] sizes."""
+    below = torch.arange(height, device=sizes.device) >= sizes[:, :1]
+    beside = torch.arange(width, device=sizes.device) >= sizes[:, 1:]
+    return below[:, :, None] | beside[:, None, :]

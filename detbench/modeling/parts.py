@@ -7,10 +7,13 @@ from torch import nn
 from detbench.modeling.detector import GeneralizedRCNN
 
 
-def norms_by_part(model: GeneralizedRCNN) -> dict[str, list[nn.Module]]:
+def parts_of(model: GeneralizedRCNN) -> dict[str, nn.Module]:
     parts = dict(model.backbone.body.named_children()) | {"FPN": model.backbone.fpn}
-    parts |= {f"{name} head": head for name, head in model.roi_heads.named_children()}
-    return {name: list(_norms(part)) for name, part in parts.items()}
+    return parts | {f"{name} head": head for name, head in model.roi_heads.named_children()}
+
+
+def norms_by_part(model: GeneralizedRCNN) -> dict[str, list[nn.Module]]:
+    return {name: list(_norms(part)) for name, part in parts_of(model).items()}
 
 
 def _norms(module: nn.Module) -> Iterator[nn.Module]:

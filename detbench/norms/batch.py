@@ -18,6 +18,11 @@ from detbench import distributed
 from detbench.errors import InputError
 from detbench.norms.layout import check_channels, per_channel, pooled_axes
 
+DATA_PARALLEL = (
+    "SyncBN cannot synchronise under nn.DataParallel, whose replicas are threads of one process. "
+    "Use DistributedDataParallel (DDP), with one process per device."
+)
+
 
 class BatchNorm(_BatchNorm):
     """Batch norm over this process's rows, for input of 2 to 5 dimensions."""
@@ -63,15 +68,9 @@ class SyncBatchNorm(BatchNorm):
     """
 
     def synchronises(self) -> bool:
+        if getattr(self, "_is_replica", False):
+            raise InputError(DATA_PARALLEL)
         return distributed.is_active() and dist.get_world_size() > 1
-
-    def _replicate_for_data_parallel(self) -> Any:
-        if self.training:
-            raise InputError(
-                "SyncBN cannot synchronise under nn.DataParallel, whose replicas are threads of "
-                "one process. Use DistributedDataParallel (DDP), with one process per device."
-            )
-        return super()._replicate_for_data_parallel()
 
 
 def moments(x: Tensor, valid: Tensor | None, *, sync: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,6 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from detbench.errors import InputError, suggest
+from detbench.norms.apex import apex_sync_batch_norm
 from detbench.norms.batch import BatchNorm, SyncBatchNorm
 from detbench.norms.frozen import FrozenBatchNorm
 from detbench.norms.group import GroupNorm
@@ -57,6 +58,7 @@ NORM_FUNC = NormRegistry(
         "FrozenBN": FrozenBatchNorm,
         "BN": BatchNorm,
         "SyncBN": SyncBatchNorm,
+        "ApexSyncBN": apex_sync_batch_norm,
         "GroupNorm": GroupNorm,
         "GN": GroupNorm,
     }

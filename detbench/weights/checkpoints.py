@@ -12,6 +12,7 @@ from detbench.weights.keymap import rename
 from detbench.weights.record import BODY, CONVENTIONS, PREFERENCES, Weights
 
 FORMAT_VERSION = 1
+_WITHOUT_MASKS = [name for name in PREFERENCES if "ROI_MASK_HEAD" not in name]
 
 
 def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor]) -> Weights:
@@ -20,10 +21,11 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
             f"{source} has checkpoint format {checkpoint['format_version']}, but this detbench "
             f"reads up to {FORMAT_VERSION}. Upgrade detbench."
         )
+    masks = any(name.startswith("roi_heads.mask.") for name in tensors)
     try:
         expects, suggests = (
             {name: reduce(getitem, name.split("."), checkpoint["config"]) for name in names}
-            for names in (CONVENTIONS, PREFERENCES)
+            for names in (CONVENTIONS, PREFERENCES if masks else _WITHOUT_MASKS)
         )
         classes = list(checkpoint["classes"])
     except (KeyError, TypeError) as error:
@@ -49,6 +51,6 @@ def read_state_dict(source: str, tensors: dict[str, Tensor], metadata: Any) -> W
     renamed, unused = rename(tensors, rules)
     modules = metadata.values() if isinstance(metadata, dict) else ()
     if {"version": FrozenBatchNorm._version} in modules:
-        return Weights(source, "a detbench state dict", renamed, unused=unused)
+        return Weights(source, "a detbench state dict", renamed, unused=unused, frozen_eps=1e-5)
     geometry = {"MODEL.GEOMETRY": "legacy"} if "rpn.head.conv.weight" in renamed else {}
     return Weights(source, "maskrcnn-benchmark", renamed, geometry, unused=unused, frozen_eps=0)

@@ -14,7 +14,7 @@ from detbench.errors import InputError, first_line
 from detbench.weights.pickles import ForbiddenGlobal, load_numpy_pickle, load_torch_tar
 
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens torch's files before 1.6
-_AGAIN = "Delete it, and download or copy it again."
+_AGAIN = "If it is the right file, download or copy it again."
 
 
 class DamagedFile(InputError):
@@ -33,6 +33,8 @@ def open_container(path: Path) -> Any:
         raise InputError(f"{path} is an HTML page, not weights: a download failed. {_AGAIN}")
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if path.name == "last_checkpoint":
+        raise InputError(f"{path} only names a checkpoint. Give the .pth file that it names.")
     try:
         return _open(path, head)
     except ForbiddenGlobal as error:

@@ -7,8 +7,7 @@ from detbench.console import log
 from detbench.errors import InputError
 from detbench.weights.record import Weights
 
-_STATISTICS = ("running_mean", "running_var")
-_FIELDS = ("weight", "bias", *_STATISTICS, "num_batches_tracked")
+_FIELDS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
 def adapt_norms(
@@ -27,12 +26,13 @@ def adapt_norms(
         holder = next((x.rpartition(".")[0] for x in own if x.endswith(".running_var")), None)
         if (holder is not None) != ("running_var" in stored):
             misfits.append(layer)
+            optional.update(own)
         elif holder is not None:
             _move_eps(stored, weights.eps(layer), getattr(modules[holder], "eps", 1e-5))
             stored.setdefault("num_batches_tracked", torch.tensor(0))
         named = {f"{holder or layer}.{field}": value for field, value in stored.items()}
         tensors |= {name: value for name, value in named.items() if name in state}
-        optional.update(own)
+        optional.update(name for name in own if not name.endswith(_FIELDS))
     if misfits:
         _report_misfit(weights, misfits, type(modules[misfits[0]]).__name__, check)
     return tensors, optional

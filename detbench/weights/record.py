@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from detbench.norms.kinds import is_folded
+
 BODY = "backbone.body."
 CLASSIFIER = "roi_heads.box.predictor.cls_score.weight"
 
@@ -18,13 +20,24 @@ CONVENTIONS = (
 )
 # Our checkpoints remember these too, but a new run may well change them.
 ANCHOR_KEYS = ("MODEL.RPN.ANCHOR_SIZES", "MODEL.RPN.ASPECT_RATIOS")
-PREFERENCES = (
-    *(f"MODEL.{part}.NORM_FUNC" for part in ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")),
-    *(f"MODEL.GROUP_NORM.{name}" for name in ("NUM_GROUPS", "DIM_PER_GP", "EPSILON")),
-    "MODEL.BATCH_NORM.EPSILON",
-    *ANCHOR_KEYS,
+NORM_KEYS = tuple(
+    f"MODEL.{x}.NORM_FUNC" for x in ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
 )
-FOLLOWED_KEYS = CONVENTIONS + PREFERENCES
+PREFERENCES = (
+    *ANCHOR_KEYS,
+    *NORM_KEYS,
+    *(f"MODEL.GROUP_NORM.{name}" for name in ("NUM_GROUPS", "DIM_PER_GP", "EPSILON")),
+    *(
+        f"MODEL.{head}.{name}"
+        for head in ("ROI_BOX_HEAD", "ROI_MASK_HEAD")
+        for name in ("POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO", "POOLER_SCALES", "DILATION")
+    ),
+    "MODEL.BATCH_NORM.EPSILON",
+    "MODEL.CLS_AGNOSTIC_BBOX_REG",
+    "MODEL.FPN.USE_RELU",
+    "MODEL.RESNETS.CONTEXT_FUSION",
+    "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS",
+)
 
 IMAGENET_RGB = {
     "INPUT.TO_BGR255": False,
@@ -45,7 +58,7 @@ class Weights:
     unused: list[str] = field(default_factory=list)  # the file's names that map to none of ours
     classes: list[str] | None = None  # the names of labels 1, 2, ...
     live_eps: float = 1e-5  # added to the variance by the file's batch norms that trained
-    frozen_eps: float = 1e-5  # and by those that were frozen
+    frozen_eps: float | None = None  # and by its frozen ones, if the format has such
 
     @property
     def class_count(self) -> int | None:
@@ -56,4 +69,19 @@ class Weights:
         return [name.rpartition(".")[0] for name in self.tensors if name.endswith(".running_var")]
 
     def eps(self, layer: str) -> float:
-        return self.live_eps if f"{layer}.num_batches_tracked" in self.tensors else self.frozen_eps
+        return (self.frozen_eps or 0) if self._is_frozen(layer) else self.live_eps
+
+    def uncalibrated_norms(self) -> list[str]:
+        """Return the batch norms whose stored statistics are not those of their input."""
+        fields = ("weight", "bias", "running_mean", "running_var")
+        return [
+            layer
+            for layer in self.batch_norms()
+            if self._is_frozen(layer)
+            or is_folded(
+                {x: self.tensors[f"{layer}.{x}"] for x in fields if f"{layer}.{x}" in self.tensors}
+            )
+        ]
+
+    def _is_frozen(self, layer: str) -> bool:
+        return self.frozen_eps is not None and f"{layer}.num_batches_tracked" not in self.tensors

@@ -46,5 +46,5 @@ class Backbone(nn.Module):
         super().__init__()
         self.body, self.fpn = body, fpn
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        return self.fpn(self.body(images))
+    def forward(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
+        return self.fpn(self.body(images, sizes))

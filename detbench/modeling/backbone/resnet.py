@@ -1,5 +1,7 @@
 """ResNet and ResNeXt."""
 
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch.nn.functional as F
@@ -36,6 +38,17 @@ class Block(nn.Module):
         self.downsample: nn.Module = nn.Identity()
         if c_in != c_out or stride != 1:
             self.downsample = with_norm(conv(c_in, c_out, 1, stride=stride), norm)
+        self.context: nn.Module | None = None
+
+    def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
+        """`sizes`, [B, 2], is how much of the output is not padding."""
+        y = self.branch(x)
+        if self.context is not None:
+            y = self.context(y, sizes)
+        return (y + self.downsample(x)).relu_()
+
+    @abstractmethod
+    def branch(self, x: Tensor) -> Tensor: ...
 
 
 class BasicBlock(Block):
@@ -44,9 +57,9 @@ class BasicBlock(Block):
         self.conv1, self.bn1 = conv(c_in, c_out, 3, stride=stride, bias=False), norm(c_out)
         self.conv2, self.bn2 = conv(c_out, c_out, 3, bias=False), norm(c_out)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def branch(self, x: Tensor) -> Tensor:
         y = layer_then_norm(self.conv1, self.bn1, x).relu()
-        return (layer_then_norm(self.conv2, self.bn2, y) + self.downsample(x)).relu_()
+        return layer_then_norm(self.conv2, self.bn2, y)
 
 
 class Bottleneck(Block):
@@ -58,10 +71,10 @@ class Bottleneck(Block):
         self.conv2, self.bn2 = conv(width, width, 3, groups=groups, bias=False), norm(width)
         self.conv3, self.bn3 = conv(width, c_out, 1, bias=False), norm(c_out)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def branch(self, x: Tensor) -> Tensor:
         y = layer_then_norm(self.conv1, self.bn1, x).relu()
         y = layer_then_norm(self.conv2, self.bn2, y).relu()
-        return (layer_then_norm(self.conv3, self.bn3, y) + self.downsample(x)).relu_()
+        return layer_then_norm(self.conv3, self.bn3, y)
 
 
 class ResNet(nn.Module):
@@ -79,22 +92,30 @@ class ResNet(nn.Module):
         stem_norm: NormFactory,
         norm: NormFactory,
         frozen_parts: int,
+        contexts: Sequence[Callable[[int], nn.Module] | None] = (None,) * 4,
     ) -> None:
-        """`frozen_parts` counts the stem and then the stages; their statistics are frozen too."""
+        """Build the network.
+
+        Args:
+            frozen_parts: counts the stem and then the stages. Their statistics are frozen too.
+            contexts: for each stage, what makes the context module of each block from its width.
+        """
         super().__init__()
         self.frozen_parts = max(frozen_parts, 0)
         self.out_channels = [res2_channels * 2**i for i in range(4)]
         self.stem = Stem(stem_channels, stem_norm)
         c_in = stem_channels
         for i, c_out in enumerate(self.out_channels):
-            stage = nn.Sequential()
+            stage, context = nn.ModuleList(), contexts[i]
             for position in range(BLOCKS_PER_STAGE[depth][i]):
                 stride, width = 2 if i and not position else 1, groups * width_per_group * 2**i
-                stage.append(
+                block: Block = (
                     Bottleneck(c_in, c_out, width=width, groups=groups, stride=stride, norm=norm)
                     if depth >= 50
                     else BasicBlock(c_in, c_out, stride=stride, norm=norm)
                 )
+                block.context = context(c_out) if context else None
+                stage.append(block)
                 c_in = c_out
             self.add_module(f"layer{i + 1}", stage)
         self.place_strides(in_1x1=stride_in_1x1)
@@ -114,9 +135,12 @@ class ResNet(nn.Module):
             part.eval()
         return self
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        outputs = []
-        for part in self.children():
-            x = part(x)
+    def forward(self, x: Tensor, sizes: Tensor) -> list[Tensor]:
+        """Take [B, 3, H, W] images, whose sizes before padding are [B, 2]."""
+        x, outputs = self.stem(x), []
+        for number, stride in enumerate((4, 8, 16, 32), 1):
+            unpadded = (sizes + stride - 1) // stride
+            for block in getattr(self, f"layer{number}"):
+                x = block(x, unpadded)
             outputs.append(x)
-        return outputs[1:]
+        return outputs

@@ -1,12 +1,13 @@
 """The mask head: a small bitmap for each foreground RoI. R: RoIs."""
 
+import math
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.modeling.layers import MSRA, conv, initialise, run, with_norm
+from detbench.modeling.layers import MSRA, conv, gaussian, initialise, run, with_norm
 from detbench.modeling.losses import masked_sum
 from detbench.modeling.pooler import Pooler
 from detbench.norms.registry import NormFactory
@@ -35,7 +36,10 @@ class MaskPredictor(nn.Module):
         self.conv5_mask = nn.ConvTranspose2d(channels, channels, 2, 2) if upsample else None
         if self.conv5_mask is not None:
             initialise(self.conv5_mask, MSRA)
-        self.mask_fcn_logits = conv(channels, classes, 1, init=MSRA)
+        # MSRA's scale for COCO's 81 classes. Its scale for 2 would give logits six times as large.
+        self.mask_fcn_logits = conv(
+            channels, classes, 1, init=gaussian(math.sqrt(2 / max(classes, 81)))
+        )
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """Return [R, M, M] fp32 logits for each RoI's own class; the others are never needed."""
