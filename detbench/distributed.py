@@ -1,8 +1,7 @@
-"""The process group. Every function here also works in a single process without one."""
+"""Talking to the other ranks. Every function here also works in a single process."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -10,6 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+# For each NCCL world, a gloo group: through it hosts can agree without waiting for their GPUs.
+_host_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}
 
 
 def is_active() -> bool:
@@ -34,19 +36,24 @@ def cores() -> int:
     return max(1, (usable or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-@contextmanager
-def process_group(device: torch.device) -> Iterator[None]:
-    """Join the launcher's other processes, unless there are none or the caller already has."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if is_active() or world_size() == 1:
-        yield
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield
-    # Not in a `finally`: after a failure, NCCL would wait here for the other ranks.
-    barrier()
-    dist.destroy_process_group()
+def open_host_group(timeout: timedelta) -> None:
+    """Call on all ranks together, once the process group exists."""
+    world = dist.group.WORLD
+    if world is not None and world not in _host_groups and "gloo" not in dist.get_backend():
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        assert isinstance(group, dist.ProcessGroup)
+        _host_groups[world] = group
+
+
+def _host_group() -> dist.ProcessGroup | None:
+    world = dist.group.WORLD
+    return world and _host_groups.get(world, world)
+
+
+def collectives_begun() -> int:
+    """Count this rank's collective calls, DDP's and SyncBN's too. A late rank has begun fewer."""
+    groups = {dist.group.WORLD, _host_group()} if is_active() else set()
+    return sum(1 + group._get_sequence_number_for_group() for group in groups if group)  # type: ignore[attr-defined]
 
 
 def total(tensor: Tensor) -> Tensor:
@@ -57,21 +64,29 @@ def total(tensor: Tensor) -> Tensor:
     return result
 
 
-def gather(value: T) -> list[T]:
-    """Return every rank's value, in rank order, on every rank."""
-    values = [value] * world_size()
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def barrier() -> None:
-    gather(None)
-
-
 def from_first_rank(tensor: Tensor) -> Tensor:
     """Return rank 0's tensor on every rank."""
     result = tensor.detach().clone()
     if world_size() > 1:
         dist.broadcast(result, 0)
     return result
+
+
+def highest(number: int) -> int:
+    """Return the largest of all ranks' numbers. This is cheap enough for every step."""
+    result = torch.tensor(number)
+    if world_size() > 1:
+        dist.all_reduce(result, dist.ReduceOp.MAX, _host_group())
+    return int(result)
+
+
+def gather(value: T) -> list[T]:
+    """Return every rank's value, in rank order, on every rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, _host_group())
+    return values
+
+
+def barrier() -> None:
+    highest(0)

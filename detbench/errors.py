@@ -1,5 +1,8 @@
 """The failures that the command line reports without a traceback, and their exit status."""
 
+import os
+import signal
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -20,6 +23,30 @@ class TrainingError(DetbenchError):
     """Training diverged or died."""
 
     exit_status = 3
+
+
+class PeerError(DetbenchError):
+    """Another rank has failed, or is late or gone."""
+
+    def __init__(self, message: str, exit_status: int = TrainingError.exit_status) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+class Stopped(DetbenchError):
+    """A signal asked the run to stop, and it has."""
+
+    def __init__(self, number: int) -> None:
+        name = signal.Signals(number).name
+        super().__init__(f"Stopped by {name}. The same command resumes from the last checkpoint.")
+        self.exit_status = 128 + number
+
+
+def show(error: DetbenchError) -> None:
+    """Print in one write, so that the lines of several ranks do not mix."""
+    rank = f"[rank {os.environ.get('RANK')}] " if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
+    sys.stderr.write(f"{rank}detbench: {'' if isinstance(error, Stopped) else 'error: '}{error}\n")
+    sys.stderr.flush()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -46,7 +46,11 @@ def test_a_recipe_with_a_legacy_name_has_the_legacy_settings(recipe):
     ours, theirs = load_config(recipe), load_config(shared("reference", "configs", recipe))
     for name in KEYS:
         unread = name.startswith("MODEL.ROI_MASK_HEAD") and not ours.MODEL.MASK_ON
-        assert unread or name.startswith("DATASETS") or ours.at(name) == theirs.at(name), name
+        assert (
+            unread
+            or name.startswith(("DATASETS", "SOLVER.REFERENCE"))
+            or ours.at(name) == theirs.at(name)
+        ), name
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_the_step_neither_reads_the_device_nor_copies_to_it(shapes, monkeypatch)
     objective.fast = {shape_of(batch): partial(compute_terms, model, way=FAST)}
     step = Step(objective, build_solver(model.cfg, model, torch.float16))
     with NoHostTensors():
-        step(batch, lr=0.1)
+        step([batch], lr=0.1)
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         step.outcomes()
 

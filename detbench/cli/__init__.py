@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 
 import detbench
-from detbench.errors import DetbenchError
+from detbench.cli.launcher import launch
+from detbench.errors import DetbenchError, show
 
 COMMANDS = {
     "demo": "draw a data set of shapes, train on it, and save pictures of the predictions",
@@ -43,9 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"detbench {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     try:
-        command.run(parser.parse_intermixed_args(words[1:]))
+        args = parser.parse_intermixed_args(words[1:])
+        if getattr(args, "nproc", 1) > 1:
+            return launch(args.nproc, [*words, "--nproc=1"])
+        command.run(args)
     except DetbenchError as error:
-        print(f"detbench: error: {error}", file=sys.stderr, flush=True)
+        show(error)
         return error.exit_status
     except KeyboardInterrupt:
         return 130

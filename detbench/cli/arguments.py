@@ -13,6 +13,13 @@ def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None
         help="a YAML file, or a shipped recipe's path under configs/"
         + " (default: %(default)s)" * bool(default),
     )
+    parser.add_argument(
+        "--nproc",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="start N processes on this machine, one per GPU",
+    )
     # torch.distributed.launch passes this. The environment says the same, and is what is read.
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
     add_overrides(parser)

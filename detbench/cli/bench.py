@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,14 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from detbench import distributed
     from detbench.config.node import Config
-    from detbench.console import log, transcript
     from detbench.data.catalog import is_absent
     from detbench.data.shapes import draw_shapes
     from detbench.engine.bench import bench
     from detbench.report.tables import table
 
     cfg = detbench.load_config(args.config, args.overrides)
-    with transcript(to_stderr=True), tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         if all(map(is_absent, cfg.DATASETS.TRAIN)):
             # 640x384 becomes 800x1333 under the COCO recipes.
             file = draw_shapes(
@@ -38,9 +38,10 @@ def run(args: argparse.Namespace) -> None:
             )
             weight = "" if cfg.MODEL.WEIGHT.startswith("catalog://") else cfg.MODEL.WEIGHT
             cfg = Config.of(cfg.chosen() | {"DATASETS.TRAIN": (str(file),), "MODEL.WEIGHT": weight})
-            log.info(
+            print(
                 "There is no training data here, so drawn shapes stand in, with "
-                f"{weight or 'random weights'}"
+                f"{weight or 'random weights'}",
+                file=sys.stderr,
             )
         result = bench(cfg, args.steps)
     if distributed.rank() > 0:

@@ -1,6 +1,7 @@
 """`detbench demo`."""
 
 import argparse
+from pathlib import Path
 
 import detbench
 from detbench.cli.arguments import add_overrides
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
     cfg = resolve(load())
     choose_device(cfg.MODEL.DEVICE)  # Wrong input must fail before anything is drawn.
-    folder = make_output_dir(cfg.OUTPUT_DIR)
+    folder = make_output_dir(Path(cfg.OUTPUT_DIR))
     train = draw_shapes(folder / "shapes" / "train.json", 400, seed=0)
     val = draw_shapes(folder / "shapes" / "val.json", 60, seed=1)
     cfg = load("DATASETS.TRAIN", str(train), "DATASETS.TEST", str(val))

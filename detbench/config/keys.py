@@ -61,6 +61,7 @@ KEYS: dict[str, Key] = {
         one_of("auto", "on", "off"),
     ),
     "PLUGINS": Key((), "Modules or .py files to import before the model is built.", item=str),
+    "DISTRIBUTED.TIMEOUT": Key(600.0, "Seconds to wait for a rank that is late.", at_least(2)),
     **_section(
         "MODEL",
         WEIGHT=Key(
@@ -270,6 +271,11 @@ KEYS: dict[str, Key] = {
         "SOLVER",
         MAX_ITER=Key(40000, "Steps to train.", COUNT),
         IMS_PER_BATCH=Key(16, "Images per step, over all processes.", COUNT),
+        ACCUMULATION_STEPS=Key(1, "Run each batch in this many parts, to save memory.", COUNT),
+        REFERENCE_BATCH_SIZE=Key(
+            0, "The batch that rate and schedule are for; 0: the config file's.", NOT_NEGATIVE
+        ),
+        SCALE_TO_BATCH=Key(False, "Rescale rate, warm-up and schedule from that to IMS_PER_BATCH."),
         BASE_LR=Key(0.001, "Learning rate after warm-up.", NOT_NEGATIVE),
         BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases.", NOT_NEGATIVE),
         MOMENTUM=Key(0.9, "SGD's momentum.", FRACTION),
@@ -291,6 +297,11 @@ KEYS: dict[str, Key] = {
         CHECKPOINT_PERIOD=Key(
             2500, "Steps between checkpoints; 0 saves only the last.", NOT_NEGATIVE
         ),
+        KEEP_CHECKPOINTS=Key(10, "Numbered checkpoints to keep; 0 keeps all.", NOT_NEGATIVE),
+        DEAD_RUN_PATIENCE=Key(
+            50, "Steps from a dead run's warning to its end; 0 only warns.", NOT_NEGATIVE
+        ),
+        ALLOW_UNUSED_PARAMETERS=Key(False, "Train although some parameters get no gradient."),
         TEST_PERIOD=Key(0, "Steps between evaluations during training; 0 is off.", NOT_NEGATIVE),
     ),
     **_section(

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from detbench.config.batch_size import with_reference
 from detbench.config.keys import KEYS
 from detbench.config.node import DERIVED, Config, flatten
 from detbench.config.values import Key
@@ -31,7 +32,8 @@ def load_config(
     """
     given = {} if path is None else _read(_find(Path(path), Path()), ())
     pairs = flatten(overrides) if isinstance(overrides, Mapping) else _pair_up(list(overrides))
-    return Config.of(given | checked(pairs, "the overrides"))
+    typed = checked(pairs, "the overrides")
+    return with_reference(Config.of(given), Config.of(given | typed), typed)
 
 
 def checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any
 
+from detbench.config.batch_size import scaled_to_batch
 from detbench.config.consistency import check_consistency, has_basic_blocks
 from detbench.config.keys import KEYS
 from detbench.config.load import checked
@@ -20,7 +21,10 @@ def resolve(cfg: Config) -> Config:
     # Listing these keys keeps them unset in a saved config.yml, whatever it is used with.
     derived = {name: KEYS[name].default for name in (*CONVENTIONS, NUM_CLASSES)}
     chosen = checked(cfg.chosen().items(), "the config")
+    if chosen.get("DATALOADER.CANVASES") == -1:  # which asks for it to be derived
+        del chosen["DATALOADER.CANVASES"]
     cfg = Config.of(chosen | {"OUTPUT_DIR": os.path.expanduser(cfg.OUTPUT_DIR)}, derived)
+    cfg = scaled_to_batch(cfg)
     check_consistency(cfg)
     width = "MODEL.RESNETS.RES2_OUT_CHANNELS"
     return cfg.deriving({width: 64 if has_basic_blocks(cfg) else KEYS[width].default})

@@ -11,7 +11,9 @@ from detbench.ops.geometry import GEOMETRIES
 
 def build_feed(cfg: CfgNode, examples: TrainingSet, *, pin: bool) -> Feed:
     parts = build_planner(cfg, examples), build_batch_maker(cfg, examples)
-    return Feed(*parts, workers=cfg.DATALOADER.NUM_WORKERS, pin=pin)
+    return Feed(
+        *parts, workers=cfg.DATALOADER.NUM_WORKERS, pin=pin, parts=cfg.SOLVER.ACCUMULATION_STEPS
+    )
 
 
 def build_planner(cfg: CfgNode, examples: TrainingSet) -> Planner:

@@ -1,6 +1,9 @@
 """Makes batches, in worker processes."""
 
 import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -56,17 +59,23 @@ class Feed:
     make_batch: BatchMaker
     workers: int
     pin: bool
+    parts: int = 1  # of each batch, for gradient accumulation
 
     def __call__(self, start: int, steps: int) -> Iterator[Batch]:
-        shares = map(_own_share, islice(self.planner.plans(start), steps))
+        """Yield the parts of so many batches, one after the other."""
+        plans = islice(self.planner.plans(start), steps)
+        shares = (self._share(plan, part) for plan in plans for part in range(self.parts))
         return prefetch(self.make_batch, shares, workers=min(self.workers, steps - 1), pin=self.pin)
 
-    def load(self, plan: Plan) -> Batch:
-        return self.make_batch(_own_share(plan))
+    def steps(self, start: int, steps: int) -> Iterator[tuple[Batch, ...]]:
+        return zip(*[self(start, steps)] * self.parts, strict=True)
 
+    def example(self, plan: Plan) -> Batch:
+        return self.make_batch(self._share(plan, 0))
 
-def _own_share(plan: Plan) -> Plan:
-    return plan.share(distributed.rank(), distributed.world_size())
+    def _share(self, plan: Plan, part: int) -> Plan:
+        """Cut into parts first, so that a part is the same on any number of ranks."""
+        return plan.share(part, self.parts).share(distributed.rank(), distributed.world_size())
 
 
 def _pad(rows: list[NDArray[Any]], slots: int) -> Tensor:
@@ -86,7 +95,7 @@ def prefetch(
         sampler=tasks,
         num_workers=min(workers, distributed.cores()),
         pin_memory=pin,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_answer_only_to_parent,
         generator=torch.Generator(),  # Or it would draw from the caller's.
     )
     for result in loader:
@@ -106,7 +115,25 @@ class _Job(data.Dataset[Any], Generic[Task]):
             return error  # Raised in a worker, it would come back with a traceback in its text.
 
 
-def _leave_process_group(worker: int) -> None:
-    """A signal to the whole group would kill the workers before their rank could save."""
+def _answer_only_to_parent(worker: int) -> None:
+    """Outlive a signal to the whole job, so that the rank can save, but never outlive the rank."""
+    # A rank that dies while fetching a batch would make the thread that serves it print this.
+    report = sys.excepthook
+    sys.excepthook = lambda kind, *rest: (
+        None if issubclass(kind, EOFError | ConnectionError) else report(kind, *rest)
+    )
     if os.name == "posix":
         os.setpgid(0, 0)
+    if sys.platform != "linux":
+        return
+    parent = os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            received = signal.sigtimedwait({signal.SIGTERM}, 0.2)
+            if received and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

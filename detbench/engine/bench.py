@@ -9,9 +9,9 @@ import torch
 
 from detbench import distributed
 from detbench.config.node import Config
-from detbench.config.resolve import resolve
-from detbench.engine.device import choose_device, peak_memory_mib
+from detbench.engine.device import peak_memory_mib
 from detbench.engine.objective import shape_of
+from detbench.engine.session import open_session
 from detbench.engine.setup import Run, set_up
 from detbench.structures import Batch
 
@@ -31,19 +31,21 @@ class Benchmark(NamedTuple):
 
 def bench(cfg: Config, steps: int | None) -> Benchmark:
     """Take full steps at a learning rate of 0, so that every timing sees the same weights."""
-    cfg = resolve(Config.of(cfg.chosen() | {"SOLVER.TEST_PERIOD": 0}))
-    device = choose_device(cfg.MODEL.DEVICE)
-    steps = steps or (100 if device.type == "cuda" else 5)
-    with distributed.process_group(device):
-        run = set_up(cfg, device, testing=False, resume=False)
+    with open_session(Config.of(cfg.chosen() | {"SOLVER.TEST_PERIOD": 0}), log_to_stderr=True) as (
+        cfg,
+        device,
+        _,
+    ):
+        steps = steps or (100 if device.type == "cuda" else 5)
+        run = set_up(cfg, device, None, testing=False)
         objective = run.step.objective
-        held = [batch.to(device) for batch in run.feed(0, _HELD_BATCHES)]
+        held = [tuple(x.to(device) for x in parts) for parts in run.feed.steps(0, _HELD_BATCHES)]
         alone = _time(run, cycle(held), _WARM_UP_STEPS, steps)
-        canvases = sorted({"{}x{}".format(*shape_of(batch)) for batch in held})
+        canvases = sorted({"{}x{}".format(*shape_of(parts[0])) for parts in held})
         held.clear()
         # Batches that workers made ahead of time would flatter the loader, so they are used up.
         lead = _WARM_UP_STEPS + (2 * cfg.DATALOADER.NUM_WORKERS if device.type == "cuda" else 0)
-        fed = _time(run, run.feed(0, lead + steps), lead, steps)
+        fed = _time(run, run.feed.steps(0, lead + steps), lead, steps)
         name = (
             torch.cuda.get_device_name(device)
             if device.type == "cuda"
@@ -58,7 +60,7 @@ def bench(cfg: Config, steps: int | None) -> Benchmark:
         return Benchmark(setting, alone, fed)
 
 
-def _time(run: Run, batches: Iterable[Batch], lead: int, steps: int) -> Timing:
+def _time(run: Run, batches: Iterable[tuple[Batch, ...]], lead: int, steps: int) -> Timing:
     device, stream = run.step.objective.device, iter(batches)
 
     def take(count: int) -> float:

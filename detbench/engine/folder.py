@@ -1,41 +1,90 @@
 """The run's folder."""
 
+import errno
 import os
 import re
+import sys
 from pathlib import Path
+from typing import IO, Any, Self
 
 from detbench import distributed
+from detbench.config.node import Config
 from detbench.errors import InputError
+from detbench.files import write_json, write_text
+
+_TEXT = rb'\s*"(?:[^"\\]|\\.)*"\s*'
+# How to tell that a run wrote a file, ours or maskrcnn-benchmark's.
+_MARKS = {
+    "config.yml": rb"(?m)^(_DERIVED_|PATHS_CATALOG):",
+    "labels.json": rb"\A\{(%b:%b,?)+\}\s*\Z" % (_TEXT, _TEXT),
+}
 
 
-def check_output_dir(folder: Path) -> None:
-    """Refuse, without writing, a folder that cannot be made or whose files a run would replace."""
-    nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(
-            f"Cannot write to OUTPUT_DIR {folder}: {nearest} is not a writable folder. Choose "
-            "another folder."
-        )
-    # What only a run writes: the mark of our config or of maskrcnn-benchmark's, and a flat map.
-    text = rb'\s*"(?:[^"\\]|\\.)*"\s*'
-    marks = {
-        "config.yml": rb"(?m)^(_DERIVED_|PATHS_CATALOG):",
-        "labels.json": rb"\A\{(%b:%b,?)+\}\s*\Z" % (text, text),
-    }
-    for name, mark in marks.items():
-        if (folder / name).is_file() and not re.search(mark, (folder / name).read_bytes()):
+class RunFolder:
+    """Holds a folder for one live run. Until `claim`, nothing is written there."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: IO[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        nearest = next(x for x in (self.path, *self.path.resolve().parents) if x.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(
-                f"Training would overwrite {folder / name}, which no run wrote. Choose another "
-                "OUTPUT_DIR, or rename that file."
+                f"Cannot write to OUTPUT_DIR {self.path}: {nearest} is not a writable folder. "
+                "Choose another folder."
             )
+        if (self.path / ".lock").exists():
+            self._take_lock()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def claim(self) -> None:
+        """Start to write, after clearing what a killed run left half done."""
+        for file, mark in ((self.path / name, mark) for name, mark in _MARKS.items()):
+            if file.is_file() and not re.search(mark, file.read_bytes()):
+                raise InputError(
+                    f"Training would overwrite {file}, which no run wrote. Choose another "
+                    "OUTPUT_DIR, or rename that file."
+                )
+        if distributed.rank() == 0:
+            make_output_dir(self.path)
+            self._take_lock()
+            for partial in self.path.glob(".model_*.partial"):
+                partial.unlink()
+            if (metrics := self.path / "metrics.jsonl").is_file():
+                os.truncate(metrics, metrics.read_bytes().rfind(b"\n") + 1)
+
+    def describe(self, cfg: Config, labels: dict[Any, str]) -> None:
+        if distributed.rank() == 0:
+            write_text(self.path / "config.yml", cfg.to_yaml())
+            write_json(self.path / "labels.json", labels, indent=2)
+
+    def _take_lock(self) -> None:
+        if self._lock or distributed.rank() > 0 or sys.platform == "win32":
+            return
+        import fcntl
+
+        lock = self._lock = (self.path / ".lock").open("ab")
+        try:
+            # Unlike flock, this ends with its process, though forked loader workers linger.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Else the file system has no locks.
+                lock.close()
+                raise InputError(
+                    f"Another run is training in OUTPUT_DIR {self.path} right now. Wait for it, "
+                    "stop it, or choose another OUTPUT_DIR."
+                ) from None
 
 
-def make_output_dir(setting: str) -> Path:
-    folder = Path(setting)
+def make_output_dir(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if distributed.rank() == 0:
-            (folder / "log.txt").touch()
+        (folder / "log.txt").touch()
     except OSError as error:
         raise InputError(
             f"Cannot write to OUTPUT_DIR {folder}: {error.strerror}. Choose another folder."

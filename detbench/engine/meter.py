@@ -15,6 +15,7 @@ import torch
 from detbench import distributed
 from detbench.console import log
 from detbench.engine.device import peak_memory_mib
+from detbench.engine.setup import Run
 from detbench.engine.step import Outcome
 
 T = TypeVar("T")
@@ -102,6 +103,22 @@ class Meter:
             *(f"{name}: {record[name]:.0%}" for name in ("clipped", "skipped") if record[name]),
         ]
         return "  ".join(fields)
+
+
+def announce(run: Run) -> None:
+    solver, objective = run.cfg.SOLVER, run.step.objective
+    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / len(run.feed.make_batch.examples)
+    log.info(
+        f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
+        f"images at a rate of {solver.BASE_LR:g}, on {distributed.world_size()} x "
+        f"{objective.device.type} in {str(objective.dtype).removeprefix('torch.')}; writing to "
+        f"{Path(run.cfg.OUTPUT_DIR).resolve()}"
+    )
+    if solver.LR_DECAY == "step" and (late := [x for x in solver.STEPS if x >= solver.MAX_ITER]):
+        log.warning(
+            f"The run ends before SOLVER.STEPS {late}, so the learning rate is not lowered there. "
+            "Set earlier ones, or SOLVER.LR_DECAY cosine."
+        )
 
 
 def _mean(values: Iterable[float]) -> float:

@@ -20,54 +20,58 @@ from detbench.report.tables import table
 _ENOUGH_IMAGES = 8
 
 
-def report_norms(
-    model: GeneralizedRCNN, *, images_per_rank: int, pretrained: set[nn.Module]
-) -> None:
-    """Log each part's norm. `pretrained` has the modules that weights were loaded into."""
-    rows, starved, blank, parts = (
-        [["part", "norm", "trains", "normalises over"]],
-        {},
-        [],
-        parts_of(model),
-    )
-    for part, norms in norms_by_part(model).items():
+def report_norms(model: GeneralizedRCNN, images_per_pass: int) -> None:
+    """Log each part's norm, given how many images one rank runs at a time."""
+    rows, starved = [["part", "norm", "trains", "normalises over"]], {}
+    everyones = images_per_pass * distributed.world_size()
+    for (name, norms), part in zip(
+        norms_by_part(model).items(), parts_of(model).values(), strict=True
+    ):
         layers = [inner for norm in norms[:1] for inner in norm.modules()]
-        images = images_per_rank * (
-            distributed.world_size() if any(map(is_synchronised, layers)) else 1
-        )
+        images = everyones if any(map(is_synchronised, layers)) else images_per_pass
         if any(map(is_live, layers)):
-            over = f"{'the RoIs of ' * part.endswith('head')}{images} image{'s' * (images > 1)}"
-            if images < _ENOUGH_IMAGES and not part.endswith("head"):
-                starved[part] = images
+            over = f"{'the RoIs of ' * name.endswith('head')}{images} image{'s' * (images > 1)}"
+            if images < _ENOUGH_IMAGES and not name.endswith("head"):
+                starved[name] = images
+        elif any(map(has_statistics, layers)):
+            over = "fixed statistics"
         else:
-            over = (
-                "fixed statistics"
-                if any(map(has_statistics, layers))
-                else "each by itself"
-                if layers
-                else "-"
-            )
-        trains = any(x.requires_grad for x in parts[part].parameters())
-        rows.append([part, _name(norms[0]) if norms else "none", "yes" if trains else "no", over])
-        if pretrained.isdisjoint(parts[part].modules()) and (
-            not trains or any(isinstance(x, FrozenBatchNorm) for x in layers)
-        ):
-            blank.append(part)
+            over = "each by itself" if layers else "-"
+        rows.append(
+            [name, _name(norms[0]) if norms else "none", "yes" if _trains(part) else "no", over]
+        )
     log.info(f"Norms:\n{table(rows, left=4)}")
     if starved:
-        could_sync = min(starved.values()) < images_per_rank * distributed.world_size()
+        fewest = min(starved.values())
+        cure = "Use SyncBN" if fewest < everyones else "Run more images at a time"
         log.warning(
-            f"Batch norm in {some(starved, 6)} normalises over too few images "
-            f"({min(starved.values())}); under {_ENOUGH_IMAGES}, its statistics are noisy. "
-            f"{'Use SyncBN' if could_sync else 'Raise SOLVER.IMS_PER_BATCH'}, or use FrozenBN or "
-            "GroupNorm."
+            f"Batch norm in {some(starved, 6)} normalises over too few images ({fewest}); under "
+            f"{_ENOUGH_IMAGES}, its statistics are noisy. {cure}, or use FrozenBN or GroupNorm."
         )
-    if blank:
-        log.warning(
-            f"No weights were loaded into {some(blank, 8)}. There, FrozenBN normalises nothing, "
-            "and a frozen stage stays random. From scratch, use GroupNorm or SyncBN, and "
-            "MODEL.BACKBONE.FREEZE_CONV_BODY_AT 0."
-        )
+
+
+def warn_of_blank_parts(model: GeneralizedRCNN, loaded: list[str]) -> list[str]:
+    """Warn where something is frozen at its random start, and return the warning."""
+    pretrained = {model.get_submodule(name.rpartition(".")[0]) for name in loaded}
+    blank = [
+        name
+        for name, part in parts_of(model).items()
+        if pretrained.isdisjoint(part.modules())
+        and (not _trains(part) or any(isinstance(x, FrozenBatchNorm) for x in part.modules()))
+    ]
+    if not blank:
+        return []
+    warning = (
+        f"No weights were loaded into {some(blank, 8)}. There, FrozenBN normalises nothing, and a "
+        "frozen stage stays random. From scratch, use GroupNorm or SyncBN, and "
+        "MODEL.BACKBONE.FREEZE_CONV_BODY_AT 0."
+    )
+    log.warning(warning)
+    return [warning]
+
+
+def _trains(part: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in part.parameters())
 
 
 def _name(norm: nn.Module) -> str:

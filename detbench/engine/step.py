@@ -1,16 +1,17 @@
 """One update: forward, backward, all-reduce and SGD. Nothing here waits for the device."""
 
-import inspect
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from detbench import distributed
 from detbench.engine.objective import Objective, Terms
+from detbench.engine.replicas import NormState, replicate
 from detbench.engine.solver import Solver
-from detbench.norms.kinds import live_norms
+from detbench.errors import InputError, some
 from detbench.structures import Batch
 
 
@@ -18,6 +19,7 @@ class Outcome(NamedTuple):
     """What one step measured, over the global batch."""
 
     terms: dict[str, float]
+    counts: dict[str, float]  # how many values each term is the mean of
     grad_norm: float  # before clipping; the step was skipped if it is not finite
     loss_scale: float
 
@@ -27,71 +29,54 @@ class Outcome(NamedTuple):
 
 
 class Step:
-    def __init__(self, objective: Objective, solver: Solver) -> None:
-        self.objective, self.solver = objective, solver
-        self.forward = _replicated(objective) if distributed.is_active() else objective
-        self.statistics = _Statistics(objective.model)
+    def __init__(self, objective: Objective, solver: Solver, *, allow_unused: bool = False) -> None:
+        self.objective, self.solver, self.allow_unused = objective, solver, allow_unused
+        self.norm_state = NormState(objective.model)
+        self._replica = (
+            replicate(objective, self.norm_state, allow_unused) if distributed.is_active() else None
+        )
         self._names: tuple[str, ...] = ()
-        self._unread: list[Tensor] = []
+        self._unread: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def __call__(self, batch: Batch, lr: float) -> None:
-        before, scale = self.statistics.snapshot(), self.solver.loss_scale
-        terms: Terms = self.forward(batch.to(self.objective.device))
-        counts = distributed.total(terms.counts)
-        # DDP averages over the ranks, which leaves the gradient of the global mean.
-        (terms.loss(counts) * scale * distributed.world_size()).backward()
+    def __call__(self, parts: Sequence[Batch], lr: float) -> None:
+        """Update from the mean gradient of a batch's parts, each normalised by itself."""
+        before, scale = self.norm_state.snapshot(), self.solver.loss_scale
+        shares, counts = [], []
+        for number, batch in enumerate(parts, 1):
+            with (
+                self._replica.no_sync() if self._replica and number < len(parts) else nullcontext()
+            ):
+                terms: Terms = (self._replica or self.objective)(batch.to(self.objective.device))
+                counts.append(distributed.total(terms.counts))
+                # DDP averages over the ranks, which leaves the gradient of the global mean.
+                (
+                    terms.loss(counts[-1]) * scale * (distributed.world_size() / len(parts))
+                ).backward()
+            shares.append(terms.totals.detach() / counts[-1].clamp(min=1))
+        self._check_all_used()
         norm = self.solver.update(lr)
-        self.statistics.restore(before, unless=norm.isfinite())
+        self.norm_state.restore(before, unless=norm.isfinite())
         self._names = terms.names
-        shares = terms.totals.detach() / counts.clamp(min=1)
-        self._unread.append(torch.cat([shares, norm.view(1), scale.view(1)]))
+        self._unread.append(
+            (torch.stack(shares).mean(0), torch.stack(counts).sum(0), torch.stack([norm, scale]))
+        )
 
     def outcomes(self) -> list[Outcome]:
         """Wait for the steps since the last call, and return what they measured."""
-        rows, self._unread = torch.stack(self._unread), []
-        means, rest = distributed.total(rows[:, :-2].contiguous()).tolist(), rows[:, -2:].tolist()
-        return [
-            Outcome(dict(zip(self._names, x, strict=True)), *y)
-            for x, y in zip(means, rest, strict=True)
-        ]
-
-
-class _Statistics:
-    """The buffers that a forward pass changes, handled in a few calls however many they are."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._buffers = [x for norm in live_norms(model).values() for x in norm.buffers()]
-        self._dtypes = list(dict.fromkeys(x.dtype for x in self._buffers))
-
-    def snapshot(self) -> list[Tensor]:
-        return [torch.cat(group) for group in self._groups()]
-
-    def restore(self, snapshot: list[Tensor], *, unless: Tensor) -> None:
-        self._assign(
-            [
-                torch.where(unless, new, old)
-                for old, new in zip(snapshot, self.snapshot(), strict=True)
-            ]
+        shares, counts, rest = (torch.stack(column) for column in zip(*self._unread, strict=True))
+        self._unread.clear()
+        terms, sizes = (
+            [dict(zip(self._names, row, strict=True)) for row in x.tolist()]
+            for x in (distributed.total(shares), counts)
         )
+        return [Outcome(x, y, *z) for x, y, z in zip(terms, sizes, rest.tolist(), strict=True)]
 
-    def adopt_first_ranks(self) -> None:
-        """Plain BN's statistics differ between ranks, but all must evaluate what rank 0 saves."""
-        self._assign([distributed.from_first_rank(values) for values in self.snapshot()])
-
-    def _assign(self, snapshot: list[Tensor]) -> None:
-        for group, values in zip(self._groups(), snapshot, strict=True):
-            torch._foreach_copy_(group, values.split([len(x) for x in group]))
-
-    def _groups(self) -> list[list[Tensor]]:
-        # Viewed anew each time, because apex gives its buffers new storage with every step.
-        return [[x.view(-1) for x in self._buffers if x.dtype == dtype] for dtype in self._dtypes]
-
-
-def _replicated(objective: Objective) -> nn.Module:
-    # Every rank loads the weights itself, and running statistics do not enter a training step,
-    # so buffers need no broadcast here. The keyword for that was renamed in torch 2.13.
-    known = inspect.signature(DistributedDataParallel).parameters
-    quiet: dict[str, Any] = {
-        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-    }
-    return DistributedDataParallel(objective, gradient_as_bucket_view=True, **quiet)
+    def _check_all_used(self) -> None:
+        """An error on one process too, so that a config means the same on any number."""
+        unused = [name for name, x in self.solver.parameters.items() if x.grad is None]
+        if unused and not self.allow_unused:
+            raise InputError(
+                f"{len(unused)} parameters got no gradient: {some(unused, 10)}. On several "
+                "processes, DDP would wait for them for ever. Use, remove or freeze them, or set "
+                "SOLVER.ALLOW_UNUSED_PARAMETERS True."
+            )

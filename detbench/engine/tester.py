@@ -8,13 +8,15 @@ import torch
 from detbench import distributed
 from detbench.config.node import Config
 from detbench.config.plugins import import_plugins
-from detbench.config.resolve import follow_classes, follow_weights, resolve
-from detbench.console import log, transcript
+from detbench.config.resolve import follow_classes, follow_weights
+from detbench.console import log
 from detbench.data.dataset import Dataset, open_datasets
-from detbench.engine.checkpoint import newest_checkpoint
-from detbench.engine.device import choose_device, choose_dtype
+from detbench.engine.agreement import check_same_data, check_same_start
+from detbench.engine.checkpoint import POINTER, last_checkpoint
+from detbench.engine.device import choose_dtype
 from detbench.engine.folder import make_output_dir
 from detbench.engine.models import load_for
+from detbench.engine.session import open_session
 from detbench.errors import InputError
 from detbench.evaluation.loop import Evaluator, check_classes
 from detbench.evaluation.scoring import Metrics
@@ -22,6 +24,7 @@ from detbench.inference.build import build_inference
 from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.read import read_weights
+from detbench.weights.record import Weights
 
 Scores = dict[str, dict[str, Metrics]]
 """For each data set, its `metrics.json`."""
@@ -29,31 +32,34 @@ Scores = dict[str, dict[str, Metrics]]
 
 def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> Scores:
     """Score a checkpoint: by default `OUTPUT_DIR`'s newest, or else `MODEL.WEIGHT`."""
-    with transcript() as record:
-        cfg = resolve(cfg)
-        device = choose_device(cfg.MODEL.DEVICE)
+    with open_session(cfg) as (cfg, device, transcript):
         dtype = choose_dtype(cfg.DTYPE, device)
-        source = checkpoint or newest_checkpoint(Path(cfg.OUTPUT_DIR)) or cfg.MODEL.WEIGHT
-        if not source:
-            raise InputError(
-                f"OUTPUT_DIR {cfg.OUTPUT_DIR} has no checkpoint to test. Add --ckpt FILE."
-            )
         if not cfg.DATASETS.TEST:
             raise InputError("DATASETS.TEST is empty. Add DATASETS.TEST FILE.json, in COCO format.")
-        with distributed.process_group(device):
-            datasets = open_datasets(cfg.DATASETS.TEST)
-            cfg, model, classes = load_trained(cfg, os.fspath(source))
-            for dataset in datasets:
-                dataset.annotations.log_problems()
-                check_classes(dataset, classes or _legacy_classes(cfg, dataset))
-            record.path = make_output_dir(cfg.OUTPUT_DIR) / "log.txt"
-            return run_tests(cfg, model.to(device), dtype, classes, datasets)
+        datasets = open_datasets(cfg.DATASETS.TEST)
+        check_same_data(test=datasets)
+        cfg, model, classes = load_trained(cfg, _weights_to_test(cfg, checkpoint))
+        check_same_start(model, 0)
+        for dataset in datasets:
+            dataset.annotations.log_problems()
+            check_classes(dataset, classes or _legacy_classes(cfg, dataset))
+        if distributed.rank() == 0:
+            transcript.path = make_output_dir(Path(cfg.OUTPUT_DIR)) / "log.txt"
+        return run_tests(cfg, model.to(device), dtype, classes, datasets)
 
 
-def load_trained(cfg: Config, source: str) -> tuple[Config, GeneralizedRCNN, list[str] | None]:
+def _weights_to_test(cfg: Config, given: str | os.PathLike[str] | None) -> Weights:
+    folder = Path(cfg.OUTPUT_DIR)
+    if not given and ((folder / POINTER).is_file() or not cfg.MODEL.WEIGHT):
+        if last := last_checkpoint(folder):
+            return last.weights
+        raise InputError(f"OUTPUT_DIR {folder} has no checkpoint to test. Add --ckpt FILE.")
+    return read_weights(os.fspath(given or cfg.MODEL.WEIGHT))
+
+
+def load_trained(cfg: Config, weights: Weights) -> tuple[Config, GeneralizedRCNN, list[str] | None]:
     """Return a resolved config, its model with every layer loaded, and the classes if stored."""
     import_plugins(cfg.PLUGINS)
-    weights = read_weights(source)
     cfg = follow_weights(cfg, weights)
     if weights.class_count is not None:
         cfg = follow_classes(cfg, weights.class_count, "the checkpoint")

@@ -1,115 +1,102 @@
 """The training loop."""
 
-import math
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from detbench import distributed
 from detbench.config.node import Config
-from detbench.config.resolve import resolve
-from detbench.console import ProgressBar, log, transcript
-from detbench.engine.checkpoint import FINAL, save_checkpoint
-from detbench.engine.device import choose_device
-from detbench.engine.folder import make_output_dir
-from detbench.engine.meter import Meter
+from detbench.console import ProgressBar, log
+from detbench.engine import diagnosis
+from detbench.engine.checkpoint import Saver, last_checkpoint
+from detbench.engine.folder import RunFolder
+from detbench.engine.health import Health
+from detbench.engine.meter import Meter, announce
 from detbench.engine.norm_upkeep import settle_statistics
 from detbench.engine.schedule import build_schedule
+from detbench.engine.session import open_session
 from detbench.engine.setup import Run, set_up
+from detbench.engine.signals import StopRequest, stop_requests
 from detbench.engine.tester import Scores, run_tests
-from detbench.errors import TrainingError
-from detbench.files import write_json, write_text
+from detbench.errors import Stopped
+
+_STEPS_UNREAD_ON_GPU = 20  # Reading a step's figures makes the host wait for it.
 
 
 def train(cfg: Config, *, skip_test: bool = False) -> Scores:
     """Train, or go on with the run in `OUTPUT_DIR`, and then score each of `DATASETS.TEST`."""
-    with transcript() as record:
-        cfg = resolve(cfg)
-        device = choose_device(cfg.MODEL.DEVICE)
-        with distributed.process_group(device):
-            run = set_up(cfg, device, testing=not skip_test)
-            folder = make_output_dir(cfg.OUTPUT_DIR)
-            record.path = folder / "log.txt"
+    with open_session(cfg) as (cfg, device, transcript), RunFolder(Path(cfg.OUTPUT_DIR)) as folder:
+        checkpoint = last_checkpoint(folder.path)
+        run = set_up(cfg, device, checkpoint, testing=not skip_test)
+        saver = Saver(run.cfg, run.model, run.step.solver, run.classes, checkpoint)
+        del checkpoint  # It is as large as the model and its momentum.
+        folder.claim()
+        transcript.path = folder.path / "log.txt"
+        with stop_requests() as stop:
             if run.start < cfg.SOLVER.MAX_ITER:
-                _describe(run, folder)
-                _loop(run, folder)
+                announce(run)
+                folder.describe(run.cfg, run.feed.make_batch.examples.names_by_id())
+                _loop(run, saver, stop)
             else:
                 log.info("The run is complete. Raise SOLVER.MAX_ITER, or use another OUTPUT_DIR.")
-            return {} if skip_test else _test(run)
+            return {} if skip_test else _test(run, saver, stop, max(run.start, cfg.SOLVER.MAX_ITER))
 
 
-def _loop(run: Run, folder: Path) -> None:
+def _loop(run: Run, saver: Saver, stop: StopRequest) -> None:
     solver, schedule, last = run.cfg.SOLVER, build_schedule(run.cfg), run.cfg.SOLVER.MAX_ITER
-    device = run.step.objective.device
-    meter = Meter(
-        folder / "metrics.jsonl", steps=last, clip_norm=solver.CLIP_GRAD_NORM, device=device
+    device, clip_norm = run.model.device, solver.CLIP_GRAD_NORM
+    meter = Meter(saver.folder / "metrics.jsonl", steps=last, clip_norm=clip_norm, device=device)
+    health = Health(
+        warmup_steps=solver.WARMUP_ITERS, clip_norm=clip_norm, patience=solver.DEAD_RUN_PATIENCE
     )
+    read_period = _STEPS_UNREAD_ON_GPU if device.type == "cuda" else 1
+    periods = read_period, solver.LOG_PERIOD, solver.CHECKPOINT_PERIOD, solver.TEST_PERIOD
+    batches = meter.timed(run.feed.steps(run.start, last - run.start))
+
     with ProgressBar("training", last, done=run.start) as bar:
-        for iteration, batch in enumerate(
-            meter.timed(run.feed(run.start, last - run.start)), run.start + 1
-        ):
+        for iteration, batch in enumerate(batches, run.start + 1):
             run.step(batch, schedule(iteration - 1))
             bar.advance()
-
-            logging, saving, testing = (
-                iteration == last or (period > 0 and iteration % period == 0)
-                for period in (solver.LOG_PERIOD, solver.CHECKPOINT_PERIOD, solver.TEST_PERIOD)
+            signal, finished = stop.agreed(), iteration == last
+            reading, logging, saving, testing = (
+                finished or (x and iteration % x == 0) for x in periods
             )
-            if logging or saving or testing:
-                meter.add(run.step.outcomes())
-            if logging:
-                loss = meter.report(iteration, schedule(iteration))
-                bar.note(f"loss {loss:.3f}")
-                if not math.isfinite(loss):
-                    raise TrainingError(
-                        f"The loss is not finite at iteration {iteration}. Lower SOLVER.BASE_LR."
+            if not (reading or logging or saving or testing or signal):
+                continue
+
+            outcomes = run.step.outcomes()
+            meter.add(outcomes)
+            for number, outcome in enumerate(outcomes, iteration - len(outcomes) + 1):
+                if (fault := health.add(number, outcome)) and len(health.faults) == 1:
+                    log.warning(
+                        f"Step {number} ({diagnosis.images_of(run, number)}): {fault.description}."
                     )
-            if saving or testing:
-                run.step.statistics.adopt_first_ranks()
-            if testing:
-                settle_statistics(run.cfg, run.model, partial(run.feed, iteration))
-            if saving:
-                _save(
-                    run,
-                    folder / (FINAL if iteration == last else f"model_{iteration:07d}.pth"),
-                    iteration,
-                )
-            if testing and iteration < last:
-                _test(run)
-            if saving or testing:
+            diverged = health.diverged(finished=finished)
+            if logging or diverged:
+                bar.note(f"loss {meter.report(iteration, schedule(iteration)):.3f}")
+            if diverged:
+                raise diagnosis.divergence(run, health)
+            if health.dead:
+                raise diagnosis.death(run, health, iteration)
+
+            if (saving or testing or signal) and (finished or not health.suspect):
+                run.step.norm_state.adopt_first_ranks()
+                if testing:
+                    settle_statistics(run.cfg, run.model, partial(run.feed, iteration))
+                saver.save(iteration)
+                if testing and not (finished or signal):
+                    _test(run, saver, stop, iteration)
                 meter.restart_clock()
+            if signal:
+                distributed.barrier()  # A launcher may end all ranks once the first has left.
+                raise Stopped(signal)
 
 
-def _describe(run: Run, folder: Path) -> None:
-    solver, objective, examples = run.cfg.SOLVER, run.step.objective, run.feed.make_batch.examples
-    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / len(examples)
-    log.info(
-        f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
-        f"images, on {distributed.world_size()} x {objective.device.type} in "
-        f"{str(objective.dtype).removeprefix('torch.')}; writing to {folder.resolve()}"
-    )
-    if solver.LR_DECAY == "step" and (late := [x for x in solver.STEPS if x >= solver.MAX_ITER]):
-        log.warning(
-            f"The run ends before SOLVER.STEPS {late}, so the learning rate is not lowered there. "
-            "Set earlier ones, or SOLVER.LR_DECAY cosine."
+def _test(run: Run, saver: Saver, stop: StopRequest, iteration: int) -> Scores:
+    with stop.at_once():
+        scores = run_tests(run.cfg, run.model, run.step.objective.dtype, run.classes, run.test_sets)
+    if scores:
+        saver.save_if_best(
+            iteration, fmean(x["AP"] for tasks in scores.values() for x in tasks.values())
         )
-    if distributed.rank() == 0:
-        write_text(folder / "config.yml", run.cfg.to_yaml())
-        write_json(folder / "labels.json", examples.names_by_id(), indent=2)
-
-
-def _save(run: Run, path: Path, iteration: int) -> None:
-    if distributed.rank() == 0:
-        state = run.step.solver.state_dict()
-        save_checkpoint(
-            path,
-            model=run.model,
-            solver_state=state,
-            iteration=iteration,
-            cfg=run.cfg,
-            classes=run.classes,
-        )
-        log.info(f"Saved {path}")
-
-
-def _test(run: Run) -> Scores:
-    return run_tests(run.cfg, run.model, run.step.objective.dtype, run.classes, run.test_sets)
+    return scores

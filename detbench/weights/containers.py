@@ -18,7 +18,9 @@ _AGAIN = "If it is the right file, download or copy it again."
 
 
 class DamagedFile(InputError):
-    """The file cannot be read to its end."""
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is truncated, damaged or not a weights file ({cause}). {_AGAIN}")
+        self.cause = cause
 
 
 def open_container(path: Path) -> Any:
@@ -28,7 +30,7 @@ def open_container(path: Path) -> Any:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a readable file.") from None
     if not head:
-        raise DamagedFile(f"{path} is empty. {_AGAIN}")
+        raise DamagedFile(path, "it is empty")
     if re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", head) and head[8:9] != b"{":
         raise InputError(f"{path} is an HTML page, not weights: a download failed. {_AGAIN}")
     if head.startswith(b"version https://git-lfs"):
@@ -43,10 +45,7 @@ def open_container(path: Path) -> Any:
             "the file, open it yourself and save only its tensors."
         ) from None
     except Exception as error:  # A damaged file can make any of these readers raise anything.
-        raise DamagedFile(
-            f"{path} is truncated, damaged or not a weights file "
-            f"({first_line(error).split('. ')[0][:120]}). {_AGAIN}"
-        ) from None
+        raise DamagedFile(path, first_line(error).split(". ")[0][:120]) from None
 
 
 def _open(path: Path, head: bytes) -> Any:

@@ -1,0 +1,107 @@
+"""Decides from each step's figures whether a run has diverged or died."""
+
+import math
+from collections import deque
+from statistics import fmean, median
+from typing import NamedTuple
+
+from detbench.console import log
+from detbench.engine.step import Outcome
+
+_WINDOW, _FAULTS = 20, 5  # So many faulty steps among the last so many are divergence.
+_EXPLOSION = 30  # times the lowest level that the loss has had, or times 1 if that is lower
+_RECALL_WINDOW, _DEAD_RECALL = 40, 0.05
+_CLIP_WINDOW, _CLIP_MARGIN = 50, 10
+
+
+class Fault(NamedTuple):
+    iteration: int
+    description: str
+
+
+class Health:
+    """Every rank sees the same figures, so all reach each verdict at the same step."""
+
+    def __init__(self, *, warmup_steps: int, clip_norm: float, patience: int) -> None:
+        """`patience`: the steps from a dead run's warning to its end; 0 never ends it."""
+        self.warmup_steps, self.clip_norm, self.patience = warmup_steps, clip_norm, patience
+        self._recent: deque[Fault | None] = deque(maxlen=_WINDOW)
+        self._losses: deque[float] = deque(maxlen=_WINDOW)
+        self._level = math.inf
+        self._recalls: deque[float] = deque(maxlen=_RECALL_WINDOW)
+        self._dead_for = 0
+        self._norms: deque[float] = deque(maxlen=_CLIP_WINDOW)
+        self._warned_of_clipping = False
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [fault for fault in self._recent if fault]
+
+    @property
+    def suspect(self) -> bool:
+        """Tell whether the weights may be ruined, and so are not worth a checkpoint."""
+        return bool(self._recent and self._recent[-1])
+
+    def diverged(self, *, finished: bool) -> bool:
+        last = list(self._recent)[-2:]
+        return len(self.faults) >= _FAULTS or (finished and bool(last) and all(last))
+
+    @property
+    def dead(self) -> bool:
+        return 0 < self.patience < self._dead_for
+
+    @property
+    def recall(self) -> float:
+        return fmean(self._recalls)
+
+    @property
+    def clipped_hard(self) -> bool:
+        far_above = sum(norm > _CLIP_MARGIN * self.clip_norm for norm in self._norms)
+        return self.clip_norm > 0 and far_above >= 0.9 * _CLIP_WINDOW
+
+    def add(self, iteration: int, outcome: Outcome) -> Fault | None:
+        description = self._fault_in(outcome)
+        self._recent.append(Fault(iteration, description) if description else None)
+        if math.isfinite(outcome.grad_norm):
+            self._watch_clipping(outcome.grad_norm)
+        if iteration > self.warmup_steps and outcome.counts["proposal_recall"]:
+            self._watch_recall(outcome.terms["proposal_recall"])
+        return self._recent[-1]
+
+    def _fault_in(self, outcome: Outcome) -> str | None:
+        losses = outcome.losses
+        if broken := [f"{name} is {x}" for name, x in losses.items() if not math.isfinite(x)]:
+            return ", ".join(broken)
+        loss, worst = sum(losses.values()), max(losses, key=lambda name: losses[name])
+        if loss > _EXPLOSION * max(self._level, 1):
+            return f"{worst} has exploded to {losses[worst]:.3g}, from a loss of {self._level:.3g}"
+        self._losses.append(loss)
+        self._level = min(self._level, median(self._losses))
+        # An overflow under a loss scale that can still be halved is fp16's search for that scale.
+        if not math.isfinite(outcome.grad_norm) and outcome.loss_scale <= 1:
+            return f"the gradient is not finite; the largest term is {worst}, {losses[worst]:.3g}"
+        return None
+
+    def _watch_clipping(self, norm: float) -> None:
+        self._norms.append(norm)
+        if self.clipped_hard and not self._warned_of_clipping:
+            self._warned_of_clipping = True
+            log.warning(
+                f"Nearly every step is clipped by a wide margin: the gradient norm is about "
+                f"{median(self._norms):.3g}, and SOLVER.CLIP_GRAD_NORM {self.clip_norm:g}. Either "
+                "the limit is too low, or it hides a divergence; check the weights, the norms and "
+                "SOLVER.BASE_LR."
+            )
+
+    def _watch_recall(self, recall: float) -> None:
+        self._recalls.append(recall)
+        dead = len(self._recalls) == _RECALL_WINDOW and self.recall < _DEAD_RECALL
+        self._dead_for = self._dead_for + 1 if dead else 0
+        if self._dead_for == 1:
+            end = (
+                f" It stops in {self.patience} steps unless that changes." if self.patience else ""
+            )
+            log.warning(
+                f"This run looks dead: over {_RECALL_WINDOW} steps after warm-up, the RPN's best "
+                f"proposals found {self.recall:.0%} of the objects.{end}"
+            )

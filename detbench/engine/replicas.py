@@ -1,0 +1,79 @@
+"""Keeps the ranks' copies of a model alike: gradients through DDP, and the state of the norms."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from detbench import distributed
+from detbench.engine.objective import Objective
+from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.parts import norms_by_part
+from detbench.norms.frozen import FrozenBatchNorm
+
+
+class NormState:
+    """The buffers that a forward pass changes, handled in a few calls however many they are."""
+
+    def __init__(self, model: nn.Module) -> None:
+        assert isinstance(model, GeneralizedRCNN)
+        layers = [
+            x for norms in norms_by_part(model).values() for norm in norms for x in norm.modules()
+        ]
+        changing = [x for x in layers if x.training and not isinstance(x, FrozenBatchNorm)]
+        self._places = [(x, name) for x in changing for name, _ in x.named_buffers(recurse=False)]
+        # Batch norm never reads its running statistics in training. A user's norm may.
+        self.affects_training = not all(isinstance(layer, _BatchNorm) for layer, _ in self._places)
+
+    def snapshot(self) -> list[Tensor]:
+        return [torch.cat(group) for group in self._groups()]
+
+    def restore(self, snapshot: list[Tensor], *, unless: Tensor) -> None:
+        pairs = zip(snapshot, self.snapshot(), strict=True)
+        self._assign([torch.where(unless, new, old) for old, new in pairs])
+
+    def adopt_first_ranks(self) -> None:
+        """Plain BN's statistics differ between ranks, but all must evaluate what rank 0 saves."""
+        self._assign([distributed.from_first_rank(values) for values in self.snapshot()])
+
+    def _assign(self, snapshot: list[Tensor]) -> None:
+        for group, values in zip(self._groups(), snapshot, strict=True):
+            torch._foreach_copy_(group, values.split([len(x) for x in group]))
+
+    def _groups(self) -> list[list[Tensor]]:
+        # Looked up each time, because some norms, apex's for one, replace their buffers.
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for layer, name in self._places:
+            buffer = getattr(layer, name).detach()
+            by_dtype.setdefault(buffer.dtype, []).append(buffer.view(-1))
+        return list(by_dtype.values())
+
+
+def replicate(
+    objective: Objective, norm_state: NormState, allow_unused: bool
+) -> DistributedDataParallel:
+    known = inspect.signature(DistributedDataParallel).parameters
+    keyword = (
+        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+    )  # from torch 2.13
+    buffers: dict[str, Any] = {keyword: norm_state.affects_training}
+    replica = DistributedDataParallel(
+        objective, gradient_as_bucket_view=True, find_unused_parameters=allow_unused, **buffers
+    )
+    if objective.device.type == "cpu" and distributed.world_size() > 2:
+        replica.register_comm_hook(None, _mean_in_float64)
+    return replica
+
+
+def _mean_in_float64(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Make the order of a sum irrelevant, so that a resumed run is exact.
+
+    DDP lays its buckets out anew after a process's first step, and with them that order.
+    """
+    work = dist.all_reduce(bucket.buffer().double(), async_op=True)
+    assert work is not None
+    return work.get_future().then(lambda done: (done.value()[0] / distributed.world_size()).float())

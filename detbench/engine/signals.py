@@ -1,0 +1,54 @@
+"""Lets SIGTERM and Ctrl-C end a run between two steps, on all ranks at once."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from detbench import distributed
+from detbench.errors import Stopped
+
+_ECHO = 2.0  # Within so many seconds, a second Ctrl-C is the launcher passing on the first.
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._signal, self._since, self._at_once = 0, 0.0, False
+
+    def agreed(self) -> int:
+        """Return the signal that any rank has received, or 0. All ranks must call it together."""
+        return distributed.highest(self._signal)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Mark long work, such as an evaluation, before which everything was saved."""
+        self._at_once = True
+        try:
+            if self._signal:
+                raise Stopped(self._signal)
+            yield
+        finally:
+            self._at_once = False
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        if self._at_once:
+            self._at_once = False
+            raise Stopped(number)
+        if not self._signal:
+            self._signal, self._since = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    request, handles = StopRequest(), threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if handles else ()
+    before = {number: signal.signal(number, request.receive) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

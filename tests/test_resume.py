@@ -1,0 +1,216 @@
+"""No run is lost: stopped, killed or short of disk, it goes on as if nothing had happened."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TRAIN_NET, everywhere, logged, read, saved, torchrun
+from processes import Job, kill_at_random
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
+BUSY = {"SOLVER.MAX_ITER": 10**6, "DATALOADER.NUM_WORKERS": 1}
+STATEFUL = everywhere("BN") | {
+    "INPUT.MIN_SIZE_TRAIN": (48, 64),
+    "INPUT.HUE": 0.1,
+    "SOLVER.WARMUP_ITERS": 5,
+}
+
+
+def assert_identical(ours, theirs):
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(saved(ours)[part], saved(theirs)[part], atol=0, rtol=0)
+
+
+@linux
+def test_killed_at_random_moments_it_ends_bit_for_bit_alike(train, arguments, folder, tmp_path):
+    settings = STATEFUL | {
+        "SOLVER.MAX_ITER": 60,
+        "SOLVER.CHECKPOINT_PERIOD": 2,
+        "DATALOADER.NUM_WORKERS": 1,
+    }
+    train(settings | {"OUTPUT_DIR": tmp_path / "whole", "DATALOADER.NUM_WORKERS": 0})
+    command, moments = [TRAIN_NET, "--skip-test", *arguments(settings)], random.Random(0)
+    for inside_a_save in (False, True, False):
+        kill_at_random(command, folder, tmp_path, moments, inside_a_save=inside_a_save)
+    assert "Resuming" in train(settings).out
+    assert_identical(folder, tmp_path / "whole")
+    assert not list(folder.glob("*.partial"))
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    weights = torch.load(path)["model"]["roi_heads.box.feature_extractor.fc6.0.weight"]
+    data[data.index(weights.numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", [truncate, flip_a_bit, Path.unlink])
+@pytest.mark.parametrize(
+    "extra", [{}, {"DTYPE": "float16", "MODEL.BATCH_NORM.PRECISE_BATCHES": 2}], ids=["fp32", "fp16"]
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, extra, train, folder, tmp_path):
+    settings = STATEFUL | extra | {"SOLVER.CHECKPOINT_PERIOD": 1}
+    train(settings)
+    shutil.copytree(folder, tmp_path / "moved")
+    damage(tmp_path / "moved" / "model_final.pth")
+    with (tmp_path / "moved" / "metrics.jsonl").open("a") as file:
+        file.write('{"iteration": 5, "lo')
+
+    printed = train(settings | {"OUTPUT_DIR": tmp_path / "moved"})
+
+    assert "model_final.pth is damaged" in printed.err
+    assert "model_0000003.pth, at iteration 3" in printed.out
+    assert_identical(tmp_path / "moved", folder)
+    assert [x["iteration"] for x in logged(tmp_path / "moved")] == [1, 2, 3, 4, 4]
+
+
+def test_a_run_is_never_silently_started_over(train, folder):
+    train()
+    (folder / "last_checkpoint").unlink()
+    assert "complete" in train().out
+    torch.save({"model": saved(folder)["model"]}, folder / "model_final.pth")
+    assert "could be overwritten" in train(status=2).err
+    truncate(folder / "model_final.pth")
+    assert "No checkpoint" in train(status=2).err
+
+
+def test_the_last_checkpoints_and_the_best_are_kept(train, folder, monkeypatch):
+    scores = iter([0.1, 0.5, 0.2, 0.3, 0.4])
+    monkeypatch.setattr(
+        "detbench.engine.trainer.run_tests", lambda *_: {"val": {"bbox": {"AP": next(scores)}}}
+    )
+    folder.mkdir()
+    (folder / "model_mine.pth").touch()
+    for steps in (3, 6):
+        train(
+            {"SOLVER.MAX_ITER": steps, "SOLVER.TEST_PERIOD": 1, "SOLVER.KEEP_CHECKPOINTS": 2},
+            test=steps == 3,
+        )
+    kept = {x.stem.removeprefix("model_") for x in folder.glob("model_*")}
+    assert kept == {"0000004", "0000005", "final", "best", "mine"}
+    assert (
+        saved(folder, "model_best.pth")["iteration"],
+        saved(folder, "model_best.pth")["score"],
+    ) == (2, 0.5)
+
+
+def test_changed_solver_settings_apply_and_are_printed(train, folder):
+    settings = {"SOLVER.LR_DECAY": "step", "SOLVER.MAX_ITER": 2}
+    train(settings)
+    before = saved(folder)["model"]
+    printed = train(
+        settings
+        | {"SOLVER.MAX_ITER": 4, "SOLVER.STEPS": 2, "SOLVER.GAMMA": 0, "MODEL.WEIGHT": "gone.pth"}
+    )
+    assert "SOLVER.STEPS (30000,) -> (2,)" in printed.out
+    assert "MODEL.WEIGHT is not loaded" in printed.err
+    torch.testing.assert_close(saved(folder)["model"], before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"MODEL.RESNETS.NORM_FUNC": ""},
+        {"MODEL.MASK_ON": False},
+        {"MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM": 8},
+        {"INPUT.PIXEL_STD": "2,2,2"},
+    ],
+    ids=str,
+)
+def test_another_model_in_a_used_folder_is_refused(change, train, folder):
+    train({"MODEL.RESNETS.NORM_FUNC": "BN"})
+    before = {x.name: x.read_bytes() for x in folder.iterdir()}
+    message = train({"MODEL.RESNETS.NORM_FUNC": "BN", "SOLVER.MAX_ITER": 9} | change, status=2).err
+    assert f"another model: {next(iter(change))}" in message
+    assert {x.name: x.read_bytes() for x in folder.iterdir()} == before
+
+
+def test_a_checkpoint_of_format_1_loads_and_resumes(cli, shapes, folder):
+    """The folder was written by the first release, and must never be written again."""
+    shutil.copytree(Path(__file__).parent / "format_1", folder)
+    command = [
+        "--config",
+        folder / "config.yml",
+        "OUTPUT_DIR",
+        folder,
+        "DATASETS.TRAIN",
+        shapes,
+        "DATASETS.TEST",
+        shapes,
+    ]
+    assert "at iteration 2" in cli("train", *command).out
+    *_, recorded, repeated = logged(folder)
+    assert recorded["iteration"] == repeated["iteration"] == 3
+    assert repeated["loss"] == pytest.approx(recorded["loss"], rel=1e-2)
+    assert saved(folder)["iteration"] == 3
+    assert read(folder / "inference/shapes/bbox.json")
+
+
+@linux
+@pytest.mark.parametrize(
+    ("launcher", "number", "whom"),
+    [
+        ("python", signal.SIGTERM, "everyone"),
+        ("nproc", signal.SIGINT, "group"),
+        ("nproc", signal.SIGTERM, "rank 1"),
+        ("torchrun", signal.SIGTERM, "launcher"),
+    ],
+)
+def test_a_signal_saves_and_stops_every_rank(
+    launcher, number, whom, arguments, train, folder, tmp_path
+):
+    start = {
+        "python": [TRAIN_NET],
+        "nproc": [TRAIN_NET, "--nproc", 2],
+        "torchrun": [*torchrun(2), TRAIN_NET],
+    }
+    with Job([*start[launcher], *arguments(BUSY)], tmp_path) as job:
+        job.wait_for("iter: 3 ")
+        assert "right now" in train(BUSY, status=2).err  # A second live run is refused.
+        targets = {
+            "everyone": job.members(),
+            "group": [-job.process.pid],
+            "launcher": [job.process.pid],
+        }
+        for pid in targets.get(whom) or [job.rank(1)]:
+            os.kill(pid, number)
+        status = job.end(within=30)
+    assert job.output.count(f"Stopped by {number.name}") == (1 if launcher == "python" else 2)
+    assert launcher == "torchrun" or (status == 128 + number and "Traceback" not in job.output)
+    assert (
+        torch.load((folder / "last_checkpoint").read_text())["iteration"]
+        == logged(folder)[-1]["iteration"]
+    )
+
+
+@linux
+def test_a_full_disk_stops_every_rank_and_spares_the_last_checkpoint(
+    train, arguments, folder, tmp_path
+):
+    train()
+    before = (folder / "model_final.pth").read_bytes()
+
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
+
+    with Job(
+        [TRAIN_NET, "--nproc", 2, *arguments({"SOLVER.MAX_ITER": 6})],
+        tmp_path,
+        preexec_fn=fill_disk,
+    ) as job:
+        assert job.end() == 3
+    assert "[rank 0] detbench: error: The disk that holds OUTPUT_DIR is full" in job.output
+    assert "[rank 1] detbench: error: Rank 0 stopped: The disk" in job.output
+    assert "Traceback" not in job.output
+    assert (folder / "model_final.pth").read_bytes() == before
+    assert not list(folder.glob("*.partial"))
