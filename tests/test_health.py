@@ -8,8 +8,9 @@ import torch
 from helpers import TRAIN_NET, everywhere, logged, on_ranks, python, saved
 from torch import nn
 
-from detbench import NORM_FUNC
+from detbench import NORM_FUNC, load_config
 from detbench.engine.health import Health
+from detbench.engine.schedule import build_schedule
 from detbench.engine.step import Outcome
 
 RECKLESS = {
@@ -106,31 +107,33 @@ def test_fp16s_search_for_a_scale_is_no_fault(train, folder, monkeypatch):
     assert not printed.err
 
 
-# Anchors of one pixel can never find the shapes, yet every loss falls.
+# Its losses fall, but it drops every proposal as too small.
 BLIND = {
-    "MODEL.RPN.ANCHOR_SIZES": "1,1,1,1,1",
+    "MODEL.RPN.MIN_SIZE": 500,
     "MODEL.RESNETS.NORM_FUNC": "GN",
-    "SOLVER.WARMUP_ITERS": 5,
-    "SOLVER.BASE_LR": 1e-4,
+    "SOLVER.BASE_LR": 0.0625,
+    "SOLVER.CLIP_GRAD_NORM": 1,
+    "SOLVER.LR_DECAY": "step",
 }
 
 
 def test_a_dead_rpn_is_warned_of_and_then_stops_the_run(train, folder):
     message = train(BLIND | {"SOLVER.MAX_ITER": 500, "SOLVER.DEAD_RUN_PATIENCE": 10}, status=3).err
-    assert re.search(r"(?s)looks dead.*The run is dead at step 55.*ANCHOR_SIZES", message)
+    assert re.search(r"(?s)looks dead.*The run is dead at step 66: .* recall of 0%", message)
     losses = [x["loss"] for x in logged(folder)]
     assert sum(losses[-10:]) < sum(losses[:10])
 
 
 def test_that_can_be_turned_off(train):
-    assert "looks dead" in train(BLIND | {"SOLVER.MAX_ITER": 60, "SOLVER.DEAD_RUN_PATIENCE": 0}).err
+    assert "looks dead" in train(BLIND | {"SOLVER.MAX_ITER": 70, "SOLVER.DEAD_RUN_PATIENCE": 0}).err
 
 
 @pytest.mark.parametrize("norm", ["FrozenBN", "SyncBN"])
 def test_a_healthy_run_from_scratch_raises_no_alarm(norm, train):
     settings = {
-        "SOLVER.MAX_ITER": 120,
-        "SOLVER.BASE_LR": 0.005,
+        "SOLVER.MAX_ITER": 150,
+        "SOLVER.LR_DECAY": "step",
+        "SOLVER.BASE_LR": 0.02,
         "SOLVER.WARMUP_ITERS": 10,
         "SOLVER.CLIP_GRAD_NORM": 10,
     }
@@ -138,17 +141,37 @@ def test_a_healthy_run_from_scratch_raises_no_alarm(norm, train):
     assert not re.search("dead|clipped|Step", warnings)
 
 
-def outcome(loss=1.0, grad_norm=1.0, objects=3):
-    return Outcome(
-        {"loss_mask": loss, "proposal_recall": objects / 3},
-        {"proposal_recall": objects},
-        grad_norm,
-        1,
-    )
+def outcome(loss=1.0, grad_norm=1.0, objects=3, top_recall=0.9, objectness=0.05):
+    terms = {"loss_mask": loss, "loss_objectness": objectness, "positive_anchors": 0.1}
+    terms |= {"proposal_recall": objects / 3, "top_proposal_recall": top_recall}
+    return Outcome(terms, {"proposal_recall": objects}, grad_norm, 1)
+
+
+def monitor(rate=0.02, **options):
+    settings = {"BASE_LR": rate, "WARMUP_ITERS": 100, "MAX_ITER": 300}
+    return Health(build_schedule(load_config(None, {"SOLVER": settings})), **options)
+
+
+@pytest.mark.parametrize(
+    ("rate", "top_recall", "objectness", "dies_at"),
+    [
+        (0.02, 0.05, 0.4, 190),
+        (0.02, 0.05, 0.2, None),
+        (0.02, 0.3, 0.4, None),
+        (1e-4, 0.05, 0.4, None),
+    ],
+    ids=["guessing", "hard data", "ranks well", "slow start"],
+)
+def test_an_rpn_is_dead_if_it_only_guesses(rate, top_recall, objectness, dies_at):
+    health, deaths = monitor(rate, clip_norm=0, patience=50), []
+    for step in range(1, 301):
+        health.add(step, outcome(top_recall=top_recall, objectness=objectness))
+        deaths += [step] * health.dead
+    assert next(iter(deaths), None) == dies_at
 
 
 def test_hard_clipping_gets_one_warning(caplog):
-    health = Health(warmup_steps=0, clip_norm=35, patience=50)
+    health = monitor(clip_norm=35, patience=50)
     for step in range(1, 200):
         health.add(step, outcome(grad_norm=100 if step < 100 else 1000))
         assert step > 100 or not caplog.records
@@ -156,7 +179,7 @@ def test_hard_clipping_gets_one_warning(caplog):
 
 
 def test_rare_spikes_and_batches_without_objects_are_no_verdict():
-    health = Health(warmup_steps=0, clip_norm=0, patience=1)
+    health = monitor(clip_norm=0, patience=1)
     for step in range(1, 300):
         health.add(step, outcome(loss=1e4 if step % 10 == 5 else 0.1, objects=0))
         assert not health.diverged(finished=True)

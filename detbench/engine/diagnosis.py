@@ -43,9 +43,9 @@ def death(run: Run, health: Health, iteration: int) -> TrainingError:
         "MODEL.RPN.ANCHOR_SIZES may not suit the objects' sizes, or the boxes not lie on them."
     )
     return TrainingError(
-        f"The run is dead at step {iteration}: the RPN's best proposals find {health.recall:.0%} "
-        f"of the objects, so AP will stay near 0 however the loss falls. {hidden}\n"
-        f"{_likely_causes(run, iteration, anchors)}\n"
+        f"The run is dead at step {iteration}: {health.cause_of_death}. AP will stay near 0, "
+        f"however the loss falls. {hidden}\n"
+        f"{_likely_causes(run, iteration, *[anchors] * (not run.hazards))}\n"
         "Change that, and start in a new OUTPUT_DIR. SOLVER.DEAD_RUN_PATIENCE 0 trains on "
         "regardless."
     )

@@ -2,15 +2,19 @@
 
 import math
 from collections import deque
+from itertools import accumulate
 from statistics import fmean, median
 from typing import NamedTuple
 
 from detbench.console import log
+from detbench.engine.schedule import Schedule
 from detbench.engine.step import Outcome
 
 _WINDOW, _FAULTS = 20, 5  # So many faulty steps among the last so many are divergence.
 _EXPLOSION = 30  # times the lowest level that the loss has had, or times 1 if that is lower
-_RECALL_WINDOW, _DEAD_RECALL = 40, 0.05
+_RPN_WINDOW = 40
+# An RPN is judged once its learning rates add up to this, so that a slow start is not a death.
+_FAIR_CHANCE = 1.0
 _CLIP_WINDOW, _CLIP_MARGIN = 50, 10
 
 
@@ -22,14 +26,17 @@ class Fault(NamedTuple):
 class Health:
     """Every rank sees the same figures, so all reach each verdict at the same step."""
 
-    def __init__(self, *, warmup_steps: int, clip_norm: float, patience: int) -> None:
+    def __init__(self, schedule: Schedule, *, clip_norm: float, patience: int) -> None:
         """`patience`: the steps from a dead run's warning to its end; 0 never ends it."""
-        self.warmup_steps, self.clip_norm, self.patience = warmup_steps, clip_norm, patience
+        self.clip_norm, self.patience = clip_norm, patience
+        rates = enumerate(accumulate(map(schedule, range(schedule.steps))), 1)
+        fair = next((step for step, total in rates if total >= _FAIR_CHANCE), schedule.steps)
+        self._judged_after = max(fair, schedule.warmup_steps)
         self._recent: deque[Fault | None] = deque(maxlen=_WINDOW)
         self._losses: deque[float] = deque(maxlen=_WINDOW)
         self._level = math.inf
-        self._recalls: deque[float] = deque(maxlen=_RECALL_WINDOW)
-        self._dead_for = 0
+        self._rpn: deque[dict[str, float]] = deque(maxlen=_RPN_WINDOW)
+        self._dead_for, self.cause_of_death = 0, ""
         self._norms: deque[float] = deque(maxlen=_CLIP_WINDOW)
         self._warned_of_clipping = False
 
@@ -51,10 +58,6 @@ class Health:
         return 0 < self.patience < self._dead_for
 
     @property
-    def recall(self) -> float:
-        return fmean(self._recalls)
-
-    @property
     def clipped_hard(self) -> bool:
         far_above = sum(norm > _CLIP_MARGIN * self.clip_norm for norm in self._norms)
         return self.clip_norm > 0 and far_above >= 0.9 * _CLIP_WINDOW
@@ -64,8 +67,8 @@ class Health:
         self._recent.append(Fault(iteration, description) if description else None)
         if math.isfinite(outcome.grad_norm):
             self._watch_clipping(outcome.grad_norm)
-        if iteration > self.warmup_steps and outcome.counts["proposal_recall"]:
-            self._watch_recall(outcome.terms["proposal_recall"])
+        if iteration > self._judged_after and outcome.counts["proposal_recall"]:
+            self._watch_rpn(outcome.terms)
         return self._recent[-1]
 
     def _fault_in(self, outcome: Outcome) -> str | None:
@@ -93,15 +96,25 @@ class Health:
                 "SOLVER.BASE_LR."
             )
 
-    def _watch_recall(self, recall: float) -> None:
-        self._recalls.append(recall)
-        dead = len(self._recalls) == _RECALL_WINDOW and self.recall < _DEAD_RECALL
-        self._dead_for = self._dead_for + 1 if dead else 0
+    def _watch_rpn(self, terms: dict[str, float]) -> None:
+        self._rpn.append(terms)
+        means = {name: fmean(step[name] for step in self._rpn) for name in terms}
+        self.cause_of_death = _rpn_failure(means) if len(self._rpn) == _RPN_WINDOW else ""
+        self._dead_for = self._dead_for + 1 if self.cause_of_death else 0
         if self._dead_for == 1:
-            end = (
-                f" It stops in {self.patience} steps unless that changes." if self.patience else ""
-            )
-            log.warning(
-                f"This run looks dead: over {_RECALL_WINDOW} steps after warm-up, the RPN's best "
-                f"proposals found {self.recall:.0%} of the objects.{end}"
-            )
+            end = f" It stops in {self.patience} steps unless that changes." * (self.patience > 0)
+            log.warning(f"This run looks dead: {self.cause_of_death}.{end}")
+
+
+def _rpn_failure(means: dict[str, float]) -> str:
+    if means["proposal_recall"] < 0.02:
+        return f"the RPN's proposals have a recall of {means['proposal_recall']:.0%}"
+    share = means["positive_anchors"]
+    guessing = -sum(p * math.log(p) for p in (share, 1 - share) if p > 0)
+    if means["top_proposal_recall"] < 0.15 and means["loss_objectness"] > 0.85 * guessing:
+        return (
+            f"the RPN's best 100 proposals have a recall of {means['top_proposal_recall']:.0%}, "
+            f"and loss_objectness is {means['loss_objectness']:.2f}, where guessing gives "
+            f"{guessing:.2f}"
+        )
+    return ""

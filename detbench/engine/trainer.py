@@ -46,9 +46,7 @@ def _loop(run: Run, saver: Saver, stop: StopRequest) -> None:
     solver, schedule, last = run.cfg.SOLVER, build_schedule(run.cfg), run.cfg.SOLVER.MAX_ITER
     device, clip_norm = run.model.device, solver.CLIP_GRAD_NORM
     meter = Meter(saver.folder / "metrics.jsonl", steps=last, clip_norm=clip_norm, device=device)
-    health = Health(
-        warmup_steps=solver.WARMUP_ITERS, clip_norm=clip_norm, patience=solver.DEAD_RUN_PATIENCE
-    )
+    health = Health(schedule, clip_norm=clip_norm, patience=solver.DEAD_RUN_PATIENCE)
     read_period = _STEPS_UNREAD_ON_GPU if device.type == "cuda" else 1
     periods = read_period, solver.LOG_PERIOD, solver.CHECKPOINT_PERIOD, solver.TEST_PERIOD
     batches = meter.timed(run.feed.steps(run.start, last - run.start))

@@ -40,9 +40,7 @@ class RPN(nn.Module):
         with torch.no_grad():
             outputs = [self.head(level) for level in pyramid.levels]
             proposals = self.select_train(outputs, anchors, batch.sizes, way)
-        found = pairwise_iou(batch.boxes, proposals.boxes).amax(2) >= 0.5
-        recall = Tally((found & batch.valid).sum(), batch.valid.sum())
-        return proposals, {**self._losses(pyramid, anchors, batch), "proposal_recall": recall}
+        return proposals, {**self._losses(pyramid, anchors, batch), **_recalls(proposals, batch)}
 
     def propose(self, pyramid: Pyramid, sizes: Tensor, way: Way) -> Proposals:
         outputs = [self.head(level) for level in pyramid.levels]
@@ -65,9 +63,20 @@ class RPN(nn.Module):
         return {
             "loss_objectness": Tally(masked_sum(objectness, sampled), sampled.sum()),
             "loss_rpn_box_reg": Tally(masked_sum(offsets, positive), sampled.sum()),
+            "positive_anchors": Tally(positive.sum(), sampled.sum()),
         }
 
     def _inside(self, anchors: Tensor, sizes: Tensor) -> Tensor:
         corners = self.anchor_generator.geometry.corners(anchors)
         limit = sizes.flip(-1)[:, None] + self.straddle
         return (corners[:, :2] >= -self.straddle).all(-1) & (corners[:, 2:] < limit).all(-1)
+
+
+def _recalls(proposals: Proposals, batch: Batch) -> dict[str, Tally]:
+    """A thousand proposals overlap most large objects by chance, hence the stricter second."""
+    iou, objects = pairwise_iou(batch.boxes, proposals.boxes), batch.valid.sum(1)
+    overlapped, fitted = iou.amax(2) >= 0.5, iou[:, :, :100].amax(2) >= 0.7
+    return {
+        "proposal_recall": Tally((overlapped & batch.valid).sum(), objects.sum()),
+        "top_proposal_recall": Tally((fitted & batch.valid).sum(), objects.clamp(max=100).sum()),
+    }
