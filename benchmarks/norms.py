@@ -1,6 +1,10 @@
 """AP, step time and memory of the small recipe under each norm, one run at a time."""
 
-from runs import parser_for, train
+import json
+import subprocess
+
+from detbench import load_config
+from runs import RECIPE, command, parser_for, train
 
 BACKBONE = "MODEL.RESNETS.NORM_FUNC"
 # The recipe's backbone was trained with batch norm, so GroupNorm can only follow it.
@@ -18,10 +22,15 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--norms", nargs="+", choices=RUNS, default=list(RUNS))
     args = parser.parse_intermixed_args()
+    batch = load_config(RECIPE, args.overrides).SOLVER.IMS_PER_BATCH
     print("| Norm | Box AP | Mask AP | Seconds per step | Peak MiB |\n|---|---|---|---|---|")
     for norm in args.norms:
         overrides = [word for key in RUNS[norm] for word in (key, norm)] + args.overrides
-        box, mask, seconds, memory = train(args.data, args.output / "norms" / norm, overrides)
+        folder = args.output / "norms" / norm
+        box, mask = train(args.data, folder, overrides)
+        bench = command(args.data, folder, [*overrides, "--steps", 20, "--json"], "bench")
+        timing = json.loads(subprocess.run(bench, check=True, capture_output=True).stdout)["step"]
+        seconds, memory = batch / timing["images_per_second"], timing["peak_mib"]
         print(f"| {norm} | {box:.1f} | {mask:.1f} | {seconds:.2f} | {memory:.0f} |", flush=True)
 
 

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import re
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +13,6 @@ RECIPE = "finetune/mask_rcnn_R_18_FPN_small.yaml"
 class Result(NamedTuple):
     box_ap: float
     mask_ap: float
-    seconds_per_step: float  # median over the log periods
-    peak_mib: float
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -27,10 +23,10 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def command(data: Path, folder: Path, overrides: list[object]) -> list[str]:
+def command(data: Path, folder: Path, overrides: list[object], verb: str = "train") -> list[str]:
     settings = ["DATASETS.TRAIN", data / "train.json", "DATASETS.TEST", data / "val.json"]
     words = ["--config", RECIPE, *settings, "OUTPUT_DIR", folder, *overrides]
-    return [sys.executable, "-m", "detbench", "train", *map(str, words)]
+    return [sys.executable, "-m", "detbench", verb, *map(str, words)]
 
 
 def train(data: Path, folder: Path, overrides: list[object]) -> Result:
@@ -41,7 +37,4 @@ def train(data: Path, folder: Path, overrides: list[object]) -> Result:
 
 def read_result(folder: Path) -> Result:
     scores = json.loads((folder / "inference" / "val" / "metrics.json").read_text())
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    memory = re.findall(r"max mem: (\d+)", (folder / "log.txt").read_text())
-    step = statistics.median(line["time"] for line in lines)
-    return Result(100 * scores["bbox"]["AP"], 100 * scores["segm"]["AP"], step, float(memory[-1]))
+    return Result(100 * scores["bbox"]["AP"], 100 * scores["segm"]["AP"])
