@@ -23,15 +23,21 @@ def main() -> None:
     parser.add_argument("--norms", nargs="+", choices=RUNS, default=list(RUNS))
     args = parser.parse_intermixed_args()
     batch = load_config(RECIPE, args.overrides).SOLVER.IMS_PER_BATCH
-    print("| Norm | Box AP | Mask AP | Seconds per step | Peak MiB |\n|---|---|---|---|---|")
+    print("| Norm | Box AP | Mask AP | s per step | MiB | on 2 processes: s per step | MiB each |")
+    print("|---" * 7 + "|")
     for norm in args.norms:
         overrides = [word for key in RUNS[norm] for word in (key, norm)] + args.overrides
         folder = args.output / "norms" / norm
-        box, mask = train(args.data, folder, overrides)
-        bench = command(args.data, folder, [*overrides, "--steps", 20, "--json"], "bench")
-        timing = json.loads(subprocess.run(bench, check=True, capture_output=True).stdout)["step"]
-        seconds, memory = batch / timing["images_per_second"], timing["peak_mib"]
-        print(f"| {norm} | {box:.1f} | {mask:.1f} | {seconds:.2f} | {memory:.0f} |", flush=True)
+        cells = [norm, *(f"{ap:.1f}" for ap in train(args.data, folder, overrides))]
+        for ranks in (1, 2):  # Alone, SyncBN is BN; only several ranks show what syncing costs.
+            bench = command(
+                args.data, folder, [*overrides, "--nproc", ranks, "--steps", 10, "--json"], "bench"
+            )
+            timing = json.loads(subprocess.run(bench, check=True, capture_output=True).stdout)[
+                "step"
+            ]
+            cells += [f"{batch / timing['images_per_second']:.2f}", f"{timing['peak_mib']:.0f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

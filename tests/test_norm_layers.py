@@ -128,17 +128,37 @@ def test_freezing_keeps_the_eval_output():
     )
 
 
-def test_folded_layers_become_live_only_with_batches_to_recalibrate_on():
-    frozen, x = torchvision.ops.FrozenBatchNorm2d(4), torch.randn(64, 3, 4, 4) * 5 + 3
-    frozen.weight.uniform_(2, 3)
-    model = nn.Sequential(nn.Conv2d(3, 4, 1), frozen)
-    expected = model(x)
+class TheirFrozenNorm(nn.Module):
+    """As maskrcnn-benchmark's forks have it: four buffers, and no epsilon."""
+
+    def __init__(self, channels):
+        super().__init__()
+        for name, value in {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}.items():
+            self.register_buffer(name, torch.full((channels,), float(value)))
+
+    def forward(self, x):
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, eps=1e-30
+        )
+
+
+@pytest.mark.parametrize(
+    "kind", [torchvision.ops.FrozenBatchNorm2d, TheirFrozenNorm, nn.BatchNorm2d]
+)
+def test_folded_layers_become_live_only_with_batches_to_recalibrate_on(kind):
+    folded, x = kind(4), torch.randn(64, 3, 4, 4) * 5 + 3
+    folded.weight.data.uniform_(2, 3)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), folded)
+    expected = model.eval()(x)
     with pytest.raises(InputError, match="folded statistics"):
-        convert_norms(model, "SyncBN")
-    assert model[1] is frozen
+        convert_norms(model.train(), "SyncBN")
+    with pytest.raises(TypeError):
+        convert_norms(model, "SyncBN", [(x, "its labels")])
+    assert model[1] is folded
 
-    convert_norms(model, "SyncBN", [x])
+    convert_norms(model, "SyncBN", lambda: model(x))
 
+    assert isinstance(model[1], SyncBatchNorm)
     assert model[1].training
     assert model[1].weight.requires_grad
     torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-4)
@@ -149,7 +169,7 @@ def test_conversions_that_would_change_the_function_are_refused():
         def forward(self, x):
             return super().forward(x).relu()
 
-    with pytest.raises(InputError, match="keeps no batch statistics"):
+    with pytest.raises(InputError, match="no batch statistics"):
         convert_norms(users_model(), "GN")
     with pytest.raises(InputError, match="own forward"):
         convert_norms(nn.Sequential(WithActivation(3)), "SyncBN")

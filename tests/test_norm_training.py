@@ -23,6 +23,7 @@ from torch import nn
 
 from detbench import NORM_FUNC, load_weights
 from detbench.cli import main
+from detbench.errors import InputError
 from detbench.modeling.backbone.context import GlobalContext
 from detbench.modeling.parts import norms_by_part
 
@@ -308,7 +309,7 @@ NORM_FUNC.register("Layer")(lambda channels: nn.GroupNorm(1, channels))
 
 
 def test_a_users_norm_needs_one_decorator_and_gets_the_same_checks(
-    starts, train, tmp_path, monkeypatch
+    starts, train, folder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(NORM_FUNC, "_factories", dict(NORM_FUNC))
     (tmp_path / "my norms.py").write_text(PLUGIN)
@@ -325,7 +326,57 @@ def test_a_users_norm_needs_one_decorator_and_gets_the_same_checks(
     )
     assert "no `valid` mask" in train(settings | {"ACCELERATE": "on"}, status=2).err
     assert "Recalibrated 53 " in train(settings, test=True).out
-    assert "Resuming" in train(settings | {"SOLVER.MAX_ITER": 5}).out
+    before = saved(folder)["model"]
+    assert "Resuming" in train(settings | {"SOLVER.MAX_ITER": 5, "SOLVER.BASE_LR": 0}).out
+    assert all(
+        torch.equal(x, saved(folder)["model"][k])
+        for k, x in before.items()
+        if k.endswith("inner.weight")
+    )
+
+    NORM_FUNC.register("Bare")(lambda channels: nn.BatchNorm2d(channels, affine=False))
+    elsewhere = settings | {"OUTPUT_DIR": tmp_path / "other"}
+    assert "weight and bias" in train(elsewhere | {"MODEL.RESNETS.NORM_FUNC": "Bare"}, status=2).err
+    assert "2-D input" in train(elsewhere | {"MODEL.ROI_BOX_HEAD.NORM_FUNC": "Bare"}, status=2).err
+
+
+def test_python_callers_get_recalibration_or_its_refusal(starts, shapes, caplog):
+    file, live = starts["folded"]["MODEL.WEIGHT"], RESNET | {"MODEL.RESNETS.NORM_FUNC": "SyncBN"}
+    model = tiny_model(live | {"DATASETS.TRAIN": shapes}).eval()
+    load_weights(model, file)
+    assert model.get_submodule(LAYER).running_mean.any()
+    assert not model.training
+    with pytest.raises(InputError, match="folded statistics"):
+        load_weights(tiny_model(live | {"MODEL.RECALIBRATE_NORMS": False}), file)
+    load_weights(tiny_model(live).eval(), file)
+    assert "eval mode only" in caplog.text
+
+
+def test_a_detectors_frozen_backbone_is_recalibrated_under_any_names(starts, train, tmp_path):
+    state = torch.load(starts["statistics"]["MODEL.WEIGHT"])
+    torch.save(
+        {f"backbone.body.{k}": x for k, x in state.items() if "batches" not in k},
+        tmp_path / "a.pth",
+    )
+    assert (
+        "Recalibrated"
+        in train(RESNET | {"MODEL.WEIGHT": tmp_path / "a.pth", "MODEL.RESNETS.NORM_FUNC": "BN"}).out
+    )
+
+
+def test_a_checkpoints_norms_yield_to_the_users_choice(train, folder, tmp_path):
+    train({"MODEL.RESNETS.NORM_FUNC": "SyncBN", "MODEL.ROI_MASK_HEAD.USE_GN": True})
+    settings = {
+        "MODEL.WEIGHT": folder / "model_final.pth",
+        "OUTPUT_DIR": tmp_path / "b",
+        "MODEL.ROI_MASK_HEAD.USE_GN": True,
+    }
+    assert (
+        "trained with batch norm"
+        in train(settings | {"MODEL.RESNETS.STEM_FUNC": "StemWithGN"}, status=2).err
+    )
+    assert "cannot gain one" in train(settings | {"MODEL.FPN.NORM_FUNC": "SyncBN"}, status=2).err
+    assert "NUM_GROUPS 4, not 1" in train(settings | {"MODEL.GROUP_NORM.NUM_GROUPS": 1}).err
 
 
 @pytest.mark.parametrize("multiply", [False, True])

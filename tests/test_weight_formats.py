@@ -130,6 +130,21 @@ def test_caffe2_resnext_has_its_stride_in_the_3x3(agree):
     )
 
 
+def test_caffe2_statistics_are_used_where_a_file_has_them(agree, caplog):
+    network = foreign.move_strides_to_1x1(foreign.resnet())
+    fields = {"s": "weight", "b": "bias", "rm": "running_mean", "riv": "running_var"}
+    stem = {
+        f"res_conv1_bn_{k}": getattr(network.bn1, x).detach().numpy() for k, x in fields.items()
+    }
+    agree(
+        pickle.dumps(foreign.caffe2_blobs(network.state_dict()) | stem),
+        detector(),
+        network,
+        caffe=True,
+    )
+    assert "may expect another PIXEL_STD" in caplog.text
+
+
 def test_caffe2_group_norm(agree):
     network = torchvision.models.resnet50(norm_layer=partial(nn.GroupNorm, 32))
     for parameter in (x for x in network.parameters() if x.dim() == 1):

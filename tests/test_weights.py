@@ -85,6 +85,21 @@ def test_a_checkpoint_as_weight_starts_anew_and_keeps_classes_by_name(
             assert torch.equal(after[[0, 1, 4]], before[[0, 3, 1]])
 
 
+def test_a_built_model_refuses_weights_that_need_other_settings(train, folder):
+    train({"MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": "1,1,1,1"})
+    with pytest.raises(InputError, match=r"BBOX_REG_WEIGHTS .* before calling build_model"):
+        load_weights(tiny_model().double(), folder / "model_final.pth")
+
+
+def test_a_bare_state_dict_with_dead_channels_keeps_its_epsilon_and_warns(tmp_path, caplog):
+    model = tiny_model().double()
+    model.backbone.body.stem.bn1.running_var[0] = 0
+    torch.save(dict(model.state_dict()), tmp_path / "a.pth")
+    load_weights(model, tmp_path / "a.pth")
+    assert model.backbone.body.stem.bn1.running_var[1].item() == pytest.approx(1 - 1e-5, abs=1e-7)
+    assert "does not hold its preprocessing" in caplog.text
+
+
 def test_other_mismatches_in_a_detector_are_errors(train, folder):
     train()
     for settings, message in [

@@ -11,7 +11,7 @@ from detbench.config.load import checked
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.errors import InputError
-from detbench.weights.record import CONVENTIONS, Weights
+from detbench.weights.record import CONVENTIONS, NORM_KEYS, Weights
 
 NUM_CLASSES = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
 
@@ -49,7 +49,16 @@ def follow_weights(cfg: Config, weights: Weights) -> Config:
                 "set MODEL.WEIGHT_CHECK False."
             )
         log.warning(f"{message} Going by the config, since MODEL.WEIGHT_CHECK is off.")
+    for norm_key in NORM_KEYS:  # A legacy key that chooses a norm is a choice too.
+        legacy = (norm_key.replace("NORM_FUNC", x) for x in ("USE_GN", "STEM_FUNC", "TRANS_FUNC"))
+        if any(name in KEYS and cfg.at(name) != KEYS[name].default for name in legacy):
+            suggested.pop(norm_key, None)
     cfg = cfg.deriving(suggested | expected)
+    if weights.doubt and not any(name in cfg.chosen() for name in CONVENTIONS[:3]):
+        assumed = ", ".join(f"{name} {cfg.at(name)}" for name in CONVENTIONS)
+        log.warning(
+            f"{weights.source}: {weights.doubt}. Assuming {assumed}; set those that are wrong."
+        )
     changed = [
         f"{name} {cfg.at(name)}"
         for name in suggested | expected

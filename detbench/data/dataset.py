@@ -51,6 +51,10 @@ def open_datasets(specs: tuple[str, ...]) -> list[Dataset]:
     return datasets
 
 
+def class_names(datasets: list[Dataset]) -> list[str]:
+    return list(dict.fromkeys(name for dataset in datasets for name in dataset.annotations.names))
+
+
 def _find_files(location: Location, names: list[str]) -> NDArray[np.bytes_]:
     """Find each image, in the folder and with as much of its written path as fits the most."""
 

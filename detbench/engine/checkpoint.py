@@ -17,6 +17,7 @@ from detbench.console import log
 from detbench.engine.solver import Solver
 from detbench.errors import InputError, TrainingError, some
 from detbench.files import read_text, replacing, write_text
+from detbench.norms.kinds import has_statistics
 from detbench.weights.checkpoints import FORMAT_VERSION
 from detbench.weights.containers import DamagedFile, open_container
 from detbench.weights.read import interpret
@@ -174,6 +175,11 @@ class Saver:
             "config": self.cfg.to_dict(),
             "derived": list(self.cfg.derived),
             "classes": self.classes,
+            "norm_eps": {
+                name: float(getattr(x, "eps", 1e-5))
+                for name, x in self.model.named_modules()
+                if has_statistics(x)
+            },
             "optimizer": self.solver.state_dict(),
             "history": self._history,
             **extra,

@@ -1,6 +1,7 @@
 """Builds models and loads weights for a config, and for callers in Python."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 
 from detbench.config.load import checked
@@ -8,14 +9,29 @@ from detbench.config.node import Config
 from detbench.config.plugins import import_plugins
 from detbench.config.resolve import follow_weights, resolve
 from detbench.console import log
+from detbench.data.build import build_feed
+from detbench.data.catalog import is_absent
 from detbench.data.coco import Annotations
-from detbench.engine.norm_upkeep import uncalibrated_layers
+from detbench.data.dataset import class_names, open_datasets
+from detbench.data.training_set import TrainingSet
+from detbench.engine.norm_upkeep import calibrate, uncalibrated_layers
 from detbench.errors import InputError
 from detbench.modeling.build import build_detector, build_normalize
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.norms.calibration import in_mode
+from detbench.structures import Batch
 from detbench.weights.load import LoadReport, load_into
 from detbench.weights.read import read_weights
 from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
+
+# What a built model can take on from its weights; its norms and anchors come with the tensors.
+_ADOPTED_ON_LOADING = (
+    "INPUT.",
+    "MODEL.RESNETS.STRIDE_IN_1X1",
+    "MODEL.BATCH_NORM.",
+    *NORM_KEYS,
+    *ANCHOR_KEYS,
+)
 
 
 def build_model(cfg: Config) -> GeneralizedRCNN:
@@ -31,26 +47,43 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
     """Load anything that `MODEL.WEIGHT` can name into a model from `build_model`.
 
     Preprocessing and stride placement follow the weights, where the config left them unset.
+    Frozen or folded norms that are live in the model are recalibrated on `DATASETS.TRAIN`.
     """
     if "cfg" not in vars(model):
         raise InputError("load_weights takes a model that build_model made.")
     weights, built = read_weights(os.fspath(source)), vars(model)["cfg"]
     cfg = follow_weights(built, weights)
-    if cfg.MODEL.GEOMETRY != built.MODEL.GEOMETRY:
+    if late := [
+        x for x in cfg.derived if cfg.at(x) != built.at(x) and not x.startswith(_ADOPTED_ON_LOADING)
+    ]:
         raise InputError(
-            f"{source} was trained with MODEL.GEOMETRY {cfg.MODEL.GEOMETRY}, but the model was "
-            f"built with {built.MODEL.GEOMETRY}. Set that key before calling build_model."
+            f"{source} was trained with {', '.join(f'{x} {cfg.at(x)}' for x in late)}, but the "
+            "model was built otherwise. Set that in the config before calling build_model."
         )
     report = load_for(cfg, model, weights)
-    model.normalize = build_normalize(cfg).to(model.device)
+    model.normalize = build_normalize(cfg).to(model.normalize.mean)
     model.backbone.body.place_strides(in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
-    if layers := uncalibrated_layers(model, weights):
-        log.warning(
-            f"{source} has folded or frozen statistics in {len(layers)} layers that are live batch "
-            "norms here. That is right in eval mode only. To train, give it as MODEL.WEIGHT to "
-            "train(), which recalibrates them."
-        )
+    with in_mode(model, training=True):
+        _calibrate_if_possible(cfg, model, weights)
     return report
+
+
+def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights) -> None:
+    def batches(steps: int) -> Iterator[Batch]:
+        datasets = open_datasets(cfg.DATASETS.TRAIN)
+        examples = TrainingSet(
+            datasets, class_names(datasets), model.geometry, masks=cfg.MODEL.MASK_ON
+        )
+        return build_feed(cfg, examples, pin=False)(0, steps)
+
+    if not (cfg.MODEL.RECALIBRATE_NORMS and all(map(is_absent, cfg.DATASETS.TRAIN))):
+        calibrate(cfg, model, weights, batches)
+    elif layers := uncalibrated_layers(model, weights):
+        log.warning(
+            f"{weights.source} has folded or frozen statistics in {len(layers)} layers that are "
+            "live batch norms here, and there is no training data to recalibrate them on. The "
+            "model is right in eval mode only. Before training it, set DATASETS.TRAIN."
+        )
 
 
 def load_for(
@@ -64,10 +97,10 @@ def load_for(
     """Load weights into the model of a resolved config. Anchors that the user changed stay."""
     stored = checked(weights.suggests.items(), weights.source)
     changed = [name for name, x in stored.items() if x != cfg.at(name) and name not in NORM_KEYS]
-    if changed and whole:
+    if changed:
         log.warning(
-            f"{weights.source} was trained with other settings, so its results will differ: "
-            + "; ".join(f"{name} {stored[name]}, not {cfg.at(name)}" for name in changed)
+            f"{weights.source} was trained with other settings, so it computes something else "
+            "here: " + "; ".join(f"{name} {stored[name]}, not {cfg.at(name)}" for name in changed)
         )
     if set(changed) & set(ANCHOR_KEYS):
         tensors = {name: x for name, x in weights.tensors.items() if "cell_anchors" not in name}

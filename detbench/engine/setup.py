@@ -14,7 +14,7 @@ from detbench.config.plugins import import_plugins
 from detbench.config.resolve import follow_classes, follow_weights
 from detbench.console import log
 from detbench.data.build import build_feed
-from detbench.data.dataset import Dataset, open_datasets
+from detbench.data.dataset import Dataset, class_names, open_datasets
 from detbench.data.loader import Feed
 from detbench.data.training_set import TrainingSet
 from detbench.engine.accelerate import accelerate, choose_effort, commonest_shapes, object_slots
@@ -103,7 +103,7 @@ def _open_data(cfg: Config, *, testing: bool) -> tuple[list[Dataset], list[Datas
     train_sets = open_datasets(cfg.DATASETS.TRAIN)
     test_sets = open_datasets(cfg.DATASETS.TEST) if testing or cfg.SOLVER.TEST_PERIOD else []
     check_same_data(training=train_sets, test=test_sets)
-    classes = list(dict.fromkeys(name for x in train_sets for name in x.annotations.names))
+    classes = class_names(train_sets)
     for dataset in test_sets:
         check_classes(dataset, classes)
     return train_sets, test_sets, classes

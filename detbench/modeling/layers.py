@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detbench.errors import InputError, first_line
 from detbench.norms.frozen import FrozenBatchNorm
 from detbench.norms.registry import NormFactory
 
@@ -52,7 +54,19 @@ def with_norm(layer: nn.Conv2d | nn.Linear, norm: NormFactory | None) -> nn.Modu
     if norm is None:
         return layer
     layer.register_parameter("bias", None)
+    if isinstance(layer, nn.Linear):
+        _check_takes_rows(norm(layer.out_features).eval(), layer.out_features)
     return Normed(layer, norm(layer.weight.shape[0]))
+
+
+def _check_takes_rows(norm: nn.Module, channels: int) -> None:
+    try:
+        norm(torch.zeros(2, channels))
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise InputError(
+            f"{type(norm).__name__} cannot follow a linear layer, whose output is [N, C]: "
+            f"{first_line(error)}. Give the box head a norm that takes 2-D input."
+        ) from error
 
 
 class Normed(nn.Sequential):

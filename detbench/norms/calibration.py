@@ -38,7 +38,8 @@ def measure_inputs(
             hooks.enter_context(layer.register_forward_pre_hook(partial(add, sums[name])))
         run()
     joined = torch.cat(list(sums.values()), 1)
-    joined = distributed.total(joined) if distributed.is_active() else joined
+    if distributed.is_active():  # Gathered as an object, since NCCL cannot sum a CPU tensor.
+        joined = torch.stack(distributed.gather(joined.cpu())).sum(0).to(joined.device)
     measured = {}
     for name, (count, total, squares) in zip(
         sums, joined.split([x.shape[1] for x in sums.values()], 1), strict=True
@@ -58,7 +59,7 @@ def recalibrate(
     Such a layer computes y = s * x + b, whatever the statistics of x are. Given them, batch norm
     does the same with weight = s * sqrt(var + eps) and bias = b + s * mean.
     """
-    with _in_eval_mode(model):
+    with in_mode(model, training=False):
         measured = measure_inputs(layers, run)
     for name, (_, mean, var) in measured.items():
         layer: Any = layers[name]
@@ -112,9 +113,9 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    model.eval()
+    model.train(training)
     try:
         yield
     finally:

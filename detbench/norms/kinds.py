@@ -30,7 +30,10 @@ def is_synchronised(module: nn.Module) -> bool:
 
 def is_folded(state: Mapping[str, Tensor]) -> bool:
     """Tell whether a batch norm's weight and bias were trained, but its statistics are blank."""
-    if not {"weight", "bias", "running_mean", "running_var"} <= state.keys():
+    if (
+        not {"weight", "bias", "running_mean", "running_var"} <= state.keys()
+        or state["bias"].is_meta
+    ):
         return False
     blank = not state["running_mean"].any() and bool(
         ((state["running_var"] - 1).abs() < 2e-3).all()

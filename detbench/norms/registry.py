@@ -44,6 +44,8 @@ class NormRegistry(Mapping[str, NormFactory]):
         return self[name]
 
     def __getitem__(self, name: str) -> NormFactory:
+        if name not in self._factories:
+            raise KeyError(f"No norm is named {name!r}.{suggest(str(name), self)}")
         return self._factories[name]
 
     def __iter__(self) -> Iterator[str]:

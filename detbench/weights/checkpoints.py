@@ -9,7 +9,7 @@ from torch import Tensor
 from detbench.errors import InputError
 from detbench.norms.frozen import FrozenBatchNorm
 from detbench.weights.keymap import rename
-from detbench.weights.record import BODY, CONVENTIONS, PREFERENCES, Weights
+from detbench.weights.record import BODY, CONVENTIONS, PREFERENCES, Weights, untracked_norms
 
 FORMAT_VERSION = 1
 _WITHOUT_MASKS = [name for name in PREFERENCES if "ROI_MASK_HEAD" not in name]
@@ -27,15 +27,15 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
             {name: reduce(getitem, name.split("."), checkpoint["config"]) for name in names}
             for names in (CONVENTIONS, PREFERENCES if masks else _WITHOUT_MASKS)
         )
-        classes = list(checkpoint["classes"])
+        classes, norm_eps = list(checkpoint["classes"]), dict(checkpoint["norm_eps"])
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{source} is a detbench checkpoint without its {error}. Use the file that training "
             "wrote, or save its `model` entry by itself."
         ) from None
-    eps: Any = suggests["MODEL.BATCH_NORM.EPSILON"]
+    frozen = untracked_norms(tensors)
     return Weights(
-        source, "a detbench checkpoint", tensors, expects, suggests, [], classes, eps, eps
+        source, "a detbench checkpoint", tensors, expects, suggests, [], classes, norm_eps, frozen
     )
 
 
@@ -50,7 +50,27 @@ def read_state_dict(source: str, tensors: dict[str, Tensor], metadata: Any) -> W
     ]
     renamed, unused = rename(tensors, rules)
     modules = metadata.values() if isinstance(metadata, dict) else ()
-    if {"version": FrozenBatchNorm._version} in modules:
-        return Weights(source, "a detbench state dict", renamed, unused=unused, frozen_eps=1e-5)
+    frozen = untracked_norms(renamed)
+    # Without an epsilon, no network could have run with a variance of practically 0.
+    needs_eps = any(renamed[f"{layer}.running_var"].min() < 1e-20 for layer in frozen)
+    if needs_eps or {"version": FrozenBatchNorm._version} in modules:
+        doubt = "Unlike a checkpoint, a state dict does not hold its preprocessing"
+        return Weights(
+            source,
+            "a detbench state dict",
+            renamed,
+            unused=unused,
+            frozen_norms=frozen,
+            doubt=doubt,
+        )
     geometry = {"MODEL.GEOMETRY": "legacy"} if "rpn.head.conv.weight" in renamed else {}
-    return Weights(source, "maskrcnn-benchmark", renamed, geometry, unused=unused, frozen_eps=0)
+    no_eps = dict.fromkeys(frozen, 0.0)
+    return Weights(
+        source,
+        "maskrcnn-benchmark",
+        renamed,
+        geometry,
+        unused=unused,
+        norm_eps=no_eps,
+        frozen_norms=frozen,
+    )

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from detbench.weights.keymap import Rule, rename
-from detbench.weights.record import BODY, Weights
+from detbench.weights.record import BODY, Weights, usual_eps
 from detbench.weights.torchvision_resnet import EXPECTS
 
 _BLOCK = r"res([2-5])\.(\d+)\."
@@ -28,4 +28,12 @@ def read(source: str, tensors: dict[str, Tensor], author: object) -> Weights | N
     renamed, unused = rename(tensors, _RULES)
     # Other projects' converters write the same names, and keep torchvision's conventions as a rule.
     expects, suggests = (EXPECTS, {}) if author == "torchvision" else ({}, EXPECTS)
-    return Weights(source, "a ResNet converted for detectron2", renamed, expects, suggests, unused)
+    return Weights(
+        source,
+        "a ResNet converted for detectron2",
+        renamed,
+        expects,
+        suggests,
+        unused,
+        norm_eps=usual_eps(renamed),
+    )

@@ -68,7 +68,7 @@ def load_into(
             "from a run that diverged; use an earlier checkpoint."
         )
     if any(
-        not torch.allclose(tensors[x], state[x].cpu())
+        not torch.allclose(tensors[x], state[x].cpu().float())
         for x in report.loaded
         if x.startswith(_ANCHORS)
     ):
@@ -135,6 +135,8 @@ def _check_fit(
     if not faults:
         return
     fix = "Use the settings that the file was trained with, for its widths and norms too."
+    if part != BODY and any(f"{x}.0" in _layers(missing) for x in _layers(extra)):
+        fix = "The file has no norm in that part, and a trained part cannot gain one: unset its NORM_FUNC, or start from backbone weights."
     if part == BODY and _depth(theirs) != _depth(ours) and _depth(theirs) in (18, 34, 50, 101, 152):
         fix = (
             f"The file is a ResNet-{_depth(theirs)} and the model a ResNet-{_depth(ours)}: set "

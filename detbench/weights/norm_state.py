@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from detbench.console import log
 from detbench.errors import InputError
-from detbench.weights.record import Weights
+from detbench.weights.record import Weights, batch_norms
 
 _FIELDS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
@@ -24,11 +24,13 @@ def adapt_norms(
         own = [name for name in state if name.startswith(f"{layer}.")]
         # A user's norm may keep its batch norm in a child.
         holder = next((x.rpartition(".")[0] for x in own if x.endswith(".running_var")), None)
-        if (holder is not None) != ("running_var" in stored):
+        homeless = f"{holder or layer}.weight" not in state
+        if homeless or (holder is not None) != ("running_var" in stored):
             misfits.append(layer)
             optional.update(own)
         elif holder is not None:
-            _move_eps(stored, weights.eps(layer), getattr(modules[holder], "eps", 1e-5))
+            eps = getattr(modules[holder], "eps", 1e-5)
+            _move_eps(stored, weights.norm_eps.get(layer, eps), eps)
             stored.setdefault("num_batches_tracked", torch.tensor(0))
         named = {f"{holder or layer}.{field}": value for field, value in stored.items()}
         tensors |= {name: value for name, value in named.items() if name in state}
@@ -58,11 +60,11 @@ def _move_eps(stored: dict[str, Tensor], old: float, new: float) -> None:
 
 def _report_misfit(weights: Weights, layers: list[str], norm: str, check: bool) -> None:
     where = f"{len(layers)} layers, first {layers[0]}"
-    if layers[0] in weights.batch_norms():
+    if layers[0] in batch_norms(weights.tensors):
         message = (
             f"{weights.source} was trained with batch norm, but the model has {norm} there "
-            f"({where}). That takes its statistics from each image, so no choice of its weights "
-            "computes the same. Keep FrozenBN, BN or SyncBN there; or use weights trained with "
+            f"({where}). That norm lacks its statistics, or its weight and bias, so it cannot "
+            "compute the same. Keep FrozenBN, BN or SyncBN there; or use weights trained with "
             "this norm, such as catalog://ImageNetPretrained/MSRA/R-50-GN for GroupNorm; or train "
             'from scratch with MODEL.WEIGHT "".'
         )

@@ -1,5 +1,6 @@
 """What every loader returns: tensors under our names, and what they expect of the model."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,31 +58,39 @@ class Weights:
     suggests: dict[str, Any] = field(default_factory=dict)  # config keys, used where unset
     unused: list[str] = field(default_factory=list)  # the file's names that map to none of ours
     classes: list[str] | None = None  # the names of labels 1, 2, ...
-    live_eps: float = 1e-5  # added to the variance by the file's batch norms that trained
-    frozen_eps: float | None = None  # and by its frozen ones, if the format has such
+    norm_eps: dict[str, float] = field(default_factory=dict)  # of the batch norms where it is known
+    frozen_norms: Collection[str] = ()  # batch norms whose statistics stood still in training
+    doubt: str = ""  # what the file leaves open, for a warning if the config does too
 
     @property
     def class_count(self) -> int | None:
         """Return the number of classes that a detector predicts, or None for a backbone."""
         return len(self.tensors[CLASSIFIER]) - 1 if CLASSIFIER in self.tensors else None
 
-    def batch_norms(self) -> list[str]:
-        return [name.rpartition(".")[0] for name in self.tensors if name.endswith(".running_var")]
-
-    def eps(self, layer: str) -> float:
-        return (self.frozen_eps or 0) if self._is_frozen(layer) else self.live_eps
-
-    def uncalibrated_norms(self) -> list[str]:
+    def uncalibrated_norms(self) -> set[str]:
         """Return the batch norms whose stored statistics are not those of their input."""
-        fields = ("weight", "bias", "running_mean", "running_var")
-        return [
-            layer
-            for layer in self.batch_norms()
-            if self._is_frozen(layer)
-            or is_folded(
-                {x: self.tensors[f"{layer}.{x}"] for x in fields if f"{layer}.{x}" in self.tensors}
-            )
-        ]
+        return {*self.frozen_norms, *folded_norms(self.tensors)}
 
-    def _is_frozen(self, layer: str) -> bool:
-        return self.frozen_eps is not None and f"{layer}.num_batches_tracked" not in self.tensors
+
+def batch_norms(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [name.rpartition(".")[0] for name in tensors if name.endswith(".running_var")]
+
+
+def untracked_norms(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Live batch norm counts its batches, and frozen batch norm does not."""
+    return [
+        layer for layer in batch_norms(tensors) if f"{layer}.num_batches_tracked" not in tensors
+    ]
+
+
+def folded_norms(tensors: Mapping[str, Tensor]) -> list[str]:
+    fields = ("weight", "bias", "running_mean", "running_var")
+    return [
+        layer
+        for layer in batch_norms(tensors)
+        if is_folded({x: tensors[f"{layer}.{x}"] for x in fields if f"{layer}.{x}" in tensors})
+    ]
+
+
+def usual_eps(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    return dict.fromkeys(batch_norms(tensors), 1e-5)

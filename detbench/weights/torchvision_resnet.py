@@ -1,11 +1,20 @@
 """ResNets under torchvision's names: its own, timm's, and those inside other models (DETR)."""
 
 import re
+from dataclasses import replace
 
 from torch import Tensor
 
 from detbench.weights.keymap import rename
-from detbench.weights.record import BODY, IMAGENET_RGB, Weights
+from detbench.weights.record import (
+    BODY,
+    IMAGENET_RGB,
+    Weights,
+    batch_norms,
+    folded_norms,
+    untracked_norms,
+    usual_eps,
+)
 
 EXPECTS = {**IMAGENET_RGB, "MODEL.RESNETS.STRIDE_IN_1X1": False}
 
@@ -21,4 +30,17 @@ def read(source: str, tensors: dict[str, Tensor]) -> Weights | None:
         (prefix + r"(layer\d\..+)", BODY + r"\1"),
     ]
     renamed, unused = rename(tensors, rules)
-    return Weights(source, "a torchvision or timm ResNet", renamed, EXPECTS, unused=unused)
+    weights = Weights(
+        source,
+        "a torchvision or timm ResNet",
+        renamed,
+        EXPECTS,
+        unused=unused,
+        norm_eps=usual_eps(renamed),
+    )
+    if "backbone" in prefix and untracked_norms(renamed):  # a detector's, tuned under FrozenBN
+        weights = replace(weights, frozen_norms=batch_norms(renamed))
+    if folded_norms(renamed):
+        doubt = "Its norms are folded, so it may have been converted from Caffe"
+        weights = replace(weights, expects={}, suggests=EXPECTS, doubt=doubt)
+    return weights

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from detbench.weights.keymap import Rule, rename
-from detbench.weights.record import BODY, Weights
+from detbench.weights.record import BODY, Weights, usual_eps
 from detbench.weights.torchvision_resnet import EXPECTS
 
 _KINDS = {"convolution": "conv", "normalization": "bn"}
@@ -25,7 +25,14 @@ _RULES: list[Rule] = [
 def read(source: str, tensors: dict[str, Tensor]) -> Weights | None:
     renamed, unused = rename(tensors, _RULES)
     return (
-        Weights(source, "a transformers ResNet", renamed, EXPECTS, unused=unused)
+        Weights(
+            source,
+            "a transformers ResNet",
+            renamed,
+            EXPECTS,
+            unused=unused,
+            norm_eps=usual_eps(renamed),
+        )
         if renamed
         else None
     )
