@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from detbench.errors import InputError, first_line
+
 T = TypeVar("T")
 
 # For each NCCL world, a gloo group: through it hosts can agree without waiting for their GPUs.
@@ -40,7 +42,13 @@ def open_host_group(timeout: timedelta) -> None:
     """Call on all ranks together, once the process group exists."""
     world = dist.group.WORLD
     if world is not None and world not in _host_groups and "gloo" not in dist.get_backend():
-        group = dist.new_group(backend="gloo", timeout=timeout)
+        try:
+            group = dist.new_group(backend="gloo", timeout=timeout)
+        except RuntimeError as error:
+            raise InputError(
+                f"The ranks cannot reach each other over gloo: {first_line(error)} Set "
+                "GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+            ) from None
         assert isinstance(group, dist.ProcessGroup)
         _host_groups[world] = group
 
@@ -74,7 +82,7 @@ def from_first_rank(tensor: Tensor) -> Tensor:
 
 def highest(number: int) -> int:
     """Return the largest of all ranks' numbers. This is cheap enough for every step."""
-    result = torch.tensor(number)
+    result = torch.tensor(int(number))
     if world_size() > 1:
         dist.all_reduce(result, dist.ReduceOp.MAX, _host_group())
     return int(result)

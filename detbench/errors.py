@@ -45,7 +45,7 @@ class Stopped(DetbenchError):
 def show(error: DetbenchError) -> None:
     """Print in one write, so that the lines of several ranks do not mix."""
     rank = f"[rank {os.environ.get('RANK')}] " if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
-    sys.stderr.write(f"{rank}detbench: {'' if isinstance(error, Stopped) else 'error: '}{error}\n")
+    sys.stderr.write(f"{rank}detbench: {'' if error.exit_status > 128 else 'error: '}{error}\n")
     sys.stderr.flush()
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -61,7 +61,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     if os.name == "posix":  # The rename is durable once its folder is synced.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            with suppress(OSError):  # Some file systems cannot sync a folder.
+                os.fsync(folder)
         finally:
             os.close(folder)
 

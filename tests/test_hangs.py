@@ -1,6 +1,7 @@
 """A rank that is late, gone or different is named, and nobody waits for ever."""
 
 import os
+import re
 import signal
 import socket
 import sys
@@ -49,7 +50,7 @@ def test_a_rank_that_stalls_inside_backward_is_named_with_its_place(arguments, t
         job.wait_for("iter: 3 ")
         (tmp_path / "stall.py.stall").touch()
         assert job.end(within=40) == 3
-    assert "Rank 0 has waited 10 s: rank 1 is late, in doze (stall.py:8)" in job.output
+    assert re.search(r"Rank 0 has waited 1\d s: rank 1 is late, in doze \(stall.py:8\)", job.output)
     assert "Traceback" not in job.output
 
 

@@ -54,6 +54,19 @@ def test_divergence_stops_every_rank_without_a_traceback(arguments):
     assert "Traceback" not in printed
 
 
+def test_after_a_divergence_the_same_folder_resumes_from_before_it(train, folder):
+    settings = everywhere("GN") | {
+        "SOLVER.CLIP_GRAD_NORM": 3,
+        "SOLVER.CHECKPOINT_PERIOD": 1,
+        "SOLVER.KEEP_CHECKPOINTS": 2,
+    }
+    train(settings)
+    train(settings | RECKLESS, status=3)
+    assert (folder / "model_0000005.diverged.pth").exists()
+    assert "at iteration 4" in train(settings | {"SOLVER.MAX_ITER": 8}).out
+    assert logged(folder)[-1]["loss"] < 2 * logged(folder)[0]["loss"]
+
+
 def test_a_run_that_ends_diverged_is_no_success(train, folder):
     train(RECKLESS | {"SOLVER.MAX_ITER": 3}, status=3)
     assert not (folder / "model_final.pth").exists()
@@ -147,9 +160,9 @@ def outcome(loss=1.0, grad_norm=1.0, objects=3, top_recall=0.9, objectness=0.05)
     return Outcome(terms, {"proposal_recall": objects}, grad_norm, 1)
 
 
-def monitor(rate=0.02, **options):
+def monitor(rate=0.02, hazards=None, **options):
     settings = {"BASE_LR": rate, "WARMUP_ITERS": 100, "MAX_ITER": 300}
-    return Health(build_schedule(load_config(None, {"SOLVER": settings})), **options)
+    return Health(build_schedule(load_config(None, {"SOLVER": settings})), hazards or {}, **options)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +181,13 @@ def test_an_rpn_is_dead_if_it_only_guesses(rate, top_recall, objectness, dies_at
         health.add(step, outcome(top_recall=top_recall, objectness=objectness))
         deaths += [step] * health.dead
     assert next(iter(deaths), None) == dies_at
+
+
+def test_uncalibrated_weights_are_judged_within_200_steps_on_any_schedule():
+    health = monitor(1e-4, {"folded": "..."}, clip_norm=35, patience=50)
+    for step in range(1, 200):
+        health.add(step, outcome(top_recall=0.05, objectness=0.4))
+    assert health.dead
 
 
 def test_hard_clipping_gets_one_warning(caplog):

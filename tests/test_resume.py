@@ -74,6 +74,21 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, extra, train, 
     assert [x["iteration"] for x in logged(tmp_path / "moved")] == [1, 2, 3, 4, 4]
 
 
+def test_an_extended_run_falls_back_to_whichever_checkpoint_is_newest(train, folder):
+    train()
+    train({"SOLVER.MAX_ITER": 7, "SOLVER.CHECKPOINT_PERIOD": 6})
+    (folder / "last_checkpoint").write_text("model_0000009.pth")
+    assert "model_final.pth, at iteration 7" in train({"SOLVER.MAX_ITER": 7}).out
+    (folder / "last_checkpoint").unlink()
+    (folder / "model_final.pth").unlink()
+    assert "model_0000006.pth, at iteration 6" in train({"SOLVER.MAX_ITER": 5}).out
+    assert saved(folder)["iteration"] == 6  # A complete run always has its final checkpoint.
+    assert (
+        "would move the schedule"
+        in train({"SOLVER.IMS_PER_BATCH": 4, "SOLVER.SCALE_TO_BATCH": True}, status=2).err
+    )
+
+
 def test_a_run_is_never_silently_started_over(train, folder):
     train()
     (folder / "last_checkpoint").unlink()
@@ -136,7 +151,7 @@ def test_another_model_in_a_used_folder_is_refused(change, train, folder):
 
 
 def test_a_checkpoint_of_format_1_loads_and_resumes(cli, shapes, folder):
-    """The folder was written by the first release, and must never be written again."""
+    """The folder stands for what users have stored, so it is never regenerated."""
     shutil.copytree(Path(__file__).parent / "format_1", folder)
     command = [
         "--config",
@@ -163,6 +178,7 @@ def test_a_checkpoint_of_format_1_loads_and_resumes(cli, shapes, folder):
         ("python", signal.SIGTERM, "everyone"),
         ("nproc", signal.SIGINT, "group"),
         ("nproc", signal.SIGTERM, "rank 1"),
+        ("nproc", signal.SIGTERM, "launcher"),
         ("torchrun", signal.SIGTERM, "launcher"),
     ],
 )
@@ -214,3 +230,37 @@ def test_a_full_disk_stops_every_rank_and_spares_the_last_checkpoint(
     assert "Traceback" not in job.output
     assert (folder / "model_final.pth").read_bytes() == before
     assert not list(folder.glob("*.partial"))
+
+
+SLOW_DISK = """
+import os, time
+sync = os.fsync
+
+def slow_sync(descriptor):
+    if ".model_" in os.readlink(f"/proc/self/fd/{descriptor}"):
+        time.sleep(8)
+    sync(descriptor)
+
+os.fsync = slow_sync
+"""
+
+
+@linux
+def test_a_signal_does_not_cut_a_slow_save_short(arguments, folder, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_DISK)
+    with Job(
+        [TRAIN_NET, "--nproc", 2, *arguments({"PLUGINS": tmp_path / "slow.py"})], tmp_path
+    ) as job:
+        job.wait_until(lambda: any(folder.glob(".model_final*")))
+        job.process.terminate()
+        assert job.end(within=30) == 143
+    assert saved(folder)["iteration"] == 4
+
+
+@linux
+def test_a_full_shared_memory_is_an_error_and_no_hang(train, monkeypatch):
+    def share_memory_(tensor):
+        raise RuntimeError("unable to allocate shared memory(shm): No space left on device")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", share_memory_)
+    assert "/dev/shm" in train({"DATALOADER.NUM_WORKERS": 1}, status=3).err

@@ -88,7 +88,7 @@ def _pad(rows: list[NDArray[Any]], slots: int) -> Tensor:
 def prefetch(
     make: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, pin: bool
 ) -> Iterator[Result]:
-    """Yield `make(task)` for each task in order, working ahead in up to `workers` processes."""
+    """Yield `make(task)`, a tuple of tensors, for each task, from up to `workers` processes."""
     loader = data.DataLoader(
         _Job(make),
         batch_size=None,
@@ -110,9 +110,14 @@ class _Job(data.Dataset[Any], Generic[Task]):
 
     def __getitem__(self, task: Task) -> Any:
         try:
-            return self.make(task)
+            result = self.make(task)
         except InputError as error:
             return error  # Raised in a worker, it would come back with a traceback in its text.
+        if data.get_worker_info():
+            # Left to the queue's thread, a full /dev/shm would drop the batch, and hang the run.
+            for tensor in result:
+                tensor.share_memory_()
+        return result
 
 
 def _answer_only_to_parent(worker: int) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -82,19 +82,14 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
     """Give the objective a fast way for each example's shape, on all ranks or on none."""
     shapes = ", ".join("{}x{}".format(*shape_of(batch)) for batch in examples)
     log.info(f"Preparing the fast path, {effort}, for {shapes}")
-    started, fast, failure = time.perf_counter(), {}, None
+    started, fast = time.perf_counter(), dict[Shape, Forward]()
+    # The kernels go first and by themselves: a rank without a compiler then fails before any
+    # other has entered SyncBN's collective calls.
     with buffers_kept(objective.model):
-        try:
-            fast = _build(objective, examples, effort)
-        except torch.OutOfMemoryError:
-            raise  # The plain way would need still more.
-        except Exception as error:  # Compilers, drivers and kernels fail in many ways.
-            failure = (
-                first_line(error)
-                if isinstance(error, selfcheck.Mismatch)
-                else f"{type(error).__name__}: {first_line(error)}"
-            )
-    if failure := next(filter(None, distributed.gather(failure)), None):
+        failure = _failure(lambda: selfcheck.check_kernels(objective.device)) or _failure(
+            lambda: fast.update(_build(objective, examples, effort))
+        )
+    if failure:
         _give_up(setting, failure)
         return
     objective.fast, objective.effort = fast, str(effort)
@@ -103,8 +98,21 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
     )
 
 
+def _failure(work: Callable[[], None]) -> str | None:
+    """Do the work on all ranks, and return why it failed on any."""
+    reason = None
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        raise  # The plain way would need still more.
+    except selfcheck.Mismatch as error:
+        reason = str(error)
+    except Exception as error:  # Compilers, drivers and kernels fail in many ways.
+        reason = f"{type(error).__name__}: {first_line(error)}"
+    return next(filter(None, distributed.gather(reason)), None)
+
+
 def _build(objective: Objective, examples: list[Batch], effort: Effort) -> dict[Shape, Forward]:
-    selfcheck.check_kernels(objective.device)
     compiled: Forward = partial(compute_terms, objective.model, way=FAST)
     if effort.compile:
         torch._dynamo.config.optimize_ddp = False  # It would cut the graph at DDP's buckets.

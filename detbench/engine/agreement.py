@@ -13,18 +13,19 @@ from detbench.data.dataset import Dataset
 from detbench.errors import InputError
 
 # Nodes may differ in these. Of data and weights, the content is compared instead.
-_LOCAL_KEYS = (
+_LOCAL_KEYS = {
     "OUTPUT_DIR",
     "PLUGINS",
-    "DATASETS.",
+    "DATASETS.TRAIN",
+    "DATASETS.TEST",
     "MODEL.WEIGHT",
     "MODEL.DEVICE",
     "DATALOADER.NUM_WORKERS",
-)
+}
 
 
 def check_same_config(cfg: Config) -> None:
-    settings = {name: value for name, value in flatten(cfg) if not name.startswith(_LOCAL_KEYS)}
+    settings = {name: value for name, value in flatten(cfg) if name not in _LOCAL_KEYS}
     check_same(settings, "Start every node with the same config and overrides.")
 
 
@@ -62,7 +63,7 @@ def _describe(dataset: Dataset) -> str:
         data.boxes,
         data.classes,
         data.crowd,
-        np.array(data.names),
+        np.array(data.names + data.file_names),
     )
     return f"{len(dataset)} images and {len(data.boxes)} objects ({_checksum(arrays)})"
 

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from detbench import distributed
 from detbench.config.node import Config
-from detbench.engine.health import Fault, Health
+from detbench.engine.health import Fault
 from detbench.engine.setup import Run
 from detbench.engine.solver import trainable
 from detbench.errors import TrainingError, some
 from detbench.norms.calibration import buffers_kept
 
 _USUAL_LR_PER_IMAGE = 0.02 / 16
-_RESUME = "Change that and run again; this folder's checkpoints are from before."
+_RESUME = "Change that and run again: it resumes from before the fault, or else starts anew."
 
 
 def images_of(run: Run, iteration: int) -> str:
@@ -26,8 +26,9 @@ def images_of(run: Run, iteration: int) -> str:
     return f"image ids {some((examples.image_id(view.image) for view in plan.views), 16)}"
 
 
-def divergence(run: Run, health: Health) -> TrainingError:
+def divergence(run: Run) -> TrainingError:
     """All ranks must call it together."""
+    health = run.health
     first, last = health.faults[0], health.faults[-1]
     traces = distributed.gather(_trace(run, last))
     return TrainingError(
@@ -37,7 +38,8 @@ def divergence(run: Run, health: Health) -> TrainingError:
     )
 
 
-def death(run: Run, health: Health, iteration: int) -> TrainingError:
+def death(run: Run, iteration: int) -> TrainingError:
+    health = run.health
     hidden = "Clipping has been hiding a divergence. " * health.clipped_hard
     anchors = (
         "MODEL.RPN.ANCHOR_SIZES may not suit the objects' sizes, or the boxes not lie on them."
@@ -45,14 +47,14 @@ def death(run: Run, health: Health, iteration: int) -> TrainingError:
     return TrainingError(
         f"The run is dead at step {iteration}: {health.cause_of_death}. AP will stay near 0, "
         f"however the loss falls. {hidden}\n"
-        f"{_likely_causes(run, iteration, *[anchors] * (not run.hazards))}\n"
+        f"{_likely_causes(run, iteration, *[anchors] * (not health.hazards))}\n"
         "Change that, and start in a new OUTPUT_DIR. SOLVER.DEAD_RUN_PATIENCE 0 trains on "
         "regardless."
     )
 
 
 def _likely_causes(run: Run, iteration: int, *others: str) -> str:
-    causes = [*run.hazards, *_solver_causes(run.cfg, iteration), *others]
+    causes = [*run.health.hazards.values(), *_solver_causes(run.cfg, iteration), *others]
     if run.step.objective.dtype == torch.float16:
         causes.append("fp16 overflows above 65504. Use DTYPE bfloat16 or float32.")
     causes = causes or [

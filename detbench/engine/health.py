@@ -4,7 +4,7 @@ import math
 from collections import deque
 from itertools import accumulate
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from detbench.console import log
 from detbench.engine.schedule import Schedule
@@ -15,6 +15,7 @@ _EXPLOSION = 30  # times the lowest level that the loss has had, or times 1 if t
 _RPN_WINDOW = 40
 # An RPN is judged once its learning rates add up to this, so that a slow start is not a death.
 _FAIR_CHANCE = 1.0
+_FOLDED_CHANCE = 100  # steps, at most, for live batch norm on uncalibrated weights
 _CLIP_WINDOW, _CLIP_MARGIN = 50, 10
 
 
@@ -26,12 +27,19 @@ class Fault(NamedTuple):
 class Health:
     """Every rank sees the same figures, so all reach each verdict at the same step."""
 
-    def __init__(self, schedule: Schedule, *, clip_norm: float, patience: int) -> None:
-        """`patience`: the steps from a dead run's warning to its end; 0 never ends it."""
-        self.clip_norm, self.patience = clip_norm, patience
+    def __init__(
+        self, schedule: Schedule, hazards: dict[str, str], *, clip_norm: float, patience: int
+    ) -> None:
+        """Watch a run.
+
+        Args:
+            hazards: what set-up warned of, by kind; each would explain a failure.
+            patience: the steps from a dead run's warning to its end; 0 never ends it.
+        """
+        self.hazards, self.clip_norm, self.patience = hazards, clip_norm, patience
         rates = enumerate(accumulate(map(schedule, range(schedule.steps))), 1)
         fair = next((step for step, total in rates if total >= _FAIR_CHANCE), schedule.steps)
-        self._judged_after = max(fair, schedule.warmup_steps)
+        self._fair_from = max(fair, schedule.warmup_steps)
         self._recent: deque[Fault | None] = deque(maxlen=_WINDOW)
         self._losses: deque[float] = deque(maxlen=_WINDOW)
         self._level = math.inf
@@ -44,10 +52,11 @@ class Health:
     def faults(self) -> list[Fault]:
         return [fault for fault in self._recent if fault]
 
-    @property
-    def suspect(self) -> bool:
-        """Tell whether the weights may be ruined, and so are not worth a checkpoint."""
-        return bool(self._recent and self._recent[-1])
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss_level": self._level, "hazards": self.hazards}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._level, self.hazards = state["loss_level"], self.hazards | state["hazards"]
 
     def diverged(self, *, finished: bool) -> bool:
         last = list(self._recent)[-2:]
@@ -63,11 +72,16 @@ class Health:
         return self.clip_norm > 0 and far_above >= 0.9 * _CLIP_WINDOW
 
     def add(self, iteration: int, outcome: Outcome) -> Fault | None:
+        if self.diverged(finished=False):  # Steps that were read along with the verdict's
+            return None
         description = self._fault_in(outcome)
         self._recent.append(Fault(iteration, description) if description else None)
         if math.isfinite(outcome.grad_norm):
             self._watch_clipping(outcome.grad_norm)
-        if iteration > self._judged_after and outcome.counts["proposal_recall"]:
+        judged_after = (
+            min(self._fair_from, _FOLDED_CHANCE) if "folded" in self.hazards else self._fair_from
+        )
+        if iteration > judged_after and outcome.counts["proposal_recall"]:
             self._watch_rpn(outcome.terms)
         return self._recent[-1]
 

@@ -50,7 +50,7 @@ def report_norms(model: GeneralizedRCNN, images_per_pass: int) -> None:
         )
 
 
-def warn_of_blank_parts(model: GeneralizedRCNN, loaded: list[str]) -> list[str]:
+def warn_of_blank_parts(model: GeneralizedRCNN, loaded: list[str]) -> dict[str, str]:
     """Warn where something is frozen at its random start, and return the warning."""
     pretrained = {model.get_submodule(name.rpartition(".")[0]) for name in loaded}
     blank = [
@@ -60,14 +60,14 @@ def warn_of_blank_parts(model: GeneralizedRCNN, loaded: list[str]) -> list[str]:
         and (not _trains(part) or any(isinstance(x, FrozenBatchNorm) for x in part.modules()))
     ]
     if not blank:
-        return []
+        return {}
     warning = (
         f"No weights were loaded into {some(blank, 8)}. There, FrozenBN normalises nothing, and a "
         "frozen stage stays random. From scratch, use GroupNorm or SyncBN, and "
         "MODEL.BACKBONE.FREEZE_CONV_BODY_AT 0."
     )
     log.warning(warning)
-    return [warning]
+    return {"blank": warning}
 
 
 def _trains(part: nn.Module) -> bool:

@@ -26,11 +26,13 @@ def uncalibrated_layers(model: nn.Module, weights: Weights) -> dict[str, nn.Modu
     return {name: x for name, x in live_norms(model).items() if f"{name}.".startswith(stale)}
 
 
-def calibrate(cfg: Config, model: GeneralizedRCNN, weights: Weights, batches: Batches) -> list[str]:
+def calibrate(
+    cfg: Config, model: GeneralizedRCNN, weights: Weights, batches: Batches
+) -> dict[str, str]:
     """Make new weights fit for live batch norm, or refuse. Return the warning, if told not to."""
     layers = uncalibrated_layers(model, weights)
     if not layers:
-        return []
+        return {}
     affine = all(
         getattr(x, name, None) is not None for x in layers.values() for name in ("weight", "bias")
     )
@@ -40,7 +42,7 @@ def calibrate(cfg: Config, model: GeneralizedRCNN, weights: Weights, batches: Ba
             f"Recalibrated {len(layers)} frozen or folded norms for live batch norm, on "
             f"{_CALIBRATION_BATCHES} training batches; the network computes what it did"
         )
-        return []
+        return {}
     cure = "Turn MODEL.RECALIBRATE_NORMS on" if affine else "Give the norm a weight and a bias"
     message = (
         f"{weights.source} has folded statistics, or frozen ones, in {len(layers)} layers that are "
@@ -52,7 +54,7 @@ def calibrate(cfg: Config, model: GeneralizedRCNN, weights: Weights, batches: Ba
     if cfg.MODEL.WEIGHT_CHECK:
         raise InputError(f"{message} MODEL.WEIGHT_CHECK False trains regardless.")
     log.warning(message)
-    return [message]
+    return {"folded": message}
 
 
 def settle_statistics(cfg: Config, model: GeneralizedRCNN, batches: Batches) -> None:

@@ -39,6 +39,12 @@ def resumed_config(cfg: Config, checkpoint: Checkpoint, classes: list[str]) -> C
         raise InputError(
             f"OUTPUT_DIR {cfg.OUTPUT_DIR} holds a run of another model: {'; '.join(other)}. {_FIX}"
         )
+    if cfg.SOLVER.SCALE_TO_BATCH and "SOLVER.IMS_PER_BATCH" in changes:
+        raise InputError(
+            f"With SOLVER.SCALE_TO_BATCH, {changes['SOLVER.IMS_PER_BATCH']} would move the "
+            "schedule under a run that has begun. Keep the batch, and raise "
+            "SOLVER.ACCUMULATION_STEPS if memory is short; or start in another OUTPUT_DIR."
+        )
     if changes.pop("MODEL.WEIGHT", None):
         log.warning(
             "MODEL.WEIGHT is not loaded, since this run is resumed. To start from it, choose "

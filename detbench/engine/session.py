@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -61,6 +62,13 @@ def _ranks_joined(device: torch.device, seconds: float) -> Iterator[None]:
     try:
         backend = "nccl" if device.type == "cuda" else "gloo"
         rank, ranks = distributed.rank(), distributed.world_size()
+        if rank == 0:
+            store.set("device", device.type)
+        if (first := store.get("device").decode()) != device.type:
+            raise InputError(
+                f"Rank 0 runs on {first}, but rank {rank} on {device.type}. Check each node's "
+                "GPUs, or set MODEL.DEVICE."
+            )
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
         distributed.open_host_group(timeout)
         yield
@@ -93,6 +101,11 @@ def _shortages_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.EIO, errno.ESTALE, errno.EROFS, errno.EACCES):
+            raise TrainingError(
+                f"The file system failed: {error}. Earlier checkpoints are intact. Repair that, "
+                "then run the same command again."
+            ) from None
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise TrainingError(
@@ -102,12 +115,13 @@ def _shortages_explained() -> Iterator[None]:
         ) from None
     except (MemoryError, RuntimeError) as error:
         text = str(error)
-        if "DataLoader worker" in text and (
-            "signal" in text or "exited" in text or "shared memory" in text
+        if "DataLoader worker" in text and re.search(
+            "signal|exited|shared memory|share_memory_", text
         ):
             raise TrainingError(
-                f"A loader process died: {first_line(error)} That usually means too little memory, "
-                "or too small a /dev/shm. Lower DATALOADER.NUM_WORKERS; 0 needs no shared memory."
+                f"A loader process failed: {first_line(error)} That usually means too little "
+                "memory, or too small a /dev/shm. Lower DATALOADER.NUM_WORKERS; 0 needs no shared "
+                "memory."
             ) from None
         if (
             not isinstance(error, MemoryError | torch.OutOfMemoryError)

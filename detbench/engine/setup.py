@@ -21,11 +21,13 @@ from detbench.engine.accelerate import accelerate, choose_effort, commonest_shap
 from detbench.engine.agreement import check_same_data, check_same_start
 from detbench.engine.checkpoint import Checkpoint
 from detbench.engine.device import choose_dtype
+from detbench.engine.health import Health
 from detbench.engine.models import load_for, with_legacy_classes
 from detbench.engine.norm_report import check_synchronisation, report_norms, warn_of_blank_parts
 from detbench.engine.norm_upkeep import calibrate
 from detbench.engine.objective import Objective
 from detbench.engine.resume import resumed_config
+from detbench.engine.schedule import build_schedule
 from detbench.engine.solver import build_solver
 from detbench.engine.step import Step
 from detbench.errors import InputError
@@ -47,7 +49,7 @@ class Run:
     feed: Feed
     test_sets: list[Dataset]
     start: int  # steps already taken
-    hazards: list[str]  # what set-up warned of, and would explain a divergence
+    health: Health
 
     @property
     def classes(self) -> list[str]:
@@ -89,12 +91,16 @@ def set_up(
         solver.load_state_dict(checkpoint.solver_state(list(solver.parameters)))
         log.info(f"Resuming from {checkpoint.path}, at iteration {start}")
     elif weights:
-        hazards += calibrate(cfg, model, weights, partial(feed, 0))
+        hazards |= calibrate(cfg, model, weights, partial(feed, 0))
 
     objective = Objective(model, device, dtype)
     feed = _speed_up(cfg, objective, feed, start)
     step = Step(objective, solver, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
-    return Run(cfg, model, step, feed, test_sets, start, hazards)
+    limits = {"clip_norm": cfg.SOLVER.CLIP_GRAD_NORM, "patience": cfg.SOLVER.DEAD_RUN_PATIENCE}
+    health = Health(build_schedule(cfg), hazards, **limits)
+    if checkpoint and "health" in checkpoint.content:
+        health.load_state_dict(checkpoint.content["health"])
+    return Run(cfg, model, step, feed, test_sets, start, health)
 
 
 def _open_data(cfg: Config, *, testing: bool) -> tuple[list[Dataset], list[Dataset], list[str]]:

@@ -8,11 +8,11 @@ from detbench import distributed
 from detbench.config.node import Config
 from detbench.console import ProgressBar, log
 from detbench.engine import diagnosis
-from detbench.engine.checkpoint import Saver, last_checkpoint
+from detbench.engine.checkpoint import FINAL, last_checkpoint
 from detbench.engine.folder import RunFolder
-from detbench.engine.health import Health
 from detbench.engine.meter import Meter, announce
 from detbench.engine.norm_upkeep import settle_statistics
+from detbench.engine.saver import Saver
 from detbench.engine.schedule import build_schedule
 from detbench.engine.session import open_session
 from detbench.engine.setup import Run, set_up
@@ -28,7 +28,7 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
     with open_session(cfg) as (cfg, device, transcript), RunFolder(Path(cfg.OUTPUT_DIR)) as folder:
         checkpoint = last_checkpoint(folder.path)
         run = set_up(cfg, device, checkpoint, testing=not skip_test)
-        saver = Saver(run.cfg, run.model, run.step.solver, run.classes, checkpoint)
+        saver = Saver(run.cfg, run.model, run.step.solver, run.health, run.classes, checkpoint)
         del checkpoint  # It is as large as the model and its momentum.
         folder.claim()
         transcript.path = folder.path / "log.txt"
@@ -38,15 +38,18 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
                 folder.describe(run.cfg, run.feed.make_batch.examples.names_by_id())
                 _loop(run, saver, stop)
             else:
+                if distributed.highest(not (folder.path / FINAL).exists()):  # MAX_ITER was lowered.
+                    saver.save(run.start)
                 log.info("The run is complete. Raise SOLVER.MAX_ITER, or use another OUTPUT_DIR.")
             return {} if skip_test else _test(run, saver, stop, max(run.start, cfg.SOLVER.MAX_ITER))
 
 
 def _loop(run: Run, saver: Saver, stop: StopRequest) -> None:
     solver, schedule, last = run.cfg.SOLVER, build_schedule(run.cfg), run.cfg.SOLVER.MAX_ITER
-    device, clip_norm = run.model.device, solver.CLIP_GRAD_NORM
-    meter = Meter(saver.folder / "metrics.jsonl", steps=last, clip_norm=clip_norm, device=device)
-    health = Health(schedule, clip_norm=clip_norm, patience=solver.DEAD_RUN_PATIENCE)
+    device, health = run.model.device, run.health
+    meter = Meter(
+        saver.folder / "metrics.jsonl", steps=last, clip_norm=health.clip_norm, device=device
+    )
     read_period = _STEPS_UNREAD_ON_GPU if device.type == "cuda" else 1
     periods = read_period, solver.LOG_PERIOD, solver.CHECKPOINT_PERIOD, solver.TEST_PERIOD
     batches = meter.timed(run.feed.steps(run.start, last - run.start))
@@ -73,11 +76,13 @@ def _loop(run: Run, saver: Saver, stop: StopRequest) -> None:
             if logging or diverged:
                 bar.note(f"loss {meter.report(iteration, schedule(iteration)):.3f}")
             if diverged:
-                raise diagnosis.divergence(run, health)
+                # A step's loss judges the weights that the step before it left.
+                saver.set_aside_from(health.faults[0].iteration - 1)
+                raise diagnosis.divergence(run)
             if health.dead:
-                raise diagnosis.death(run, health, iteration)
+                raise diagnosis.death(run, iteration)
 
-            if (saving or testing or signal) and (finished or not health.suspect):
+            if saving or testing or signal:
                 run.step.norm_state.adopt_first_ranks()
                 if testing:
                     settle_statistics(run.cfg, run.model, partial(run.feed, iteration))
@@ -86,7 +91,6 @@ def _loop(run: Run, saver: Saver, stop: StopRequest) -> None:
                     _test(run, saver, stop, iteration)
                 meter.restart_clock()
             if signal:
-                distributed.barrier()  # A launcher may end all ranks once the first has left.
                 raise Stopped(signal)
 
 

@@ -9,16 +9,19 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from detbench import distributed
+from detbench.console import log
 from detbench.errors import DetbenchError, PeerError, show
 
 _BEAT = 0.5  # seconds
 _SILENCE = 3.0  # without a pulse, after which a rank that has broken off counts as gone
+_DEATH = 120.0  # the same for any rank; parsing a large file can stop a pulse for a while
 _GRACE = 5.0  # for the main thread to meet a failure itself, and leave in good order
 _FAILURE = "failure"
 
@@ -81,8 +84,7 @@ class Watchdog:
                     f"pulse/{self._rank}", json.dumps(Pulse(beat, count, self._place()))
                 )
                 self._listen()
-                if time.monotonic() - moved > self._timeout:
-                    self._accuse(count)
+                self._accuse(count, waited=time.monotonic() - moved)
                 if self._store.check([_FAILURE]):
                     self._verdict = PeerError(*json.loads(self._store.get(_FAILURE)))
             except dist.DistError:
@@ -94,6 +96,8 @@ class Watchdog:
                 return
         if not self._done.wait(_GRACE):
             show(self._verdict)
+            with suppress(OSError):
+                log.error(self._verdict, extra={"file_only": True})
             os._exit(self._verdict.exit_status)  # Nothing else ends a wait inside NCCL.
 
     def _listen(self) -> None:
@@ -106,20 +110,21 @@ class Watchdog:
             if (pulse := Pulse(*json.loads(text))).beat != self._heard[rank][0].beat:
                 self._heard[rank] = pulse, time.monotonic()
 
-    def _accuse(self, own_count: int) -> None:
+    def _accuse(self, own_count: int, waited: float) -> None:
         """If no rank is behind, all are busy with the same thing, such as compiling."""
         faults = []
         for rank, (pulse, _) in self._heard.items():
-            if not pulse.beat:
-                faults.append(f"rank {rank} never joined")
-            elif self._silence(rank) > self._timeout:
+            if pulse.beat and self._silence(rank) > min(self._timeout, _DEATH):
                 faults.append(f"rank {rank} is gone or suspended")
-            elif pulse.collectives < own_count:
-                faults.append(f"rank {rank} is late, in {pulse.place}")
+            elif waited > self._timeout and pulse.collectives < own_count:
+                faults.append(
+                    f"rank {rank} "
+                    + (f"is late, in {pulse.place}" if pulse.beat else "never joined")
+                )
         if faults:
             self.announce(
                 PeerError(
-                    f"Rank {self._rank} has waited {self._timeout:g} s: {'; '.join(faults)}. If "
+                    f"Rank {self._rank} has waited {waited:.0f} s: {'; '.join(faults)}. If "
                     "that may take longer, raise DISTRIBUTED.TIMEOUT."
                 )
             )

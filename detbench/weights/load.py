@@ -136,7 +136,10 @@ def _check_fit(
         return
     fix = "Use the settings that the file was trained with, for its widths and norms too."
     if part != BODY and any(f"{x}.0" in _layers(missing) for x in _layers(extra)):
-        fix = "The file has no norm in that part, and a trained part cannot gain one: unset its NORM_FUNC, or start from backbone weights."
+        fix = (
+            "The file has no norm in that part, and a trained part cannot gain one: unset its "
+            "NORM_FUNC, or start from backbone weights."
+        )
     if part == BODY and _depth(theirs) != _depth(ours) and _depth(theirs) in (18, 34, 50, 101, 152):
         fix = (
             f"The file is a ResNet-{_depth(theirs)} and the model a ResNet-{_depth(ours)}: set "

@@ -1,0 +1,126 @@
+"""Writes a run's checkpoints."""
+
+import io
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from detbench import distributed
+from detbench.config.node import Config
+from detbench.console import log
+from detbench.engine.checkpoint import (
+    BEST,
+    FINAL,
+    POINTER,
+    Checkpoint,
+    candidates,
+    read_checkpoint,
+    step_in_name,
+)
+from detbench.engine.health import Health
+from detbench.engine.solver import Solver
+from detbench.errors import InputError, TrainingError, some
+from detbench.files import replacing, write_text
+from detbench.norms.kinds import has_statistics
+from detbench.weights.checkpoints import FORMAT_VERSION
+
+
+class Saver:
+    """Keeps a run's last checkpoints and its best. Only rank 0 writes."""
+
+    def __init__(
+        self,
+        cfg: Config,
+        model: nn.Module,
+        solver: Solver,
+        health: Health,
+        classes: list[str],
+        resumed: Checkpoint | None,
+    ) -> None:
+        self.cfg, self.model, self.solver, self.health, self.classes = (
+            cfg,
+            model,
+            solver,
+            health,
+            classes,
+        )
+        self.folder = Path(cfg.OUTPUT_DIR)
+        # The numbered files of this run. No other file is ever deleted.
+        self._history: list[str] = list(resumed.content.get("history", [])) if resumed else []
+        self._best = self._stored_best() if resumed else -1.0
+
+    def save(self, iteration: int) -> None:
+        """All ranks return once the file is written, so that none can end the job before that."""
+        final, keep = iteration >= self.cfg.SOLVER.MAX_ITER, self.cfg.SOLVER.KEEP_CHECKPOINTS
+        path = self.folder / (FINAL if final else f"model_{iteration:07d}.pth")
+        self._history += [] if final else [path.name]
+        # After a fault, the older checkpoints may turn out to be the only good ones.
+        surplus = self._history[:-keep] if keep and not self.health.faults else []
+        if distributed.rank() == 0:
+            self._write(path, iteration)
+            write_text(self.folder / POINTER, str(path.resolve()))
+            log.info(f"Saved {path}")
+            for name in surplus:
+                (self.folder / Path(name).name).unlink(missing_ok=True)
+        del self._history[: len(surplus)]
+        distributed.barrier()
+
+    def save_if_best(self, iteration: int, score: float) -> None:
+        if distributed.rank() == 0 and score > self._best:
+            self._write(self.folder / BEST, iteration, score=score)
+            self._best = score
+            log.info(f"Saved {self.folder / BEST}: its mean AP, {100 * score:.1f}, is the best yet")
+
+    def set_aside_from(self, iteration: int) -> None:
+        """Keep a later run from resuming weights that were, or may have been, ruined."""
+        ruined = [self.folder / name for name in self._history if step_in_name(name) >= iteration]
+        if distributed.rank() == 0 and ruined:
+            for path in (path for path in ruined if path.exists()):
+                path.replace(path.with_suffix(".diverged.pth"))
+            (self.folder / POINTER).unlink(missing_ok=True)
+            for path in islice(candidates(self.folder, ""), 1):
+                write_text(self.folder / POINTER, str(path.resolve()))
+        distributed.barrier()
+
+    def _stored_best(self) -> float:
+        try:
+            best = read_checkpoint(self.folder / BEST)
+        except InputError:
+            return -1
+        comparable = best.config is not None and best.config.DATASETS.TEST == self.cfg.DATASETS.TEST
+        return float(best.content.get("score", -1)) if comparable else -1
+
+    def _write(self, path: Path, iteration: int, **extra: Any) -> None:
+        state = self.model.state_dict()
+        for name, tensor in state.items():
+            state[name] = tensor.cpu().contiguous()
+        if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
+            raise TrainingError(
+                f"Training diverged by step {iteration}: {some(broken, 3)} overflowed, and nothing "
+                "was saved. Lower SOLVER.BASE_LR."
+            )
+        content = {
+            "format_version": FORMAT_VERSION,
+            "model": state,
+            "iteration": iteration,
+            "config": self.cfg.to_dict(),
+            "derived": list(self.cfg.derived),
+            "classes": self.classes,
+            "norm_eps": {
+                name: float(getattr(x, "eps", 1e-5))
+                for name, x in self.model.named_modules()
+                if has_statistics(x)
+            },
+            "optimizer": self.solver.state_dict(),
+            "health": self.health.state_dict(),
+            "history": self._history,
+            **extra,
+        }
+        # Writing straight to a full disk, torch.save would hide the cause behind its own error.
+        serialised = io.BytesIO()
+        torch.save(content, serialised)
+        with replacing(path) as file:
+            file.write(serialised.getbuffer())
