@@ -176,6 +176,18 @@ def test_two_torchrun_nodes_train_and_evaluate(arguments, folder, tmp_path):
     assert "segm" in read(folder / "inference/shapes/metrics.json")
 
 
+def test_two_jobs_start_side_by_side(arguments, tmp_path):
+    first, second = (
+        Job([TRAIN_NET, "--nproc", 2, *arguments({"OUTPUT_DIR": tmp_path / name})], tmp_path)
+        for name in "ab"
+    )
+    with first, second:
+        assert (first.end(), second.end()) == (0, 0), first.output + second.output
+    torch.testing.assert_close(
+        saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"], atol=0, rtol=0
+    )
+
+
 def test_a_batch_that_does_not_divide_names_the_nearest_that_do(train):
     assert (
         "Use 6 or 9"

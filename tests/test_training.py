@@ -147,6 +147,22 @@ def test_seeds_differ_and_python_gets_the_scores(shapes, tmp_path):
     assert scores == {"shapes": read(tmp_path / "1/inference/shapes/metrics.json")}
 
 
+def test_an_early_evaluation(train):
+    printed = train({"SOLVER.EARLY_TEST": 2}, test=True).out
+    assert printed.index("iter: 2 ") < printed.index("Evaluating") < printed.index("iter: 3 ")
+    assert printed.count("Evaluating") == 2
+
+
+def test_flat_and_inverted_boxes_are_reported_by_id_and_left_out(train, shapes, folder, tmp_path):
+    data = read(shapes)
+    data["annotations"][3]["bbox"][2], data["annotations"][6]["bbox"][3] = 0, -5
+    file = f"{write(tmp_path / 'a.json', data)}::{shapes.with_suffix('')}"
+    printed = train({"DATASETS.TRAIN": file, "SOLVER.MAX_ITER": 6})
+    assert "is not trained on (2x; id 4, 7)" in printed.err
+    assert f"{len(data['annotations']) - 2} objects" in printed.out
+    assert not any(x["skipped"] for x in logged(folder))
+
+
 def test_running_again_resumes(train, folder):
     train({"SOLVER.MAX_ITER": 2})
     assert "Resuming" in train({"SOLVER.MAX_ITER": 3}).out

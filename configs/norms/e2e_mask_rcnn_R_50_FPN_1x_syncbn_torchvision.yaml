@@ -4,3 +4,5 @@ MODEL:
   WEIGHT: torchvision://resnet50
   RESNETS:
     NORM_FUNC: SyncBN
+SOLVER:
+  EARLY_TEST: 1000 # AP near 0 here saves waiting for the end.

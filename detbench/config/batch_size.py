@@ -7,7 +7,7 @@ from detbench.console import log
 from detbench.errors import InputError
 
 _REFERENCE = "SOLVER.REFERENCE_BATCH_SIZE"
-_DURATIONS = ("MAX_ITER", "WARMUP_ITERS", "CHECKPOINT_PERIOD", "TEST_PERIOD")
+_DURATIONS = ("MAX_ITER", "WARMUP_ITERS", "CHECKPOINT_PERIOD", "TEST_PERIOD", "EARLY_TEST")
 _FAR = 2  # A batch this many times the reference, or this fraction of it, gets a warning.
 
 

@@ -302,6 +302,7 @@ KEYS: dict[str, Key] = {
             50, "Steps from a dead run's warning to its end; 0 only warns.", NOT_NEGATIVE
         ),
         ALLOW_UNUSED_PARAMETERS=Key(False, "Train although some parameters get no gradient."),
+        EARLY_TEST=Key(0, "One more evaluation, at this step; 0 is off.", NOT_NEGATIVE),
         TEST_PERIOD=Key(0, "Steps between evaluations during training; 0 is off.", NOT_NEGATIVE),
     ),
     **_section(

@@ -1,5 +1,6 @@
 """Makes batches, in worker processes."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -131,13 +132,15 @@ def _answer_only_to_parent(worker: int) -> None:
         os.setpgid(0, 0)
     if sys.platform != "linux":
         return
-    parent = os.getppid()
+    # Under `forkserver`, the process that asked for this one is not the one that forked it.
+    rank, forker = multiprocessing.parent_process(), os.getppid()
+    assert rank is not None
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == forker and rank.is_alive():
             received = signal.sigtimedwait({signal.SIGTERM}, 0.2)
-            if received and received.si_pid == parent:
+            if received and received.si_pid == rank.pid:
                 break
         os._exit(0)
 

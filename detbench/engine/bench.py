@@ -31,11 +31,8 @@ class Benchmark(NamedTuple):
 
 def bench(cfg: Config, steps: int | None) -> Benchmark:
     """Take full steps at a learning rate of 0, so that every timing sees the same weights."""
-    with open_session(Config.of(cfg.chosen() | {"SOLVER.TEST_PERIOD": 0}), log_to_stderr=True) as (
-        cfg,
-        device,
-        _,
-    ):
+    untested = Config.of(cfg.chosen() | {"SOLVER.TEST_PERIOD": 0})
+    with open_session(untested, log_to_stderr=True) as (cfg, device, _):
         steps = steps or (100 if device.type == "cuda" else 5)
         run = set_up(cfg, device, None, testing=False)
         objective = run.step.objective

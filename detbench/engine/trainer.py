@@ -17,6 +17,7 @@ from detbench.engine.schedule import build_schedule
 from detbench.engine.session import open_session
 from detbench.engine.setup import Run, set_up
 from detbench.engine.signals import StopRequest, stop_requests
+from detbench.engine.step import Outcome
 from detbench.engine.tester import Scores, run_tests
 from detbench.errors import Stopped
 
@@ -62,16 +63,11 @@ def _loop(run: Run, saver: Saver, stop: StopRequest) -> None:
             reading, logging, saving, testing = (
                 finished or (x and iteration % x == 0) for x in periods
             )
+            testing = testing or iteration == solver.EARLY_TEST
             if not (reading or logging or saving or testing or signal):
                 continue
 
-            outcomes = run.step.outcomes()
-            meter.add(outcomes)
-            for number, outcome in enumerate(outcomes, iteration - len(outcomes) + 1):
-                if (fault := health.add(number, outcome)) and len(health.faults) == 1:
-                    log.warning(
-                        f"Step {number} ({diagnosis.images_of(run, number)}): {fault.description}."
-                    )
+            meter.add(_judged_outcomes(run, iteration))
             diverged = health.diverged(finished=finished)
             if logging or diverged:
                 bar.note(f"loss {meter.report(iteration, schedule(iteration)):.3f}")
@@ -92,6 +88,14 @@ def _loop(run: Run, saver: Saver, stop: StopRequest) -> None:
                 meter.restart_clock()
             if signal:
                 raise Stopped(signal)
+
+
+def _judged_outcomes(run: Run, iteration: int) -> list[Outcome]:
+    outcomes = run.step.outcomes()
+    for number, outcome in enumerate(outcomes, iteration - len(outcomes) + 1):
+        if (fault := run.health.add(number, outcome)) and len(run.health.faults) == 1:
+            log.warning(f"Step {number} ({diagnosis.images_of(run, number)}): {fault.description}.")
+    return outcomes
 
 
 def _test(run: Run, saver: Saver, stop: StopRequest, iteration: int) -> Scores:

@@ -70,16 +70,9 @@ def read(source: str, blobs: dict[str, Tensor]) -> Weights | None:
     suggests = {"MODEL.RESNETS.STRIDE_IN_1X1": bool(scales) and not grouped}
     expects = _EXPECTS | ({"MODEL.GEOMETRY": "legacy"} if "cls_score_w" in blobs else {})
     unused = [name for name in unused if not name.endswith("_momentum")]
+    eps = norm_eps | dict.fromkeys(folded, 0)
     weights = Weights(
-        source,
-        "Caffe2",
-        tensors,
-        expects,
-        suggests,
-        unused,
-        None,
-        norm_eps | dict.fromkeys(folded, 0),
-        folded,
+        source, "Caffe2", tensors, expects, suggests, unused, norm_eps=eps, frozen_norms=folded
     )
     if norm_eps:
         doubt = "Unlike Detectron's own files it has statistics, and may expect another PIXEL_STD"

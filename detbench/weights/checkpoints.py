@@ -35,7 +35,14 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
         ) from None
     frozen = untracked_norms(tensors)
     return Weights(
-        source, "a detbench checkpoint", tensors, expects, suggests, [], classes, norm_eps, frozen
+        source,
+        "a detbench checkpoint",
+        tensors,
+        expects,
+        suggests,
+        classes=classes,
+        norm_eps=norm_eps,
+        frozen_norms=frozen,
     )
 
 

@@ -1,7 +1,7 @@
 """What every loader returns: tensors under our names, and what they expect of the model."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -57,6 +57,7 @@ class Weights:
     expects: dict[str, Any] = field(default_factory=dict)  # config keys; another value is an error
     suggests: dict[str, Any] = field(default_factory=dict)  # config keys, used where unset
     unused: list[str] = field(default_factory=list)  # the file's names that map to none of ours
+    _: KW_ONLY
     classes: list[str] | None = None  # the names of labels 1, 2, ...
     norm_eps: dict[str, float] = field(default_factory=dict)  # of the batch norms where it is known
     frozen_norms: Collection[str] = ()  # batch norms whose statistics stood still in training
