@@ -6,7 +6,7 @@ Run it twice with other overrides to compare, for instance, ACCELERATE on and of
 import re
 from statistics import fmean
 
-from runs import parser_for, train
+from small_recipe import parser_for, train
 
 
 def main() -> None:

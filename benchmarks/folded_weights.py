@@ -9,9 +9,9 @@ import subprocess
 from pathlib import Path
 
 import torch
+from small_recipe import command, parser_for, read_result
 
 from detbench.weights.read import read_weights
-from runs import command, parser_for, read_result
 
 BUDGET = {
     "MODEL.BACKBONE.CONV_BODY": "R-50-FPN",

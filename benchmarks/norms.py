@@ -3,8 +3,9 @@
 import json
 import subprocess
 
+from small_recipe import RECIPE, command, parser_for, train
+
 from detbench import load_config
-from runs import RECIPE, command, parser_for, train
 
 BACKBONE = "MODEL.RESNETS.NORM_FUNC"
 # The recipe's backbone was trained with batch norm, so GroupNorm can only follow it.
