@@ -183,6 +183,7 @@ def test_two_jobs_start_side_by_side(arguments, tmp_path):
     )
     with first, second:
         assert (first.end(), second.end()) == (0, 0), first.output + second.output
+    assert "Warning" not in first.output
     torch.testing.assert_close(
         saved(tmp_path / "a")["model"], saved(tmp_path / "b")["model"], atol=0, rtol=0
     )

@@ -1,6 +1,7 @@
 """Keeps the ranks' copies of a model alike: gradients through DDP, and the state of the norms."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -56,6 +57,8 @@ class NormState:
 def replicate(
     objective: Objective, norm_state: NormState, allow_unused: bool
 ) -> DistributedDataParallel:
+    # A 1x1 kernel has one layout but several ways to write its strides, and DDP warns of that.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     known = inspect.signature(DistributedDataParallel).parameters
     keyword = (
         "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
