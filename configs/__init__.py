@@ -1,1 +1,1 @@
-"""The shipped recipes. This file lets an editable install find them."""
+"""The shipped recipes. setup.py puts them into the wheel as detbench.configs."""

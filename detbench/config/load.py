@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +96,9 @@ def _pair_up(words: list[Any]) -> Iterator[tuple[str, Any]]:
 
 def _find(path: Path, start: Path) -> Path:
     """Look from `start`, then among the shipped recipes."""
-    recipes = Path(str(resources.files("detbench.configs")))
+    # A wheel has them inside the package, and a checkout beside it, installed or not.
+    package = Path(__file__).parents[1]
+    recipes = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     within = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
     for candidate in (start / path.expanduser(), recipes / within):
         if candidate.exists():
