@@ -9,5 +9,6 @@ recipes = ["detbench.configs"] + [
 setup(
     packages=find_packages(include=["detbench", "detbench.*"]) + recipes,
     package_dir={"detbench": "detbench", "detbench.configs": "configs"},
-    package_data={"detbench": ["py.typed"]} | {package: ["*.yaml"] for package in recipes},
+    package_data={"detbench": ["py.typed"], "detbench.report": ["*.html"]}
+    | {package: ["*.yaml"] for package in recipes},
 )

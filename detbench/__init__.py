@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 __all__ = [
     "NORM_FUNC",
+    "Predictor",
     "build_model",
     "convert_norms",
     "evaluate",
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
     from detbench.engine.models import build_model, load_weights
     from detbench.engine.tester import evaluate
     from detbench.engine.trainer import train
+    from detbench.inference.predictor import Predictor
     from detbench.norms.convert import convert_norms
     from detbench.norms.registry import NORM_FUNC
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "NORM_FUNC": "norms.registry",
+    "Predictor": "inference.predictor",
     "build_model": "engine.models",
     "convert_norms": "norms.convert",
     "evaluate": "engine.tester",

@@ -1,13 +1,14 @@
 """Reading users' text files, and writing ours whole or not at all."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from detbench.errors import InputError, suggest
+from detbench.errors import InputError, first_line, suggest
 
 
 def read_text(path: Path, what: str) -> str:
@@ -37,7 +38,14 @@ def read_json(path: Path, what: str) -> Any:
             f"{error.colno}. Repair it there or, if it was cut short, export it again."
         ) from None
     except RecursionError:
-        raise InputError(f"The {what} {path} nests too deeply to be in COCO format.") from None
+        raise InputError(
+            f"The {what} {path} nests too deeply: about 1,000 levels or more, where COCO's format "
+            "has five. Check that it is the right file."
+        ) from None
+    except InputError:
+        raise
+    except ValueError as error:  # Python reads no whole number of over 4,300 digits.
+        raise InputError(f"The {what} {path} is unreadable: {first_line(error)}.") from None
 
 
 def missing_file(path: Path, what: str) -> InputError:
@@ -74,3 +82,34 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any, *, indent: int | None = None) -> None:
     write_text(path, json.dumps(value, indent=indent) + "\n")
+
+
+def append_json(path: Path, record: dict[str, Any]) -> None:
+    """Add a line to a JSON Lines file. JSON has no NaN, so that becomes null."""
+    plain = {
+        k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in record.items()
+    }
+    with path.open("a") as file:
+        file.write(json.dumps(plain) + "\n")
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    """Read the whole lines of a file that need not exist."""
+    records = []
+    for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+@contextmanager
+def writing_to(output: Path) -> Iterator[None]:
+    """Explain a failure to write a command's `--output`."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {output}: {error.strerror or error}. Choose another --output."
+        ) from None

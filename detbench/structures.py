@@ -60,9 +60,15 @@ class Tally(NamedTuple):
 
 
 class Detections(NamedTuple):
-    """What the model finds in one image, best first."""
+    """What the model finds in a batch: image by image, and in each the best first."""
 
+    images: Tensor  # [D] place in the batch
     boxes: Tensor  # [D, 4]
     scores: Tensor  # [D]
     labels: Tensor  # [D] from 1
-    masks: Tensor | None = None  # [D, M, M] probabilities, each stretched over its box
+    # What further heads add, each [D, ...]. `masks` are probabilities, stretched over their box.
+    extras: dict[str, Tensor]
+
+    def rows(self, index: Tensor | slice) -> "Detections":
+        extras = {name: x[index] for name, x in self.extras.items()}
+        return self._make([*(x[index] for x in self[:4]), extras])

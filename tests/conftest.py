@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from detbench.data.shapes import draw_shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# pytest gives handlers to loggers that keep to themselves, and with one torch traces every step.
+logging.getLogger("torch.__trace").propagate = True
 
 
 class Outcome(NamedTuple):

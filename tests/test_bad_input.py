@@ -50,8 +50,8 @@ def test_wrong_settings(settings, message, refused):
     [
         (lambda data: data.pop("categories"), "no list of categories"),
         (
-            lambda data: data["annotations"][2].pop("image_id"),
-            "entry 2 of annotations has no image_id",
+            lambda data: [x.pop("image_id") for x in data["annotations"][2:]],
+            "lack an image_id and a category_id",
         ),
         (lambda data: data["images"][1].update(id=1), "share the image id 1"),
         (lambda data: data["images"][1].update(file_name="gone.jpg"), "1 of the 12 images"),

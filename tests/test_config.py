@@ -3,7 +3,7 @@ import math
 import pytest
 import yaml
 from helpers import ROOT, TINY, logged, read, shared
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detbench import build_model, load_config
@@ -137,11 +137,8 @@ def test_wrong_settings_are_refused_with_a_fix(overrides, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("SOLVER:\n\tMAX_ITER: 3\n", "line 2.*spaces, not tabs"),
-        (
-            "SOLVER:\n  MAX_ITER: 3\nSOLVER:\n  GAMMA: 1\n",
-            "SOLVER, first set at line 1, is repeated",
-        ),
+        ("SOLVER:\n  GAMMA: 1\n\tMAX_ITER: 3\n", "line 3.*spaces, not tabs"),
+        ("SOLVER:\n  GAMMA: 3\nSOLVER:\n  GAMMA: 1\n", "GAMMA, first set at line 2, is repeated"),
         ("SOLVER: [1\n", "not valid YAML"),
         ("- 1\n", "holds no settings"),
         ("SEED: !!python/name:os.getpid\n", "not valid YAML"),
@@ -183,6 +180,54 @@ def test_any_override_gives_a_config_or_a_clear_error(name, typed):
         assert type(cfg.at(name)) is type(KEYS[name].default)
         return
     assert name.split(".")[-1] in message
+
+
+PLAIN = "MODEL:\n  RPN:\n    MIN_SIZE: 2\n  MASK_ON: True\nSOLVER:\n  STEPS: (3, 4)  # two\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + PLAIN,
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("  ", "\t"),
+        PLAIN.replace("  ", "\t").replace(": ", ":\t").replace("\n", "\t\r\n"),
+        PLAIN.replace("  MASK_ON: True\n", "") + "MODEL:\n  MASK_ON: True\n",
+        PLAIN + "MODEL:\nSOLVER:\n",
+        PLAIN * 2,
+    ],
+    ids=["BOM", "CRLF", "tabs", "more tabs", "a section twice", "once empty", "all twice"],
+)
+def test_one_config_saved_in_ordinary_ways(text, tmp_path):
+    (tmp_path / "a.yaml").write_bytes(text.encode())
+    expected = {"MODEL.RPN.MIN_SIZE": 2, "MODEL.MASK_ON": True, "SOLVER.STEPS": (3, 4)}
+    assert load_config(tmp_path / "a.yaml").chosen() == expected
+
+
+PIECES = [
+    *" \t\n:-,[]{}()'\"#&*!|>%@?\0",
+    "SEED",
+    "<<: ",
+    "!!bool ",
+    "!!set ",
+    "&a ",
+    "*a",
+    "1e999",
+]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.integers(0, len(PLAIN)), st.integers(0, 9), st.sampled_from(PIECES))))
+def test_any_damaged_file_gives_a_config_or_a_clear_error(tmp_path_factory, edits):
+    text, file = PLAIN, tmp_path_factory.getbasetemp() / "damaged.yaml"
+    for place, cut, piece in edits[:4]:
+        text = text[:place] + piece + text[place + cut :]
+    file.write_text(text)
+    try:
+        message = str(file) * (set(load_config(file).chosen()) <= set(KEYS))
+    except InputError as error:
+        message = str(error)
+    assert str(file) in message
 
 
 def test_values_assigned_in_python_are_checked_too():

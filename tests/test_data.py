@@ -17,10 +17,14 @@ from detbench.data import rle
 from detbench.data.catalog import CATALOG
 from detbench.data.coco import read_coco
 from detbench.data.dataset import open_datasets
-from detbench.data.images import read_image, resized_size
+from detbench.data.images import resized_size
 from detbench.data.loader import prefetch
-from detbench.data.planner import Planner
+from detbench.data.planner import Planner, View
+from detbench.data.segmentations import Segmentations
+from detbench.data.training_set import Example
+from detbench.data.transforms import ColourJitter, transform
 from detbench.errors import InputError
+from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.masks import crop_masks
 
 MASKS = arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=40))
@@ -39,20 +43,13 @@ def test_runs_are_read_as_pycocotools_writes_them(mask):
     assert rle.extent(runs, size[0]).tolist() == [x, y, x + w, y + h]
 
 
-@given(MASKS, st.tuples(*[st.integers(0, 2)] * 4))
-def test_a_patch_is_encoded_as_pycocotools_encodes_its_image(patch, margins):
-    image = np.pad(patch, (margins[:2], margins[2:]))
-    runs = rle.runs_of_patch(patch, margins[0], margins[2], image.shape)
-    assert rle.compress(runs, image.shape) == encode(image)
-
-
 def test_mask_targets_agree_with_rasterising_the_polygons():
     file = shared("data", "coco_mini", "instances.json")
     data, random, agreement = read_coco(file), np.random.default_rng(0), []
     for index in np.flatnonzero(~data.crowd & (data.boxes[:, 2:].min(1) > 4)):
         size, (x, y, w, h) = data.size(data.image_of_object[index]), data.boxes[index]
         crop = np.array([x, y, x + w, y + h]) + random.uniform(-0.15, 0.15, 4) * [w, h, w, h]
-        bitmap, window = (torch.from_numpy(x)[None] for x in data.masks.bitmap(index, size, 112))
+        bitmap, window = (torch.from_numpy(x)[None] for x in data.masks.bitmap(index, 112))
         ours = crop_masks(bitmap, window, torch.tensor([0]), torch.from_numpy(crop)[None], 28)[0]
         polygons = [
             ((np.reshape(p, (-1, 2)) - crop[:2]) * 28 / (crop[2:] - crop[:2])).ravel().tolist()
@@ -112,6 +109,34 @@ def test_boxes_and_every_mask_form_follow_the_pixels(ell, flip_x, flip_y):
     whole = torch.tensor([[0.0, 0, 96, 96]] * 3) + torch.tensor([8, 0, 8, 0])
     masks = crop_masks(batch.masks[0], batch.mask_windows[0], torch.arange(3), whole, 96)
     assert ((masks != white[:, 8:104]).sum((1, 2)) <= 6).all()  # Resizing rounds its six corners.
+
+
+@given(
+    st.tuples(st.integers(0, 30), st.integers(0, 30), st.integers(4, 30), st.integers(4, 30)),
+    st.tuples(st.integers(40, 150), st.integers(40, 150)),
+    st.tuples(st.booleans(), st.booleans()),
+    st.sampled_from(sorted(GEOMETRIES)),
+    st.booleans(),
+)
+def test_masks_stay_on_their_boxes_and_pixels(xywh, size, flips, geometry, polygon):
+    (x, y, w, h), pixels, masks = xywh, np.zeros((60, 70, 3), np.uint8), Segmentations()
+    pixels[y : y + h, x : x + w] = 255
+    pixels[y : y + h // 2, x : x + w // 2] = 0  # A notch shows which way round it is.
+    a, b = x + w // 2, y + h // 2
+    outline = [[a, y, x + w, y, x + w, y + h, x, y + h, x, b, a, b]]
+    masks.add(outline if polygon else encode(pixels[..., 0] > 0), (60, 70))
+    bitmap, window = masks.bitmap(0, 112)
+    box = np.array([[x, y, x + w, y + h]], np.float32)
+    example = Example(pixels, box, np.array([1]), bitmap[None], window[None])
+
+    shown = transform(example, View(0, size, *flips, 0), ColourJitter(), GEOMETRIES[geometry])
+
+    zoom = max(size[0] / 60, size[1] / 70, 1)  # Legacy boxes end one old pixel short.
+    assert np.abs(shown.boxes - shown.mask_windows).max() <= 1e-3 + zoom * (geometry == "legacy")
+    parts = torch.tensor(shown.masks.copy()), torch.tensor(shown.mask_windows), torch.tensor([0])
+    mask = crop_masks(*parts, torch.tensor([[0.0, 0, 150, 150]]), 150)[0, : size[0], : size[1]]
+    assert mask[torch.tensor(shown.pixels[..., 0] > 225)].all()
+    assert not mask[torch.tensor(shown.pixels[..., 0] < 30)].any()
 
 
 def test_colour_jitter_changes_only_pixels_and_repeats(shapes):
@@ -210,18 +235,3 @@ def test_every_way_to_name_a_data_set(shapes, tmp_path):
     datasets = open_datasets(("coco_2017_val", f"{file}::{images}", str(shapes), str(shapes)))
     assert [x.path(0).parent for x in datasets] == [images, images, *[shapes.with_suffix("")] * 2]
     assert len({x.name for x in datasets}) == 4  # Each needs its own results folder.
-
-
-def test_exif_rotation_applies_only_where_the_annotated_size_asks(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (30, 20)).save(tmp_path / "a.jpg", exif=exif)
-    assert read_image(tmp_path / "a.jpg", (20, 30)).shape == (20, 30, 3)
-    assert read_image(tmp_path / "a.jpg", (30, 20)).shape == (30, 20, 3)
-    with pytest.raises(InputError, match="annotated as 10x10"):
-        read_image(tmp_path / "a.jpg", (10, 10))
-
-
-def test_images_decode_to_rgb(tmp_path):
-    Image.new("RGB", (8, 8), (200, 0, 10)).save(tmp_path / "ü.png")
-    assert read_image(tmp_path / "ü.png")[0, 0].tolist() == [200, 0, 10]

@@ -149,7 +149,7 @@ def test_variants_train_every_parameter_and_detect(settings, shapes):
     sum(x.total / x.terms for x in losses.values()).backward()
     assert ("loss_mask" in losses) == settings.get("MODEL.MASK_ON", True)
     assert all(x.grad.isfinite().all() for x in model.parameters())
-    assert [len(x.boxes) for x in model.eval().detect(batch.images, batch.sizes)] == [10, 10]
+    assert model.eval().detect(batch.images, batch.sizes).images.bincount().tolist() == [10, 10]
 
 
 def test_a_batch_without_objects_trains_as_background(shapes):

@@ -3,14 +3,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from pycocotools import mask as coco_mask
 from torchvision.models.detection import _utils as their_utils
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
+from detbench.inference.masks import encode_masks
 from detbench.ops import kernels
 from detbench.ops.boxes import BoxCoder, pairwise_iou
 from detbench.ops.geometry import GEOMETRIES
-from detbench.ops.masks import paste_mask
 from detbench.ops.nms import nms_mask
 from detbench.ops.roi_align import Pooling, RoIs, roi_align_by_level
 from detbench.structures import Pyramid
@@ -77,24 +78,29 @@ def test_roi_align_twin_is_torchvisions(aligned, ratio, count):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
-def pasted(mask, box, geometry):
-    patch, top, left = paste_mask(mask, box, (60, 80), GEOMETRIES[geometry])
-    image = torch.zeros(60, 80)
-    image[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
-    return image
+def assert_pasted(masks, boxes, geometry, expected):
+    """Encoded masks must be pycocotools' encoding of the expected probabilities, thresholded."""
+    sizes = torch.tensor([[60, 80]]).expand(len(masks), 2)
+    for threshold in (0.3, 0.5):
+        found = encode_masks(masks, boxes, sizes, GEOMETRIES[geometry], threshold)
+        for ours, theirs in zip(found, expected, strict=True):
+            pixels = coco_mask.decode(ours)
+            assert coco_mask.encode(pixels)["counts"].decode() == ours["counts"]
+            sure = ((theirs - threshold).abs() > 1e-3).numpy()
+            assert np.array_equal(pixels[sure], (theirs > threshold).numpy()[sure])
 
 
 def test_pasting_is_torchvisions():
     masks, boxes = torch.rand(30, 14, 14), random_boxes(30, within=80).clamp(max=59)
-    for mask, box, theirs in zip(
-        masks, boxes, paste_masks_in_image(masks[:, None], boxes, (60, 80)), strict=True
-    ):
-        torch.testing.assert_close(pasted(mask, box, "torchvision"), theirs[0], atol=1e-4, rtol=0)
+    theirs = paste_masks_in_image(masks[:, None], boxes, (60, 80))[:, 0]
+    assert_pasted(masks, boxes, "torchvision", theirs)
 
 
 def test_aligned_pasting_samples_at_pixel_centres():
-    for mask, box in zip(torch.rand(30, 14, 14), random_boxes(30, within=100) - 10, strict=True):
-        centres = np.stack(np.meshgrid(np.arange(80), np.arange(60)), -1) + 0.5
-        grid = (torch.from_numpy(centres).float() - box[:2]) / (box[2:] - box[:2]) * 2 - 1
-        theirs = F.grid_sample(mask[None, None], grid[None], align_corners=False)[0, 0]
-        torch.testing.assert_close(pasted(mask, box, "aligned"), theirs, atol=1e-3, rtol=0)
+    masks, boxes = torch.rand(40, 14, 14), random_boxes(40, within=100) - 10
+    masks[:3], boxes[:3] = 1, torch.tensor([[-9.0, -9, 99, 99], [5, -9, 9, 99], [90, 70, 99, 99]])
+    centres = torch.from_numpy(np.stack(np.meshgrid(np.arange(80), np.arange(60)), -1) + 0.5)
+    near, far = boxes[:, None, None, :2], boxes[:, None, None, 2:]
+    grid = (centres.float() - near) / (far - near) * 2 - 1
+    theirs = F.grid_sample(masks[:, None], grid, align_corners=False)[:, 0]
+    assert_pasted(masks, boxes, "aligned", theirs)

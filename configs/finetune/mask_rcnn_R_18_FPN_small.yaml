@@ -1,5 +1,6 @@
 # Fine-tunes on a few hundred images in minutes, on a laptop's CPU.
-# Add DATASETS.TRAIN and DATASETS.TEST. For more data, raise SOLVER.MAX_ITER; the decay follows.
+# Add DATASETS.TRAIN and, if you have one, DATASETS.TEST.
+# For more data, raise SOLVER.MAX_ITER or set SOLVER.MAX_EPOCHS; the decay follows.
 _BASE_: ../base/rcnn_fpn.yaml
 OUTPUT_DIR: runs/small
 MODEL:
@@ -29,7 +30,10 @@ INPUT:
   MAX_SIZE_TRAIN: 533
   MIN_SIZE_TEST: 320
   MAX_SIZE_TEST: 533
+DATASETS:
+  VAL_FRACTION: 0.2 # where there is no DATASETS.TEST
 SOLVER:
+  TEST_PERIOD: 100
   IMS_PER_BATCH: 2
   MAX_ITER: 300
   BASE_LR: 0.03

@@ -14,9 +14,12 @@ from detbench.errors import DetbenchError, show
 
 COMMANDS = {
     "demo": "draw a data set of shapes, train on it, and save pictures of the predictions",
+    "check": "describe a data set, decode its images, and list its problems",
     "train": "train a model, or resume a run, and then test it",
     "test": "score a checkpoint on DATASETS.TEST",
     "evaluate": "score a COCO results file against its ground truth",
+    "predict": "find objects in images, and write pictures and predictions.json",
+    "export": "save a checkpoint as ONNX, or its weights as safetensors",
     "bench": "measure training speed and memory",
 }
 

@@ -35,3 +35,16 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a file, or a run's folder")
+    parser.add_argument("--config", metavar="FILE", help="only for a checkpoint that holds none")
+    parser.add_argument(
+        "--set",
+        nargs=2,
+        action="extend",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="a config key to change; may be repeated",
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 import detbench
 from detbench.cli.arguments import add_overrides
 
-_PICTURES, _LEAST_SCORE = 8, 0.5
+_PICTURES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from detbench.config.node import Config
     from detbench.config.resolve import resolve
-    from detbench.data.dataset import open_datasets
     from detbench.data.shapes import draw_shapes
-    from detbench.engine.device import choose_device
+    from detbench.device import choose_device
     from detbench.engine.folder import make_output_dir
-    from detbench.report.drawing import draw_results
 
     def load(*settings: str) -> Config:
         return detbench.load_config("demo/shapes.yaml", [*settings, *args.overrides])
@@ -32,9 +30,10 @@ def run(args: argparse.Namespace) -> None:
     val = draw_shapes(folder / "shapes" / "val.json", 60, seed=1)
     cfg = load("DATASETS.TRAIN", str(train), "DATASETS.TEST", str(val))
     detbench.train(cfg)
-    dataset = open_datasets(cfg.DATASETS.TEST)[0]
-    results = folder / "inference" / dataset.name
-    draw_results(
-        dataset, results, folder / "predictions", images=_PICTURES, least_score=_LEAST_SCORE
-    )
-    print(f"Pictures of the predictions are in {folder / 'predictions'}")
+    own = {name: cfg.at(name) for name in ("MODEL.DEVICE", "PLUGINS")}
+    predictor = detbench.Predictor(folder / "model_final.pth", overrides=own)
+    pictures = folder / "predictions"
+    pictures.mkdir(exist_ok=True)
+    for file in sorted(val.with_suffix("").iterdir())[:_PICTURES]:
+        predictor(file)[0].draw().save(pictures / f"{file.stem}.png")
+    print(f"Pictures of the predictions are in {pictures}. See {folder / 'report.html'} too.")

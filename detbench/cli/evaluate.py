@@ -26,13 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="counted per image and class (default: 100)",
     )
+    parser.add_argument(
+        "--crowds-as-objects", action="store_true", help="as DATASETS.CROWDS_AS_OBJECTS True"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, on a scale of 0 to 1")
 
 
 def run(args: argparse.Namespace) -> None:
     from detbench.console import transcript
+    from detbench.data.box_checks import check_boxes, check_crowds
     from detbench.data.coco import read_coco
-    from detbench.evaluation.scoring import score
+    from detbench.evaluation.scoring import Scoring
     from detbench.files import read_json
     from detbench.report.tables import ap_table
 
@@ -40,15 +44,17 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--max-detections must be above 10, since AR1 and AR10 are scored too.")
     with transcript(to_stderr=True):
         truth, results = read_coco(args.truth), read_json(args.results, "results file")
-        if not isinstance(results, list):
+        if not isinstance(results, list) or not all(isinstance(x, dict) for x in results):
             raise InputError(
                 f"{args.results} is not a COCO results file, which is a list of detections. "
                 "The ground truth comes first, and the results second."
             )
+        check_boxes(truth)
+        check_crowds(truth, as_objects=args.crowds_as_objects)
         truth.log_problems()
-        first = results[0] if results and isinstance(results[0], dict) else {}
+        first = results[0] if results else {}
         present = [name for name, field in _FIELDS.items() if first.get(field)]
         scorable = [name for name in present if name == "bbox" or truth.masks.present().any()]
         iou_types = args.iou_type or scorable or present or ["bbox"]
-        metrics = {x: score(truth, results, x, limit=args.max_detections) for x in iou_types}
+        metrics = {x: Scoring(truth, results, x, args.max_detections).metrics() for x in iou_types}
     print(json.dumps(metrics, indent=2) if args.json else ap_table(metrics))

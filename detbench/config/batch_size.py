@@ -1,5 +1,6 @@
 """The batch size: dividing it among ranks, and what the learning rate and the schedule owe it."""
 
+import math
 from collections.abc import Collection
 
 from detbench.config.node import Config
@@ -27,6 +28,17 @@ def with_reference(recipe: Config, cfg: Config, typed: Collection[str]) -> Confi
     return scaled_to_batch(cfg, keep=typed)
 
 
+def counts_epochs(cfg: Config) -> bool:
+    return cfg.SOLVER.MAX_EPOCHS > 0 and "SOLVER.MAX_ITER" not in cfg.chosen()
+
+
+def follow_epochs(cfg: Config, images: int) -> Config:
+    if not counts_epochs(cfg):
+        return cfg
+    steps = math.ceil(round(cfg.SOLVER.MAX_EPOCHS * images / cfg.SOLVER.IMS_PER_BATCH, 6))
+    return cfg.deriving({"SOLVER.MAX_ITER": max(steps, 1)})
+
+
 def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:
     """Apply `SOLVER.SCALE_TO_BATCH`. The reference becomes the batch, so twice is as once."""
     solver = cfg.SOLVER
@@ -38,7 +50,9 @@ def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:
         **{name: solver[name] and max(1, round(solver[name] / ratio)) for name in _DURATIONS},
     }
     if solver.LR_DECAY == "step":
-        values["STEPS"] = tuple(round(step / ratio) for step in solver.STEPS)
+        values["STEPS"] = tuple(x if x < 1 else round(x / ratio) for x in solver.STEPS)
+    if counts_epochs(cfg):
+        del values["MAX_ITER"]
     scaled = {f"SOLVER.{name}": x for name, x in values.items() if f"SOLVER.{name}" not in keep}
     return Config.of(cfg.chosen() | scaled | {_REFERENCE: solver.IMS_PER_BATCH}, cfg.derived)
 

@@ -46,6 +46,8 @@ def check_consistency(cfg: Config) -> None:
     for section in ("RPN", "ROI_HEADS"):
         _check_sampling(model[section], f"MODEL.{section}")
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
+    if cfg.SOLVER.EARLY_STOP and not cfg.SOLVER.TEST_PERIOD:
+        raise InputError("SOLVER.EARLY_STOP counts evaluations. Set SOLVER.TEST_PERIOD too.")
 
 
 def warn_of_idle_keys(cfg: Config) -> None:
@@ -61,6 +63,8 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
         names = (f"MODEL.RESNETS.CONTEXT_{x}" for x in ("RATIO", "FUSION"))
         idle |= dict.fromkeys(names, "MODEL.RESNETS.STAGE_WITH_CONTEXT")
+    if cfg.SOLVER.MAX_EPOCHS and "SOLVER.MAX_ITER" in cfg.chosen():
+        log.warning("SOLVER.MAX_EPOCHS has no effect, since SOLVER.MAX_ITER is set too.")
     for name, needs in idle.items():
         if cfg.at(name) != KEYS[name].default:
             log.warning(f"{name} has no effect without {needs}.")

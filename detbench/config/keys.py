@@ -1,9 +1,10 @@
 """Every config key, with its default, meaning and range. Defaults are maskrcnn-benchmark's."""
 
 import math
+from numbers import Real
 from typing import Any
 
-from detbench.config.values import Key, above, at_least, between, one_of
+from detbench.config.values import Key, above, at_least, between, milestone, one_of
 
 COUNT, POSITIVE, NOT_NEGATIVE, FRACTION = at_least(1), above(0), at_least(0), between(0, 1)
 SOME = (1, math.inf)
@@ -254,6 +255,12 @@ KEYS: dict[str, Key] = {
             (), "Catalog names, FILE.json or FILE.json::IMAGE_DIR; trained on together.", item=str
         ),
         TEST=Key((), "The same forms; each is scored by itself.", item=str),
+        VAL_FRACTION=Key(
+            0.0, "Where TEST is empty, hold out this share of the training images.", between(0, 0.9)
+        ),
+        TRAIN_FRACTION=Key(1.0, "Train on this share of the training images.", between(1e-6, 1)),
+        SPLIT_SEED=Key(0, "Decides which images those two shares hold.", NOT_NEGATIVE),
+        CROWDS_AS_OBJECTS=Key(False, "Ignore `iscrowd`, which some tools set on every RLE mask."),
     ),
     **_section(
         "DATALOADER",
@@ -270,6 +277,9 @@ KEYS: dict[str, Key] = {
     **_section(
         "SOLVER",
         MAX_ITER=Key(40000, "Steps to train.", COUNT),
+        MAX_EPOCHS=Key(0.0, "Passes over the data, in place of MAX_ITER; 0 is off.", NOT_NEGATIVE),
+        MAX_MINUTES=Key(0.0, "Then save, evaluate and stop; 0 is off.", NOT_NEGATIVE),
+        EARLY_STOP=Key(0, "Stop after so many evaluations without a gain; 0 is off.", NOT_NEGATIVE),
         IMS_PER_BATCH=Key(16, "Images per step, over all processes.", COUNT),
         ACCUMULATION_STEPS=Key(1, "Run each batch in this many parts, to save memory.", COUNT),
         REFERENCE_BATCH_SIZE=Key(
@@ -287,7 +297,12 @@ KEYS: dict[str, Key] = {
         LR_DECAY=Key(
             "step", "step: see STEPS. cosine: to 0 at MAX_ITER.", one_of("step", "cosine")
         ),
-        STEPS=Key((30000,), "Steps at which step decay lowers the rate.", NOT_NEGATIVE),
+        STEPS=Key(
+            (30000,),
+            "Steps at which the rate is lowered; below 1, shares of the run.",
+            milestone,
+            Real,
+        ),
         GAMMA=Key(0.1, "Multiplies the rate at each of them.", NOT_NEGATIVE),
         CLIP_GRAD_NORM=Key(0.0, "Scale gradients down to this total norm; 0 is off.", NOT_NEGATIVE),
         CLIP_GRAD_NORM_TYPE=Key(

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from detbench.config.batch_size import with_reference
 from detbench.config.keys import KEYS
 from detbench.config.node import DERIVED, Config, flatten
 from detbench.config.values import Key
+from detbench.config.yaml_text import read_yaml
 from detbench.errors import InputError, suggest
-from detbench.files import missing_file, read_text
+from detbench.files import missing_file
 
 _BASE = "_BASE_"
 _SECTIONS = {name[:i] for name in KEYS for i, letter in enumerate(name) if letter == "."}
@@ -32,7 +31,14 @@ def load_config(
     given = {} if path is None else _read(_find(Path(path), Path()), ())
     pairs = flatten(overrides) if isinstance(overrides, Mapping) else _pair_up(list(overrides))
     typed = checked(pairs, "the overrides")
-    return with_reference(Config.of(given), Config.of(given | typed), typed)
+    return with_reference(Config.of(given), Config.of(_layered(given, typed)), typed)
+
+
+def _layered(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """A run's length is in steps or in epochs, whichever was set last."""
+    if later.get("SOLVER.MAX_EPOCHS"):
+        earlier = {name: x for name, x in earlier.items() if name != "SOLVER.MAX_ITER"}
+    return earlier | later
 
 
 def checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
@@ -112,54 +118,26 @@ def _find(path: Path, start: Path) -> Path:
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"The config {path} is its own {_BASE}, in the end. Break the circle.")
-    tree = _parse(path)
+    tree = read_yaml(path)
     values: dict[str, Any] = {}
     try:
         bases = Key((), "", item=str).convert(tree.pop(_BASE, None))
     except ValueError:
         raise InputError(f"{_BASE} in {path} must be a file name, or a list of them.") from None
     for base in bases:
-        values |= _read(_find(Path(base), path.parent), (*children, path.resolve()))
+        values = _layered(
+            values, _read(_find(Path(base), path.parent), (*children, path.resolve()))
+        )
     derived = tree.pop(DERIVED) if isinstance(tree.get(DERIVED), dict) else {}
     names = Counter(name for name, _ in flatten(tree))
     if repeated := [name for name in names if names[name] > 1]:
         raise InputError(f"{repeated[0]} is repeated in {path}. Keep one of them.")
     own, unset = (checked(flatten(part), str(path)) for part in (tree, derived))
-    return values | {name: x for name, x in own.items() if name not in unset or unset[name] != x}
+    return _layered(values, {k: x for k, x in own.items() if k not in unset or unset[k] != x})
 
 
-def _parse(path: Path) -> dict[Any, Any]:
-    try:
-        tree = yaml.load(read_text(path, "config"), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or getattr(error, "reason", "it nests too deeply")
-        fix = "Indent with spaces, not tabs." if "\\t" in problem else "Repair it there."
-        raise InputError(f"The config {path} is not valid YAML: {problem}{place}. {fix}") from None
-    if not isinstance(tree, dict | None):
-        raise InputError(f"The config {path} holds no settings. It needs `KEY: value` lines.")
-    return tree or {}
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would let replace the first without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            if str(key.value) in lines:
-                problem = f"{key.value}, first set at line {lines[str(key.value)]}, is repeated"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            lines[str(key.value)] = key.start_mark.line + 1
-        return super().construct_mapping(node, deep=True)
-
-
-def _tuple(loader: _Loader, node: Any) -> list[Any]:
-    return loader.construct_sequence(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
-# Left as typed, for the key's own type to read: YAML makes 010 eight, and 2024-05-01 a date.
-for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
+def stored_config(content: Mapping[str, Any], source: str) -> Config:
+    """Return the config that one of our checkpoints was trained with."""
+    values, derived = checked(flatten(content["config"]), source), content["derived"]
+    given = {name: x for name, x in values.items() if name not in derived}
+    return Config.of(given, {name: values[name] for name in derived})

@@ -12,7 +12,7 @@ from detbench.errors import suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-_TYPE_NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+_TYPE_NAMES = {bool: "True or False", int: "a whole number", str: "text"}
 
 Rule = Callable[[Any], str | None]
 """Returns what is wrong with a value, or None."""
@@ -28,6 +28,11 @@ def above(low: float) -> Rule:
 
 def between(low: float, high: float) -> Rule:
     return lambda value: None if low <= value <= high else f"it must be from {low} to {high}."
+
+
+def milestone(value: float) -> str | None:
+    usable = 0 <= value < 1 or (value >= 1 and isinstance(value, int))
+    return None if usable else "it takes whole numbers of steps, or fractions below 1."
 
 
 def one_of(*choices: str) -> Rule:
@@ -108,12 +113,14 @@ def _scalar(value: Any, kind: type) -> Any:
             return text[1:-1] if len(text) > 1 and text[0] + text[-1] in ("''", '""') else text
         if kind is bool and text.strip().lower() in _BOOLEANS:
             return _BOOLEANS[text.strip().lower()]
-        if kind is int and text.strip().isdecimal():
+        if kind is int and text.strip().isdecimal() and len(text) < 99:
             return int(text)
         number = _float(text)
+        if kind is Real:
+            kind = int if number.is_integer() else float
         if (kind is float and math.isfinite(number)) or (kind is int and number.is_integer()):
             return kind(number)
-    raise ValueError(f"it takes {_TYPE_NAMES[kind]}.")
+    raise ValueError(f"it takes {_TYPE_NAMES.get(kind, 'a number')}.")
 
 
 def _float(text: str) -> float:

@@ -1,12 +1,41 @@
 """Builds the training data's parts from a config."""
 
+from functools import partial
+
 from yacs.config import CfgNode
 
+from detbench.console import log
+from detbench.data.dataset import Dataset, open_datasets
 from detbench.data.loader import BatchMaker, Feed
 from detbench.data.planner import Planner
 from detbench.data.training_set import TrainingSet
 from detbench.data.transforms import ColourJitter
+from detbench.errors import InputError
 from detbench.ops.geometry import GEOMETRIES
+
+
+def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
+    """Open the training sets and the test sets, or leave either list empty."""
+    node = cfg.DATASETS
+    opened = partial(open_datasets, crowds_as_objects=node.CROWDS_AS_OBJECTS)
+    splitting = node.VAL_FRACTION > 0 and not node.TEST
+    if train and not node.TRAIN:
+        raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN FILE.json, in COCO format.")
+    train_sets = opened(node.TRAIN) if train or (test and splitting) else []
+    test_sets = opened(node.TEST) if test else []
+    for i, dataset in enumerate(train_sets):
+        if splitting and not (held := dataset.draw(node.VAL_FRACTION, node.SPLIT_SEED)).all():
+            test_sets.append(dataset.only(held, "_held_out"))
+            dataset = dataset.only(~held)
+            log.info(f"Holding out {held.sum()} of the {len(held)} images of {dataset.name}")
+        if node.TRAIN_FRACTION < 1:
+            dataset = dataset.only(dataset.draw(node.TRAIN_FRACTION, ("part", node.SPLIT_SEED)))
+        train_sets[i] = dataset
+    return train_sets * train, test_sets * test
+
+
+def build_examples(cfg: CfgNode, datasets: list[Dataset], classes: list[str]) -> TrainingSet:
+    return TrainingSet(datasets, classes, GEOMETRIES[cfg.MODEL.GEOMETRY], masks=cfg.MODEL.MASK_ON)
 
 
 def build_feed(cfg: CfgNode, examples: TrainingSet, *, pin: bool) -> Feed:

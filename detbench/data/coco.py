@@ -4,9 +4,10 @@ It repairs what has one sensible reading, records each repair, and refuses the r
 """
 
 import math
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detbench.console import log
+from detbench.data.limits import MOST_OBJECTS, size_problem
 from detbench.data.segmentations import Segmentations
 from detbench.errors import InputError, some
 from detbench.files import read_json
 
 Id = int | str
 Problems = dict[str, list[Any]]
+Record = dict[str, Any]
+_PER_OBJECT = ("boxes", "classes", "crowd", "areas", "object_ids", "masks")
 
 
 class Category(NamedTuple):
@@ -32,7 +36,9 @@ class Annotations:
     """N images, sorted by id, and their M objects, sorted by image."""
 
     path: Path
-    categories: list[Category]  # in the file's order, without repeats or a placeholder
+    listed: dict[str, int]  # how many images and annotations the file has, usable or not
+    categories: list[Category]  # in the file's order, one for each name, without a placeholder
+    class_of_id: dict[Id, int]  # index into `categories`
     listed_names: list[str]  # every entry of `categories`, which is how legacy labels count
     image_ids: list[Id]  # as written in the file
     file_names: list[str]
@@ -57,14 +63,37 @@ class Annotations:
     def size(self, image: int) -> tuple[int, int]:
         return int(self.sizes[image, 0]), int(self.sizes[image, 1])
 
+    def objects(self, image: int) -> NDArray[np.int64]:
+        return np.arange(self.first_object[image], self.first_object[image + 1])
+
+    def only(self, chosen: NDArray[np.bool_]) -> "Annotations":
+        """Keep the images that an [N] mask chooses."""
+        images, objects = np.flatnonzero(chosen), chosen[self.image_of_object]
+        return replace(
+            self,
+            image_ids=[self.image_ids[i] for i in images],
+            file_names=[self.file_names[i] for i in images],
+            sizes=self.sizes[images],
+            first_object=np.cumsum([0, *np.diff(self.first_object)[images]]),
+            **{name: getattr(self, name)[objects] for name in _PER_OBJECT},
+        )
+
+    def note(self, problem: str, objects: NDArray[np.bool_]) -> None:
+        """Record a problem of the objects that an [M] mask chooses, if any."""
+        if objects.any():
+            self.problems[problem] = [name.decode() for name in self.object_ids[objects]]
+
+    def describe_problems(self, most_ids: int = 5) -> list[str]:
+        return [f"{x} ({len(ids)}x; id {some(ids, most_ids)})." for x, ids in self.problems.items()]
+
     def log_problems(self) -> None:
-        for problem, ids in self.problems.items():
-            log.warning(f"{self.path}: {problem} ({len(ids)}x; id {some(ids)}).")
+        for problem in self.describe_problems():
+            log.warning(f"{self.path}: {problem}")
 
 
 def canonical_id(value: Any) -> Id:
     """Make 7, 7.0 and "7" the same id."""
-    if isinstance(value, int) or (isinstance(value, str) and value.isdecimal()):
+    if isinstance(value, int) or (isinstance(value, str) and value.isdecimal() and len(value) < 99):
         return int(value)
     return int(as_number(value)) if as_number(value).is_integer() else str(value)
 
@@ -79,7 +108,7 @@ def as_number(value: Any) -> float:
 
 def as_box(value: Any) -> list[float] | None:
     box = [as_number(x) for x in value] if isinstance(value, list) else []
-    return box if len(box) == 4 and math.isfinite(sum(box)) else None
+    return box if len(box) == 4 and sum(map(abs, box)) < 1e9 else None  # NaN fails that too.
 
 
 def read_coco(path: Path) -> Annotations:
@@ -87,51 +116,39 @@ def read_coco(path: Path) -> Annotations:
     problems: Problems = defaultdict(list)
     images = _unique_images(path, _records(path, tree, "images", ("id",)), problems)
     entries = _records(path, tree, "categories", ("id", "name"))
-    objects = _records(path, tree, "annotations", ("image_id", "category_id"))
-    used = {canonical_id(x["category_id"]) for x in objects}
-    categories, listed_names = _categories(path, entries, used, problems)
-
-    image_index = {canonical_id(image["id"]): i for i, image in enumerate(images)}
-    class_index = {canonical_id(category.id): i for i, category in enumerate(categories)}
-    by_image: list[list[dict[str, Any]]] = [[] for _ in images]
-    for place, record in enumerate(objects):
-        record.setdefault("id", f"#{place}")
-        if (image := image_index.get(canonical_id(record["image_id"]))) is None:
-            problems["an annotation's image is not listed, so it is dropped"].append(record["id"])
-        elif canonical_id(record["category_id"]) not in class_index:
-            problems["an annotation's category is not listed, so it is dropped"].append(
-                record["id"]
-            )
-        else:
-            by_image[image].append(record)
-
-    sizes = [_size(image) for image in images]
+    objects = _records(path, tree, "annotations", ())
+    _name_objects(objects, problems)
+    used = {canonical_id(x.get("category_id")) for x in objects}
+    categories, class_of_id = _categories(path, entries, used, problems)
+    by_image = _group(path, objects, images, class_of_id, problems)
+    sizes = [_size(path, image, problems) for image in images]
     records = [record for group in by_image for record in group]
     masks, boxes = _shapes(by_image, sizes, problems)
-    if objects and not records:
-        raise InputError(
-            f"No annotation in {path} has an image_id and a category_id that the file lists. "
-            "Export it again, with its images and categories."
-        )
-    return Annotations(
+    listed = (class_of_id.get(canonical_id(entry["id"])) for entry in entries)
+    data = Annotations(
         path=path,
+        listed={"images": len(tree["images"]), "annotations": len(objects)},
         categories=categories,
-        listed_names=listed_names,
+        class_of_id=class_of_id,
+        listed_names=["" if index is None else categories[index].name for index in listed],
         image_ids=[image["id"] for image in images],
-        file_names=[str(image.get("file_name") or "") for image in images],
+        file_names=[_file_name(image) for image in images],
         sizes=np.array(sizes, np.int64),
         first_object=np.cumsum([0, *map(len, by_image)]),
         boxes=np.array(boxes, np.float64).reshape(-1, 4),
-        classes=np.array([class_index[canonical_id(x["category_id"])] for x in records], np.int64),
+        classes=np.array([class_of_id[canonical_id(x["category_id"])] for x in records], np.int64),
         crowd=np.array([_flag(x.get("iscrowd")) for x in records], bool),
         areas=np.array([as_number(x.get("area")) for x in records], np.float64),
-        object_ids=np.array([ascii(x["id"])[:40] for x in records], np.bytes_),
+        object_ids=np.array([str(x["id"])[:40].encode(errors="replace") for x in records], bytes),
         masks=masks,
         problems=problems,
     )
+    data.areas[~np.isfinite(data.areas) | (data.areas < 0)] = math.nan
+    data.note("an annotation has no area; its mask's or box's is used", np.isnan(data.areas))
+    return data
 
 
-def _records(path: Path, tree: Any, section: str, fields: tuple[str, ...]) -> list[dict[str, Any]]:
+def _records(path: Path, tree: Any, section: str, fields: tuple[str, ...]) -> list[Record]:
     if not isinstance(tree, dict):
         raise InputError(
             f"{path} is not a COCO annotation file, which is an object with images, annotations "
@@ -144,8 +161,10 @@ def _records(path: Path, tree: Any, section: str, fields: tuple[str, ...]) -> li
             "against. Export the labelled data in COCO format."
         )
     for place, record in enumerate(records):
+        if not isinstance(record, dict):
+            raise InputError(f"In {path}, entry {place} of {section} is not an object. Remove it.")
         for field in fields:
-            if not isinstance(record, dict) or not isinstance(record.get(field), int | float | str):
+            if not isinstance(record.get(field), int | float | str):
                 raise InputError(
                     f"In {path}, entry {place} of {section} has no {field}. Add it, or remove "
                     "the entry."
@@ -153,15 +172,24 @@ def _records(path: Path, tree: Any, section: str, fields: tuple[str, ...]) -> li
     return records
 
 
-def _unique_images(
-    path: Path, images: list[dict[str, Any]], problems: Problems
-) -> list[dict[str, Any]]:
-    by_id: dict[Id, dict[str, Any]] = {}
+def _name_objects(objects: list[Record], problems: Problems) -> None:
+    """An annotation's id only serves to name it in messages."""
+    for place, record in enumerate(objects):
+        if not isinstance(record.get("id"), int | float | str):
+            record["id"] = f"#{place}"
+            problems["an annotation has no id; it is named by its place"].append(record["id"])
+    for repeated, times in Counter(record["id"] for record in objects).items():
+        if times > 1:
+            problems["annotations share an id; all are kept"].append(repeated)
+
+
+def _unique_images(path: Path, images: list[Record], problems: Problems) -> list[Record]:
+    by_id: dict[Id, Record] = {}
     for image in images:
         first = by_id.setdefault(canonical_id(image["id"]), image)
-        if first.get("file_name") != image.get("file_name"):
+        if _file_name(first) != _file_name(image):
             raise InputError(
-                f"In {path}, {first.get('file_name')} and {image.get('file_name')} share the image "
+                f"In {path}, {_file_name(first)} and {_file_name(image)} share the image "
                 f"id {image['id']}, so their annotations cannot be told apart. Give each its own."
             )
         if first is not image:
@@ -170,37 +198,65 @@ def _unique_images(
 
 
 def _categories(
-    path: Path, entries: list[dict[str, Any]], used: set[Id], problems: Problems
-) -> tuple[list[Category], list[str]]:
-    kept: dict[Id, Category] = {}
+    path: Path, entries: list[Record], used: set[Id], problems: Problems
+) -> tuple[list[Category], dict[Id, int]]:
+    by_name: dict[str, Category] = {}
+    names: dict[Id, str] = {}
+    has_children = any(entry.get("supercategory") != "none" for entry in entries)
     for entry in entries:
-        key, name = (
-            canonical_id(entry["id"]),
-            unicodedata.normalize("NFC", str(entry["name"]).strip()),
-        )
-        placeholder = "background" in name.lower() or entry.get("supercategory") == "none"
+        key = canonical_id(entry["id"])
+        name = unicodedata.normalize("NFC", str(entry["name"]).strip())
+        parent = has_children and entry.get("supercategory") == "none"  # as Roboflow writes it
+        placeholder = parent or re.fullmatch(r"[\W_]*(background|bg)[\W_]*", name.lower())
         if key == 0 and key not in used and placeholder and len(entries) > 1:
             problems["an unused placeholder category is left out"].append(key)
-        elif key not in kept:
-            kept[key] = Category(entry["id"], name)
-        elif kept[key].name == name:
-            problems["a category is listed twice, and used once"].append(key)
-        else:
+            continue
+        if names.get(key, name) != name:
             raise InputError(
-                f"In {path}, {kept[key].name!r} and {name!r} share the category id {key}. "
+                f"In {path}, {names[key]!r} and {name!r} share the category id {key}. "
                 "Give each its own."
             )
-    times = Counter(category.name for category in kept.values())
-    for key, category in kept.items():
-        if times[category.name] > 1:
-            problems["categories share a name, so their ids are added to it"].append(key)
-            kept[key] = category._replace(name=f"{category.name} ({key})")
-    listed = [kept.get(canonical_id(entry["id"])) for entry in entries]
-    return list(kept.values()), [category.name if category else "" for category in listed]
+        if key in names:
+            problems["a category is listed twice, and used once"].append(key)
+        elif name in by_name:
+            problems["a category has the name of another; they are one class"].append(key)
+        names[key] = name
+        by_name.setdefault(name, Category(entry["id"], name))
+    index = {name: i for i, name in enumerate(by_name)}
+    return list(by_name.values()), {key: index[name] for key, name in names.items()}
+
+
+def _group(
+    path: Path,
+    objects: list[Record],
+    images: list[Record],
+    class_of_id: dict[Id, int],
+    problems: Problems,
+) -> list[list[Record]]:
+    groups: dict[Id, list[Record]] = {canonical_id(image["id"]): [] for image in images}
+    for record in objects:
+        if (group := groups.get(canonical_id(record.get("image_id")))) is None:
+            problems["an annotation's image is not listed; it is dropped"].append(record["id"])
+        elif canonical_id(record.get("category_id")) not in class_of_id:
+            problems["an annotation's category is not listed; it is dropped"].append(record["id"])
+        else:
+            group.append(record)
+    if (lost := len(objects) - sum(map(len, groups.values()))) > len(objects) / 2:
+        raise InputError(
+            f"{lost} of the {len(objects)} annotations in {path} lack an image_id and a "
+            "category_id that the file lists. Export it again, with its images and categories."
+        )
+    for key, group in groups.items():
+        if len(group) > MOST_OBJECTS:
+            raise InputError(
+                f"In {path}, image {key} has {len(group):,} objects, and the limit is "
+                f"{MOST_OBJECTS:,}. Cut the image into tiles."
+            )
+    return list(groups.values())
 
 
 def _shapes(
-    by_image: list[list[dict[str, Any]]], sizes: list[tuple[int, int]], problems: Problems
+    by_image: list[list[Record]], sizes: list[tuple[int, int]], problems: Problems
 ) -> tuple[Segmentations, list[list[float]]]:
     masks, boxes = Segmentations(), list[list[float]]()
     for records, size in zip(by_image, sizes, strict=True):
@@ -208,19 +264,28 @@ def _shapes(
             if problem := masks.add(record.get("segmentation"), size):
                 problems[problem].append(record["id"])
             if (box := as_box(record.get("bbox"))) is None:
-                problems["there is no bbox of four numbers; the mask's is used, if any"].append(
-                    record["id"]
-                )
-                x1, y1, x2, y2 = masks.extent(len(boxes), max(size[0], 1)).tolist()
+                problems["a bbox is not four numbers; the mask's is used"].append(record["id"])
+                x1, y1, x2, y2 = masks.extent(len(boxes)).tolist()
                 box = [x1, y1, x2 - x1, y2 - y1]
+            elif str in map(type, record["bbox"]):
+                problems["a bbox holds text; it is read as numbers"].append(record["id"])
             boxes.append(box)
     return masks, boxes
 
 
-def _size(image: dict[str, Any]) -> tuple[int, int]:
+def _file_name(image: Record) -> str:
+    return str(image.get("file_name") or image.get("path") or image.get("coco_url") or "")
+
+
+def _size(path: Path, image: Record, problems: Problems) -> tuple[int, int]:
     height, width = as_number(image.get("height")), as_number(image.get("width"))
-    return (round(height), round(width)) if 1 <= height < 2**31 and 1 <= width < 2**31 else (0, 0)
+    if not (1 <= height < math.inf and 1 <= width < math.inf):
+        problems["an image has no width and height; its file's are used"].append(image["id"])
+        return 0, 0
+    if problem := size_problem((round(height), round(width))):
+        raise InputError(f"In {path}, image {image['id']} {problem}")
+    return round(height), round(width)
 
 
 def _flag(value: Any) -> bool:
-    return bool(value) and (as_number(value) > 0 or str(value).lower() == "true")
+    return bool(value) and (as_number(value) > 0 or str(value).lower() in ("true", "yes"))

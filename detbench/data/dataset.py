@@ -1,21 +1,25 @@
 """An annotation file joined with its image files, checked before any work starts."""
 
+import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from detbench import distributed
+from detbench.console import ProgressBar
+from detbench.data.box_checks import check_boxes, check_crowds
 from detbench.data.catalog import Location, locate
 from detbench.data.coco import Annotations, read_coco
-from detbench.data.images import Pixels, header_sizes, read_image, wrong_size
+from detbench.data.image_files import find_images
+from detbench.data.images import Pixels, examine_image, read_image
 from detbench.errors import InputError, some
 
-_HEADERS_CHECKED = 1000
+_HEADERS_CHECKED = 2000
 
 
 @dataclass
@@ -33,8 +37,19 @@ class Dataset:
     def read(self, image: int) -> Pixels:
         return read_image(self.path(image), self.annotations.size(image))
 
+    def only(self, chosen: NDArray[np.bool_], suffix: str = "") -> "Dataset":
+        return Dataset(self.name + suffix, self.annotations.only(chosen), self.files[chosen])
 
-def open_datasets(specs: tuple[str, ...]) -> list[Dataset]:
+    def draw(self, fraction: float, seed: object) -> NDArray[np.bool_]:
+        """Choose at least one image by a hash of its name, so that new images move few others."""
+        names = (Path(name.replace("\\", "/")).stem for name in self.annotations.file_names)
+        keys = np.array([hashlib.sha256(ascii((seed, x)).encode()).hexdigest() for x in names])
+        chosen = np.zeros(len(self), bool)
+        chosen[keys.argsort(stable=True)[: max(1, round(fraction * len(self)))]] = True
+        return chosen
+
+
+def open_datasets(specs: tuple[str, ...], *, crowds_as_objects: bool = False) -> list[Dataset]:
     """Open data sets. Files of one name get their folder's in front, to keep results apart."""
     locations = [locate(spec) for spec in specs]
     times, datasets = Counter(location.name for location in locations), list[Dataset]()
@@ -44,9 +59,12 @@ def open_datasets(specs: tuple[str, ...]) -> list[Dataset]:
             name = f"{location.file.resolve().parent.name}_{name}"
         if any(dataset.name == name for dataset in datasets):
             name = f"{name}_{place}"
-        annotations = read_coco(location.file)
-        dataset = Dataset(name, annotations, _find_files(location, annotations.file_names))
-        _check_headers(dataset)
+        data = read_coco(location.file)
+        dataset, faults = with_images(location._replace(name=name), data, decode=False)
+        if faults:
+            raise unusable_images(data, faults)
+        check_boxes(data)
+        check_crowds(data, as_objects=crowds_as_objects)
         datasets.append(dataset)
     return datasets
 
@@ -55,73 +73,47 @@ def class_names(datasets: list[Dataset]) -> list[str]:
     return list(dict.fromkeys(name for dataset in datasets for name in dataset.annotations.names))
 
 
-def _find_files(location: Location, names: list[str]) -> NDArray[np.bytes_]:
-    """Find each image, in the folder and with as much of its written path as fits the most."""
+def with_images(
+    location: Location, data: Annotations, *, decode: bool
+) -> tuple[Dataset, list[str]]:
+    """Find the images, and fill in missing sizes. Also return what is wrong with any of them.
 
-    @cache
-    def listing(folder: str) -> dict[str, str]:
-        entries = os.listdir(folder) if os.path.isdir(folder) else []
-        return {_loose(entry): entry for entry in entries} | {entry: entry for entry in entries}
-
-    def find(root: Path, name: str) -> str | None:
-        folder, base = os.path.split(os.path.join(root, name))
-        entry = listing(folder).get(base) or listing(folder).get(_loose(base))
-        return entry and os.path.join(folder, entry)
-
-    roots = [location.image_dir] if location.image_dir else list(_folders_beside(location.file))
-    written = [name.replace("\\", "/").split("/") for name in names]
-    # Tools write paths of the machine that they ran on, so leading folders may have to go.
-    ways = [(root, kept) for kept in range(max(map(len, written)), 0, -1) for root in roots]
-    probes = written[:: max(1, len(written) // 50)]
-    root, kept = max(
-        ways, key=lambda w: sum(bool(find(w[0], "/".join(x[-w[1] :]))) for x in probes)
-    )
-    files = [find(root, "/".join(parts[-kept:])) for parts in written]
-    if missing := [
-        name or "(no file_name)" for name, file in zip(names, files, strict=True) if not file
-    ]:
-        raise InputError(
-            f"{len(missing)} of the {len(names)} images of {location.file} are not in {root}: "
-            f"{some(missing)}. Put them there, or name their folder as {location.file}::IMAGE_DIR."
-        )
-    if len(set(files)) < len(set(map(tuple, written))):
-        raise InputError(
-            f"Different file names in {location.file} lead to the same file in {root}. Keep the "
-            "images in the folders that it names, and give their root as "
+    Unless `decode`, only headers are read, and in a large data set only a sample of them.
+    """
+    root, files = find_images(location, data)
+    dataset = Dataset(location.name, data, np.array([os.fsencode(file) for file in files]))
+    faults = []
+    if missing := [i for i, file in enumerate(files) if not file]:
+        names = [
+            f"{data.file_names[i] or 'no file_name'} (id {data.image_ids[i]})" for i in missing
+        ]
+        faults.append(
+            f"{len(missing)} of the {len(files)} images are not in {root}: "
+            f"{some(names, 100 if decode else 10)}. Put them there, or name their folder as "
             f"{location.file}::IMAGE_DIR."
         )
-    return np.array([os.fsencode(str(file)) for file in files])
 
-
-def _folders_beside(file: Path) -> Iterator[Path]:
-    split = file.stem.split("_")[-1]
-    for folder in (file.parent, file.parent / ".."):
-        for inner in ("", file.stem, split, f"images/{split}", "images", "data", "JPEGImages"):
-            yield folder / inner
-
-
-def _loose(name: str) -> str:
-    stem, extension = os.path.splitext(name)
-    return stem + extension.lower()
-
-
-def _check_headers(dataset: Dataset) -> None:
-    """Fill in missing sizes, and compare a sample of the others with their files."""
-    annotations, faults = dataset.annotations, []
-    every = -(-len(dataset) // _HEADERS_CHECKED)
-    for image in range(len(dataset)):
-        annotated = annotations.size(image)
-        if all(annotated) and image % every:
-            continue
+    def examine(image: int) -> list[str] | InputError:
+        size = data.size(image) if data.sizes[image].all() else None
         try:
-            sizes = header_sizes(dataset.path(image))
+            data.sizes[image], notes = examine_image(dataset.path(image), size, decode=decode)
         except InputError as error:
-            faults.append(str(error))
-            continue
-        if not all(annotated):
-            annotations.sizes[image] = sizes[-1]
-        elif annotated not in sizes:
-            faults.append(wrong_size(dataset.path(image), sizes[0], annotated))
-    if faults:
-        listed = "\n  ".join(faults[:10])
-        raise InputError(f"{len(faults)} images of {annotations.path} are unusable:\n  {listed}")
+            return error
+        return notes
+
+    every = 1 if decode else -(-len(files) // _HEADERS_CHECKED)
+    sample = (np.arange(len(files)) % every == 0) | ~data.sizes.all(1)
+    images = np.flatnonzero(sample & (dataset.files != b"")).tolist()
+    with ThreadPoolExecutor(distributed.cores()) as pool, ProgressBar("images", len(images)) as bar:
+        for image, found in zip(images, pool.map(examine, images), strict=True):
+            bar.advance()
+            if isinstance(found, InputError):
+                faults.append(f"Image {data.image_ids[image]}: {found}")
+            for note in found if isinstance(found, list) else ():
+                data.problems[note].append(data.image_ids[image])
+    return dataset, faults
+
+
+def unusable_images(data: Annotations, faults: list[str]) -> InputError:
+    rest = [f"and {len(faults) - 20} more, which `detbench check` lists."] * (len(faults) > 20)
+    return InputError("\n  ".join([f"{data.path} has unusable images:", *faults[:20], *rest]))

@@ -1,4 +1,4 @@
-"""COCO's run-length masks, handled as runs: a full-size mask is never made.
+"""COCO's run-length masks, handled as runs wherever a full-size mask can be avoided.
 
 Runs go down the columns, and alternate between background and foreground, background first.
 """
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
+
+from detbench.data.limits import size_problem
 
 Runs = NDArray[np.int64]
 
@@ -20,10 +22,12 @@ def parse_runs(rle: dict[str, Any]) -> tuple[Runs, tuple[int, int]]:
         if isinstance(counts, str | bytes):
             runs = _decompress(counts.encode() if isinstance(counts, str) else counts)
         else:
-            runs = np.array(counts, dtype=np.float64).astype(np.int64)
+            runs = np.nan_to_num(np.array(counts, np.float64), nan=-1).clip(-1, 2**40).astype(int)
     except (KeyError, TypeError, ValueError, IndexError, OverflowError):
         raise ValueError("is not a readable RLE") from None
-    if runs.ndim != 1 or (runs < 0).any() or runs.sum() != height * width or min(height, width) < 1:
+    if min(height, width) < 1 or size_problem((height, width)):
+        raise ValueError("has an impossible size")
+    if runs.ndim != 1 or (runs < 0).any() or runs.sum() != height * width:
         raise ValueError("has runs that do not add up to its size")
     return runs, (height, width)
 
@@ -48,13 +52,22 @@ def compress(runs: Runs, size: tuple[int, int]) -> dict[str, Any]:
     return {"size": list(size), "counts": packed["counts"].decode()}
 
 
-def runs_of_patch(patch: NDArray[np.bool_], top: int, left: int, size: tuple[int, int]) -> Runs:
-    """Return the runs of an image that is empty but for a patch."""
-    column, row = np.nonzero(np.diff(patch.T, axis=1, prepend=False, append=False))
-    edges, times = np.unique((column + left) * size[0] + row + top, return_counts=True)
+def rasterise(polygons: list[list[float]], size: tuple[int, int]) -> dict[str, Any]:
+    """Return the compressed RLE of the polygons' union."""
+    merged: Any = coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
+    return {"size": list(size), "counts": merged["counts"].decode()}
+
+
+def runs_between(edges: Runs, size: tuple[int, int]) -> Runs:
+    """Return the runs that start and end at these sorted pixels, counted down the columns."""
     # A run that leaves the foot of one column and enters the head of the next has no edge there.
-    edges = edges[(times == 1) & (edges < size[0] * size[1])]
-    return np.diff(edges, prepend=0, append=size[0] * size[1])
+    apart = np.diff(edges, prepend=-1, append=size[0] * size[1]) > 0
+    return np.diff(edges[apart[:-1] & apart[1:]], prepend=0, append=size[0] * size[1])
+
+
+def decode(rle: dict[str, Any]) -> NDArray[np.bool_]:
+    runs, size = parse_runs(rle)
+    return (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(size[::-1]).T
 
 
 def extent(runs: Runs, height: int) -> NDArray[np.float64]:

@@ -3,6 +3,7 @@
 Python objects would be copied into each loader worker as their reference counts change.
 """
 
+import copy
 import math
 from array import array
 from typing import Any
@@ -12,95 +13,125 @@ from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
 from detbench.data import rle
+from detbench.data.limits import FARTHEST_POINT
 
-NONE, POLYGONS, RUNS = range(3)
+NONE, POLYGONS = 0, -1
 
 
 class Segmentations:
     """Each mask is a list of parts: its polygons' x, y pairs, or one list of runs."""
 
     def __init__(self) -> None:
-        self._kinds = array("b")
-        self._first_part, self._first_value = array("q", [0]), array("q", [0])
+        # For each mask: NONE, POLYGONS or an RLE's height; its first part; and its last plus 1.
+        self._rows: Any = array("q")
+        self._first_value = array("q", [0])
         # Doubles, since pycocotools rounds 40.3 and its nearest float32 to different pixels.
         self._values = array("d")
 
     def add(self, segmentation: Any, size: tuple[int, int]) -> str | None:
         """Append a COCO `segmentation` of an image of this size, and return what it lost."""
         kind, parts, problem = NONE, [], None
-        if isinstance(segmentation, dict):
+        if isinstance(segmentation, list) and [type(x) for x in segmentation[:2]] == [dict]:
+            (segmentation,) = segmentation
+        if isinstance(segmentation, dict) and segmentation:
             try:
                 runs, own_size = rle.parse_runs(segmentation)
                 if all(size) and own_size != size:
                     raise ValueError("has another size than its image")
-                kind, parts = RUNS, [array("d", runs.tolist())]
+                kind, parts = own_size[0], [array("d", runs.tolist())]
             except ValueError as error:
-                problem = f"the mask {error}, so only the box is used"
+                problem = f"a mask {error}; only the box is used"
         elif isinstance(segmentation, list) and segmentation:
-            polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
-            parts = [part for polygon in polygons if (part := _polygon(polygon))]
+            polygons = _polygons(segmentation)
+            parts = [part for polygon in polygons if (part := _points(polygon))]
             kind = POLYGONS if parts else NONE
             if len(parts) < sum(polygon != [] for polygon in polygons):
-                problem = "a polygon has under three points or is not numbers, and is left out"
+                problem = "a polygon is not three or more points near the image; it is left out"
+        elif segmentation and segmentation != "None":
+            problem = "a mask is neither polygons nor an RLE; only the box is used"
+        first = len(self._first_value) - 1
         for part in parts:
             self._values.extend(part)
             self._first_value.append(len(self._values))
-        self._kinds.append(kind)
-        self._first_part.append(len(self._first_value) - 1)
+        self._rows.extend((kind, first, first + len(parts)))
         return problem
 
+    def __getitem__(self, chosen: NDArray[np.bool_]) -> "Segmentations":
+        part = copy.copy(self)
+        part._rows = np.reshape(self._rows, (-1, 3))[chosen].ravel()
+        return part
+
     def present(self) -> NDArray[np.bool_]:
-        return np.array(self._kinds) != NONE
+        return np.array(self._rows[::3]) != NONE
 
     def to_coco(self, index: int, size: tuple[int, int]) -> Any:
-        parts = self._parts(index)
-        if self._kinds[index] == RUNS:
-            return rle.compress(parts[0].astype(np.int64), size)
-        return [part.tolist() for part in parts]
+        kind, parts = self._mask(index)
+        return [x.tolist() for x in parts] if kind == POLYGONS else self.to_rle(index, size)
 
-    def extent(self, index: int, height: int) -> NDArray[np.float64]:
+    def to_rle(self, index: int, size: tuple[int, int]) -> dict[str, Any] | None:
+        kind, parts = self._mask(index)
+        if kind == POLYGONS:
+            return rle.rasterise([part.tolist() for part in parts], size)
+        return rle.compress(parts[0], (kind, int(parts[0].sum()) // kind)) if parts else None
+
+    def area(self, index: int, size: tuple[int, int]) -> float:
+        """Count a mask's pixels. An image of unknown size is taken to hold them all."""
+        right, bottom = self.extent(index)[2:].clip(min=0).astype(int).tolist()
+        mask: Any = self.to_rle(index, size if all(size) else (bottom + 1, right + 1))
+        return float(coco_mask.area(mask)) if mask else 0
+
+    def extent(self, index: int) -> NDArray[np.float64]:
         """Return a mask's xyxy bounds, which are empty if there is no mask."""
-        parts = self._parts(index)
-        if self._kinds[index] == POLYGONS:
+        kind, parts = self._mask(index)
+        if kind == POLYGONS:
             points = np.concatenate(parts).reshape(-1, 2)
             return np.concatenate([points.min(0), points.max(0)])
-        return rle.extent(parts[0].astype(np.int64), height) if parts else np.zeros(4)
+        return rle.extent(parts[0], kind) if parts else np.zeros(4)
 
-    def bitmap(
-        self, index: int, size: tuple[int, int], cells: int
-    ) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+    def bitmap(self, index: int, cells: int) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
         """Return a mask drawn on cells x cells, and the xyxy window that the drawing covers.
 
         The window is the mask's own extent, since an annotated box may cut into its mask.
         """
-        window = self.extent(index, size[0])
-        origin, span = window[:2], window[2:] - window[:2]
-        if (span <= 0).any():
-            return np.zeros((cells, cells), bool), np.zeros(4)
-        parts = self._parts(index)
-        if self._kinds[index] == RUNS:
-            centres = (origin + (np.arange(cells)[:, None] + 0.5) / cells * span).astype(np.int64)
-            return rle.sample(
-                parts[0].astype(np.int64), size[0], centres[:, 1], centres[:, 0]
-            ), window
-        polygons = [
-            ((part.reshape(-1, 2) - origin) / span * cells).ravel().tolist() for part in parts
-        ]
-        merged: Any = coco_mask.merge(coco_mask.frPyObjects(polygons, cells, cells))
-        every = np.arange(cells)
-        return rle.sample(rle.parse_runs(merged)[0], cells, every, every), window
+        (kind, parts), window = self._mask(index), self.extent(index)
+        origin, span, every = window[:2], window[2:] - window[:2], np.arange(cells)
+        if (span < 1e-3).any():
+            bitmap = np.zeros((cells, cells), bool)
+        elif kind == POLYGONS:
+            polygons = [((x.reshape(-1, 2) - origin) / span * cells).ravel() for x in parts]
+            bitmap = rle.decode(rle.rasterise([x.tolist() for x in polygons], (cells, cells)))
+        else:
+            centres = (origin + (every[:, None] + 0.5) / cells * span).astype(np.int64)
+            bitmap = rle.sample(parts[0], kind, centres[:, 1], centres[:, 0])
+        return bitmap, window * bitmap.any()
 
-    def _parts(self, index: int) -> list[NDArray[np.float64]]:
-        parts = range(self._first_part[index], self._first_part[index + 1])
-        return [
-            np.array(self._values[self._first_value[i] : self._first_value[i + 1]]) for i in parts
-        ]
+    def _mask(self, index: int) -> tuple[int, list[NDArray[Any]]]:
+        kind, first, end = map(int, self._rows[3 * index : 3 * index + 3])
+        bounds = (self._first_value[i : i + 2] for i in range(first, end))
+        dtype = np.float64 if kind == POLYGONS else np.int64
+        return kind, [np.array(self._values[a:b]).astype(dtype) for a, b in bounds]
 
 
-def _polygon(points: Any) -> "array[float] | None":
+def _polygons(segmentation: list[Any]) -> list[Any]:
+    """Some tools write a lone polygon without the list around it."""
+    first = segmentation[0]
+    lone = not isinstance(first, list) or (len(first) == 2 and _is_pairs(segmentation))
+    return [segmentation] if lone else segmentation
+
+
+def _is_pairs(points: list[Any]) -> bool:
+    return all(isinstance(x, list) and len(x) == 2 for x in points)
+
+
+def _points(polygon: Any) -> "array[float] | None":
+    """Read [x, y, x, y, ...] or [[x, y], ...]."""
+    if not isinstance(polygon, list):
+        return None
     try:
-        values = array("d", map(float, points))
+        flat = (x for pair in polygon for x in pair) if _is_pairs(polygon) else polygon
+        values = array("d", map(float, flat))
     except (TypeError, ValueError, OverflowError):
         return None
-    usable = len(values) >= 6 and len(values) % 2 == 0 and math.isfinite(sum(values))
-    return values if usable and isinstance(points, list) else None
+    if len(values) < 6 or len(values) % 2 or math.isnan(sum(values)):
+        return None
+    return values if min(values) > -FARTHEST_POINT and max(values) < FARTHEST_POINT else None

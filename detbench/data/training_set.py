@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detbench.data.coco import Annotations, Id
+from detbench.data.box_checks import usable_boxes
+from detbench.data.coco import Id
 from detbench.data.dataset import Dataset
 from detbench.data.images import Pixels
 from detbench.errors import InputError
@@ -34,10 +35,17 @@ class _Source:
         owner, xywh = data.image_of_object, torch.from_numpy(data.boxes).float()
         boxes = torch.cat([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], 1)
         boxes = geometry.clip(boxes, torch.from_numpy(data.sizes[owner]))
-        has_area = (sides(boxes) > geometry.inset).all(1).numpy()
-        _check_boxes(data, has_area)
-        self.boxes, self.usable = boxes.numpy(), has_area & ~data.crowd
-        self.labels = np.array([classes.index(name) + 1 for name in data.names])[data.classes]
+        label = {name: number for number, name in enumerate(classes, 1)}
+        self.labels = np.array([label.get(name, 0) for name in data.names])[data.classes]
+        self.boxes, self.usable = (
+            boxes.numpy(),
+            usable_boxes(data) & ~data.crowd & (self.labels > 0),
+        )
+        # maskrcnn-benchmark drops these as slips. Where they are the rule, they are meant.
+        thin = self.usable & (sides(boxes) <= geometry.inset).any(1).numpy()
+        if thin.sum() <= self.usable.sum() / 2:
+            data.note("a box is at most a pixel wide or high, and is not trained on", thin)
+            self.usable &= ~thin
         self.counts = np.bincount(owner[self.usable], minlength=len(dataset))
         # An image without annotations is background. One that lost all of its own is not.
         self.images = np.flatnonzero((self.counts > 0) | (np.diff(data.first_object) == 0))
@@ -55,20 +63,28 @@ class TrainingSet:
         self.sizes = np.concatenate([x.dataset.annotations.sizes[x.images] for x in sources])
         self.object_counts = np.concatenate([x.counts[x.images] for x in sources])
 
-        paths = ", ".join(str(dataset.annotations.path) for dataset in datasets)
-        if not self.object_counts.any():
-            crowds = sum(int(dataset.annotations.crowd.sum()) for dataset in datasets)
-            cause = (
-                f"its {crowds} with iscrowd set are only ever ignored" if crowds else "label some"
-            )
-            raise InputError(f"{paths} has no object to train on: {cause}.")
-        if masks and not any(
-            (x.dataset.annotations.masks.present() & x.usable).any() for x in sources
-        ):
+    def check(self) -> None:
+        """Refuse data from which the model could learn nothing."""
+        files = [dataset.annotations for dataset in self.datasets]
+        paths, masks = ", ".join(str(x.path) for x in files), [x.masks.present() for x in files]
+        no_masks = self._bitmap_side and not any(
+            (own & source.usable).any() for own, source in zip(masks, self._sources, strict=True)
+        )
+        if self.object_counts.any() and not no_masks:
+            return
+        crowds = sum(int(x.crowd.sum()) for x in files)
+        if crowds and (any(x.any() for x in masks) or not self.object_counts.any()):
             raise InputError(
-                f"MODEL.MASK_ON is True, but no object in {paths} has a segmentation. Set "
-                "MODEL.MASK_ON False to train on the boxes, or export the data with its masks."
+                f"All {'masks' if no_masks else 'objects'} in {paths} are flagged as crowds "
+                f"({crowds} with iscrowd), which are never trained on. If they are single objects, "
+                "as CVAT's brush masks are, set DATASETS.CROWDS_AS_OBJECTS True."
             )
+        if not self.object_counts.any():
+            raise InputError(f"{paths} has no object to train on: label some.")
+        raise InputError(
+            f"MODEL.MASK_ON is True, but no object in {paths} has a segmentation. Set "
+            "MODEL.MASK_ON False to train on the boxes, or export the data with its masks."
+        )
 
     def __len__(self) -> int:
         return len(self._image)
@@ -76,13 +92,18 @@ class TrainingSet:
     def __getitem__(self, index: int) -> Example:
         source, image = self._sources[self._source[index]], self._image[index]
         data, side = source.dataset.annotations, self._bitmap_side
-        first, end = data.first_object[image : image + 2]
-        objects = first + np.flatnonzero(source.usable[first:end])
+        objects = data.objects(image)[source.usable[data.objects(image)]]
         masks, windows = np.zeros((len(objects), side, side), bool), np.zeros((len(objects), 4))
         for slot, member in enumerate(objects if side else ()):
-            masks[slot], windows[slot] = data.masks.bitmap(member, data.size(image), side)
+            masks[slot], windows[slot] = data.masks.bitmap(member, side)
         boxes, labels = source.boxes[objects], source.labels[objects]
         return Example(source.dataset.read(image), boxes, labels, masks, windows)
+
+    def object_sides(self) -> NDArray[np.float32]:
+        """Return the width and height of every object, image by image."""
+        return np.concatenate(
+            [x.boxes[x.usable, 2:] - x.boxes[x.usable, :2] for x in self._sources]
+        )
 
     def image_id(self, index: int) -> Id:
         return self.datasets[self._source[index]].annotations.image_ids[self._image[index]]
@@ -97,29 +118,10 @@ class TrainingSet:
 
     def summary(self) -> str:
         skipped = sum(map(len, self.datasets)) - len(self)
+        left_out = f"; {skipped} images with only crowds or empty boxes are left out"
         return (
             f"{len(self)} images ({(self.object_counts == 0).sum()} without objects), "
             f"{self.object_counts.sum()} objects, {len(self.classes)} classes"
-            + (
-                f"; {skipped} images with only crowds or empty boxes are left out"
-                if skipped
-                else ""
-            )
+            + left_out
+            * (skipped > 0)
         )
-
-
-def _check_boxes(data: Annotations, has_area: NDArray[np.bool_]) -> None:
-    ids = [name.decode() for name in data.object_ids[~has_area]]
-    if len(ids) > len(has_area) / 2:
-        raise InputError(
-            f"{len(ids)} of the {len(has_area)} boxes in {data.path} are empty or lie outside "
-            "their image. A bbox is [x, y, width, height] in pixels; check that, and the images' "
-            "sizes."
-        )
-    if len(has_area) and data.boxes.max() <= 1:
-        raise InputError(
-            f"No box in {data.path} has a coordinate above 1. They seem to be fractions of the "
-            "image's size; COCO's are [x, y, width, height] in pixels. Convert them."
-        )
-    if ids:
-        data.problems["a box is flat, inverted or outside its image, and is not trained on"] = ids

@@ -40,7 +40,7 @@ class ColourJitter:
 def transform(example: Example, view: View, jitter: ColourJitter, geometry: Geometry) -> Example:
     old = example.pixels.shape[0], example.pixels.shape[1]
     pixels, masks = resize(jitter(example.pixels, view.seed), view.size), example.masks
-    boxes = geometry.rescale(torch.from_numpy(example.boxes), old, view.size).numpy()
+    boxes = geometry.rescale(*map(torch.tensor, (example.boxes, old, view.size))).numpy()
     windows = example.mask_windows * np.tile(np.divide(view.size, old)[::-1], 2)
     for axis, flip in enumerate((view.flip_y, view.flip_x)):
         if flip:

@@ -15,8 +15,8 @@ from torch import Tensor
 from detbench import distributed
 from detbench.console import log
 from detbench.data.planner import Plan
+from detbench.device import forget_peak_memory
 from detbench.engine import selfcheck
-from detbench.engine.device import forget_peak_memory
 from detbench.engine.graphs import CudaRecorder, Graphed
 from detbench.engine.objective import Forward, Objective, Shape, Terms, compute_terms, shape_of
 from detbench.engine.solver import trainable

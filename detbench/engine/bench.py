@@ -9,7 +9,7 @@ import torch
 
 from detbench import distributed
 from detbench.config.node import Config
-from detbench.engine.device import peak_memory_mib
+from detbench.device import peak_memory_mib
 from detbench.engine.objective import shape_of
 from detbench.engine.session import open_session
 from detbench.engine.setup import Run, set_up

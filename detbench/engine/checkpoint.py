@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detbench.config.load import checked
-from detbench.config.node import Config, flatten
+from detbench.config.load import stored_config
+from detbench.config.node import Config
 from detbench.console import log
 from detbench.errors import InputError, some
 from detbench.files import read_text
@@ -34,15 +34,8 @@ class Checkpoint:
     @property
     def config(self) -> Config | None:
         """Return the config that it was trained with; maskrcnn-benchmark's have none."""
-        if "format_version" not in self.content:
-            return None
-        values, derived = (
-            checked(flatten(self.content["config"]), str(self.path)),
-            self.content["derived"],
-        )
-        return Config.of(
-            {k: x for k, x in values.items() if k not in derived}, {k: values[k] for k in derived}
-        )
+        ours = "format_version" in self.content
+        return stored_config(self.content, str(self.path)) if ours else None
 
     def solver_state(self, parameter_names: list[str]) -> dict[str, Any]:
         optimizer = self.content.get("optimizer") or {"momentum": {}}

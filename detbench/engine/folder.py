@@ -5,12 +5,14 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from detbench import distributed
 from detbench.config.node import Config
+from detbench.data.loader import Feed
 from detbench.errors import InputError
 from detbench.files import write_json, write_text
+from detbench.report.samples import draw_samples
 
 _TEXT = rb'\s*"(?:[^"\\]|\\.)*"\s*'
 # How to tell that a run wrote a file, ours or maskrcnn-benchmark's.
@@ -55,13 +57,17 @@ class RunFolder:
             self._take_lock()
             for partial in self.path.glob(".model_*.partial"):
                 partial.unlink()
-            if (metrics := self.path / "metrics.jsonl").is_file():
-                os.truncate(metrics, metrics.read_bytes().rfind(b"\n") + 1)
+            for lines in (self.path / f"{name}.jsonl" for name in ("metrics", "validation")):
+                if lines.is_file():
+                    os.truncate(lines, lines.read_bytes().rfind(b"\n") + 1)
 
-    def describe(self, cfg: Config, labels: dict[Any, str]) -> None:
+    def describe(self, cfg: Config, feed: Feed) -> None:
         if distributed.rank() == 0:
+            examples = feed.make_batch.examples
             write_text(self.path / "config.yml", cfg.to_yaml())
-            write_json(self.path / "labels.json", labels, indent=2)
+            write_json(self.path / "labels.json", examples.names_by_id(), indent=2)
+            count = min(cfg.SOLVER.IMS_PER_BATCH * cfg.SOLVER.MAX_ITER, 4)
+            draw_samples(feed.make_batch, feed.planner.plans(), self.path / "samples", count)
 
     def _take_lock(self) -> None:
         if self._lock or distributed.rank() > 0 or sys.platform == "win32":

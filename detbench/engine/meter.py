@@ -1,6 +1,5 @@
 """Writes the training log: maskrcnn-benchmark's lines, and metrics.jsonl."""
 
-import json
 import math
 import statistics
 import time
@@ -14,9 +13,11 @@ import torch
 
 from detbench import distributed
 from detbench.console import log
-from detbench.engine.device import peak_memory_mib
+from detbench.device import peak_memory_mib
 from detbench.engine.setup import Run
 from detbench.engine.step import Outcome
+from detbench.files import append_json
+from detbench.report.board import to_tensorboard
 
 T = TypeVar("T")
 
@@ -84,9 +85,8 @@ class Meter:
             self._series["data"].add(record["data"])
         log.info(self._line(record))
         if distributed.rank() == 0:
-            with self.path.open("a") as file:
-                finite = {name: x if math.isfinite(x) else None for name, x in record.items()}
-                file.write(json.dumps(finite) + "\n")
+            append_json(self.path, record)
+            to_tensorboard(self.path.parent, "train", record)
         return record["loss"]
 
     def _line(self, record: dict[str, float]) -> str:
@@ -114,10 +114,11 @@ def announce(run: Run) -> None:
         f"{objective.device.type} in {str(objective.dtype).removeprefix('torch.')}; writing to "
         f"{Path(run.cfg.OUTPUT_DIR).resolve()}"
     )
-    if solver.LR_DECAY == "step" and (late := [x for x in solver.STEPS if x >= solver.MAX_ITER]):
+    late = [x for x in run.schedule.milestones if x >= solver.MAX_ITER]
+    if late and not run.schedule.cosine:
         log.warning(
             f"The run ends before SOLVER.STEPS {late}, so the learning rate is not lowered there. "
-            "Set earlier ones, or SOLVER.LR_DECAY cosine."
+            "Set earlier ones, shares of the run such as 0.67,0.89, or SOLVER.LR_DECAY cosine."
         )
 
 

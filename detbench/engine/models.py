@@ -4,23 +4,22 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from detbench.config.load import checked
 from detbench.config.node import Config
 from detbench.config.plugins import import_plugins
 from detbench.config.resolve import follow_weights, resolve
 from detbench.console import log
-from detbench.data.build import build_feed
+from detbench.data.build import build_datasets, build_examples, build_feed
 from detbench.data.catalog import is_absent
 from detbench.data.coco import Annotations
-from detbench.data.dataset import class_names, open_datasets
-from detbench.data.training_set import TrainingSet
+from detbench.data.dataset import class_names
 from detbench.engine.norm_upkeep import calibrate, uncalibrated_layers
 from detbench.errors import InputError
+from detbench.inference.loading import load_for
 from detbench.modeling.build import build_detector, build_normalize
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import in_mode
 from detbench.structures import Batch
-from detbench.weights.load import LoadReport, load_into
+from detbench.weights.load import LoadReport
 from detbench.weights.read import read_weights
 from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
@@ -70,10 +69,9 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
 
 def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights) -> None:
     def batches(steps: int) -> Iterator[Batch]:
-        datasets = open_datasets(cfg.DATASETS.TRAIN)
-        examples = TrainingSet(
-            datasets, class_names(datasets), model.geometry, masks=cfg.MODEL.MASK_ON
-        )
+        datasets, _ = build_datasets(cfg, train=True, test=False)
+        examples = build_examples(cfg, datasets, class_names(datasets))
+        examples.check()
         return build_feed(cfg, examples, pin=False)(0, steps)
 
     if not (cfg.MODEL.RECALIBRATE_NORMS and all(map(is_absent, cfg.DATASETS.TRAIN))):
@@ -84,28 +82,6 @@ def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights
             "live batch norms here, and there is no training data to recalibrate them on. The "
             "model is right in eval mode only. Before training it, set DATASETS.TRAIN."
         )
-
-
-def load_for(
-    cfg: Config,
-    model: GeneralizedRCNN,
-    weights: Weights,
-    *,
-    classes: list[str] | None = None,
-    whole: bool = False,
-) -> LoadReport:
-    """Load weights into the model of a resolved config. Anchors that the user changed stay."""
-    stored = checked(weights.suggests.items(), weights.source)
-    changed = [name for name, x in stored.items() if x != cfg.at(name) and name not in NORM_KEYS]
-    if changed:
-        log.warning(
-            f"{weights.source} was trained with other settings, so it computes something else "
-            "here: " + "; ".join(f"{name} {stored[name]}, not {cfg.at(name)}" for name in changed)
-        )
-    if set(changed) & set(ANCHOR_KEYS):
-        tensors = {name: x for name, x in weights.tensors.items() if "cell_anchors" not in name}
-        weights = replace(weights, tensors=tensors)
-    return load_into(model, weights, classes=classes, whole=whole, check=cfg.MODEL.WEIGHT_CHECK)
 
 
 def with_legacy_classes(weights: Weights, data: Annotations) -> Weights:

@@ -1,9 +1,10 @@
 """Writes a run's checkpoints."""
 
 import io
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,8 +25,12 @@ from detbench.engine.health import Health
 from detbench.engine.solver import Solver
 from detbench.errors import InputError, TrainingError, some
 from detbench.files import replacing, write_text
-from detbench.norms.kinds import has_statistics
-from detbench.weights.checkpoints import FORMAT_VERSION
+from detbench.weights.checkpoints import portable_state
+
+
+class Best(NamedTuple):
+    score: float
+    iteration: int
 
 
 class Saver:
@@ -40,21 +45,15 @@ class Saver:
         classes: list[str],
         resumed: Checkpoint | None,
     ) -> None:
-        self.cfg, self.model, self.solver, self.health, self.classes = (
-            cfg,
-            model,
-            solver,
-            health,
-            classes,
-        )
-        self.folder = Path(cfg.OUTPUT_DIR)
+        self.cfg, self.model, self.solver, self.health = cfg, model, solver, health
+        self.folder, self.classes = Path(cfg.OUTPUT_DIR), classes
         # The numbered files of this run. No other file is ever deleted.
         self._history: list[str] = list(resumed.content.get("history", [])) if resumed else []
-        self._best = self._stored_best() if resumed else -1.0
+        self.best = self._stored_best() if resumed else Best(-1, 0)
 
-    def save(self, iteration: int) -> None:
+    def save(self, iteration: int, *, final: bool) -> None:
         """All ranks return once the file is written, so that none can end the job before that."""
-        final, keep = iteration >= self.cfg.SOLVER.MAX_ITER, self.cfg.SOLVER.KEEP_CHECKPOINTS
+        keep = self.cfg.SOLVER.KEEP_CHECKPOINTS
         path = self.folder / (FINAL if final else f"model_{iteration:07d}.pth")
         self._history += [] if final else [path.name]
         # After a fault, the older checkpoints may turn out to be the only good ones.
@@ -69,9 +68,10 @@ class Saver:
         distributed.barrier()
 
     def save_if_best(self, iteration: int, score: float) -> None:
-        if distributed.rank() == 0 and score > self._best:
-            self._write(self.folder / BEST, iteration, score=score)
-            self._best = score
+        if score > self.best.score:
+            if distributed.rank() == 0:
+                self._write(self.folder / BEST, iteration, score=score)
+            self.best = Best(score, iteration)
             log.info(f"Saved {self.folder / BEST}: its mean AP, {100 * score:.1f}, is the best yet")
 
     def set_aside_from(self, iteration: int) -> None:
@@ -85,35 +85,26 @@ class Saver:
                 write_text(self.folder / POINTER, str(path.resolve()))
         distributed.barrier()
 
-    def _stored_best(self) -> float:
-        try:
-            best = read_checkpoint(self.folder / BEST)
-        except InputError:
-            return -1
-        comparable = best.config is not None and best.config.DATASETS.TEST == self.cfg.DATASETS.TEST
-        return float(best.content.get("score", -1)) if comparable else -1
+    def _stored_best(self) -> Best:
+        """Scores on other data cannot be compared."""
+        found, ours = Best(-1, 0), self.cfg.DATASETS
+        with suppress(InputError):
+            if distributed.rank() == 0 and (best := read_checkpoint(self.folder / BEST)).config:
+                theirs = best.config.DATASETS
+                if (theirs.TEST or theirs) == (ours.TEST or ours):
+                    found = Best(float(best.content.get("score", -1)), best.iteration)
+        return distributed.gather(found)[0]
 
     def _write(self, path: Path, iteration: int, **extra: Any) -> None:
-        state = self.model.state_dict()
-        for name, tensor in state.items():
-            state[name] = tensor.cpu().contiguous()
+        content = portable_state(self.model, self.cfg, self.classes)
+        state = content["model"]
         if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
             raise TrainingError(
                 f"Training diverged by step {iteration}: {some(broken, 3)} overflowed, and nothing "
                 "was saved. Lower SOLVER.BASE_LR."
             )
-        content = {
-            "format_version": FORMAT_VERSION,
-            "model": state,
+        content |= {
             "iteration": iteration,
-            "config": self.cfg.to_dict(),
-            "derived": list(self.cfg.derived),
-            "classes": self.classes,
-            "norm_eps": {
-                name: float(getattr(x, "eps", 1e-5))
-                for name, x in self.model.named_modules()
-                if has_statistics(x)
-            },
             "optimizer": self.solver.state_dict(),
             "health": self.health.state_dict(),
             "history": self._history,

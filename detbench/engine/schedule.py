@@ -38,6 +38,6 @@ def build_schedule(cfg: CfgNode) -> Schedule:
         warmup_factor=solver.WARMUP_FACTOR,
         linear_warmup=solver.WARMUP_METHOD == "linear",
         cosine=solver.LR_DECAY == "cosine",
-        milestones=solver.STEPS,
+        milestones=tuple(round(x * solver.MAX_ITER) if x < 1 else x for x in solver.STEPS),
         gamma=solver.GAMMA,
     )

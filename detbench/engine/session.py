@@ -16,8 +16,8 @@ from detbench import distributed
 from detbench.config.node import Config
 from detbench.config.resolve import resolve
 from detbench.console import Transcript, log, transcript
+from detbench.device import choose_device
 from detbench.engine.agreement import check_same_config
-from detbench.engine.device import choose_device
 from detbench.engine.watchdog import Watchdog
 from detbench.errors import DetbenchError, InputError, TrainingError, first_line
 

@@ -7,34 +7,34 @@ from itertools import islice
 import torch
 
 from detbench import distributed
-from detbench.config.batch_size import check_batch_size
+from detbench.config.batch_size import check_batch_size, follow_epochs
 from detbench.config.consistency import warn_of_idle_keys
 from detbench.config.node import Config
 from detbench.config.plugins import import_plugins
 from detbench.config.resolve import follow_classes, follow_weights
 from detbench.console import log
-from detbench.data.build import build_feed
-from detbench.data.dataset import Dataset, class_names, open_datasets
+from detbench.data.build import build_datasets, build_examples, build_feed
+from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader import Feed
-from detbench.data.training_set import TrainingSet
+from detbench.data.survey import anchor_fit, shared_images
+from detbench.device import choose_dtype
 from detbench.engine.accelerate import accelerate, choose_effort, commonest_shapes, object_slots
 from detbench.engine.agreement import check_same_data, check_same_start
 from detbench.engine.checkpoint import Checkpoint
-from detbench.engine.device import choose_dtype
 from detbench.engine.health import Health
-from detbench.engine.models import load_for, with_legacy_classes
+from detbench.engine.models import with_legacy_classes
 from detbench.engine.norm_report import check_synchronisation, report_norms, warn_of_blank_parts
 from detbench.engine.norm_upkeep import calibrate
 from detbench.engine.objective import Objective
 from detbench.engine.resume import resumed_config
-from detbench.engine.schedule import build_schedule
+from detbench.engine.schedule import Schedule, build_schedule
 from detbench.engine.solver import build_solver
 from detbench.engine.step import Step
 from detbench.errors import InputError
-from detbench.evaluation.loop import check_classes
+from detbench.evaluation.loop import check_test_set
+from detbench.inference.loading import load_for
 from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
-from detbench.ops.geometry import GEOMETRIES
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
 
@@ -49,6 +49,7 @@ class Run:
     feed: Feed
     test_sets: list[Dataset]
     start: int  # steps already taken
+    schedule: Schedule
     health: Health
 
     @property
@@ -70,17 +71,16 @@ def set_up(
     cfg = follow_classes(cfg, len(classes), "the training data")
     if cfg.DATALOADER.CANVASES < 0:
         cfg = cfg.deriving({"DATALOADER.CANVASES": _CANVASES_ON_GPU * (device.type == "cuda")})
-    examples = TrainingSet(
-        train_sets, classes, GEOMETRIES[cfg.MODEL.GEOMETRY], masks=cfg.MODEL.MASK_ON
-    )
-    for dataset in train_sets + test_sets:
-        dataset.annotations.log_problems()
+    examples = build_examples(cfg, train_sets, classes)
+    examples.check()
+    cfg = follow_epochs(cfg, len(examples))
     log.info(f"Training data: {examples.summary()}")
     feed = build_feed(cfg, examples, pin=device.type == "cuda")
 
     model, start, loaded = build_detector(cfg), checkpoint.iteration if checkpoint else 0, []
     if weights:
         loaded = load_for(cfg, model, weights, classes=classes, whole=bool(checkpoint)).loaded
+    _warn_about_data(model, feed, test_sets)
     check_same_start(model, start)
     model.to(device).train()
     report_norms(model, images_per_pass)
@@ -97,22 +97,32 @@ def set_up(
     feed = _speed_up(cfg, objective, feed, start)
     step = Step(objective, solver, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
     limits = {"clip_norm": cfg.SOLVER.CLIP_GRAD_NORM, "patience": cfg.SOLVER.DEAD_RUN_PATIENCE}
-    health = Health(build_schedule(cfg), hazards, **limits)
+    schedule = build_schedule(cfg)
+    health = Health(schedule, hazards, **limits)
     if checkpoint and "health" in checkpoint.content:
         health.load_state_dict(checkpoint.content["health"])
-    return Run(cfg, model, step, feed, test_sets, start, health)
+    return Run(cfg, model, step, feed, test_sets, start, schedule, health)
 
 
 def _open_data(cfg: Config, *, testing: bool) -> tuple[list[Dataset], list[Dataset], list[str]]:
-    if not cfg.DATASETS.TRAIN:
-        raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN FILE.json, in COCO format.")
-    train_sets = open_datasets(cfg.DATASETS.TRAIN)
-    test_sets = open_datasets(cfg.DATASETS.TEST) if testing or cfg.SOLVER.TEST_PERIOD else []
+    testing = testing or bool(cfg.SOLVER.TEST_PERIOD or cfg.SOLVER.EARLY_TEST)
+    train_sets, test_sets = build_datasets(cfg, train=True, test=testing)
     check_same_data(training=train_sets, test=test_sets)
-    classes = class_names(train_sets)
+    if cfg.SOLVER.EARLY_STOP and not test_sets:
+        raise InputError("SOLVER.EARLY_STOP needs DATASETS.TEST, or DATASETS.VAL_FRACTION.")
+    return train_sets, test_sets, class_names(train_sets)
+
+
+def _warn_about_data(model: GeneralizedRCNN, feed: Feed, test_sets: list[Dataset]) -> None:
+    """The cheap part of `detbench check`."""
+    examples = feed.make_batch.examples
     for dataset in test_sets:
-        check_classes(dataset, classes)
-    return train_sets, test_sets, classes
+        check_test_set(dataset, examples.classes, model.keep.per_image)
+        dataset.annotations.problems |= shared_images(examples.datasets, dataset, by_content=False)
+    for dataset in {id(x.annotations.problems): x for x in examples.datasets + test_sets}.values():
+        dataset.annotations.log_problems()  # The parts of a split have one list of problems.
+    if advice := anchor_fit(examples, feed.planner, model.rpn.anchor_generator.shapes()).advice:
+        log.warning(advice)
 
 
 def _follow_start(

@@ -1,4 +1,4 @@
-"""Lets SIGTERM and Ctrl-C end a run between two steps, on all ranks at once."""
+"""Lets SIGTERM, Ctrl-C and the time limit end a run between two steps, on all ranks at once."""
 
 import signal
 import threading
@@ -14,12 +14,18 @@ _ECHO = 2.0  # Within so many seconds, a second Ctrl-C is the launcher passing o
 
 
 class StopRequest:
-    def __init__(self) -> None:
-        self._signal, self._since, self._at_once = 0, 0.0, False
+    def __init__(self, deadline: float) -> None:
+        self._signal, self._since, self._at_once, self._deadline = 0, 0.0, False, deadline
 
-    def agreed(self) -> int:
-        """Return the signal that any rank has received, or 0. All ranks must call it together."""
-        return distributed.highest(self._signal)
+    def agreed(self) -> tuple[int, bool]:
+        """Return the signal that any rank has received, or 0, and whether time is up on any.
+
+        All ranks must call it together.
+        """
+        number, late = divmod(
+            distributed.highest(2 * self._signal + (time.monotonic() > self._deadline)), 2
+        )
+        return number, bool(late)
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
@@ -43,8 +49,8 @@ class StopRequest:
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    request, handles = StopRequest(), threading.current_thread() is threading.main_thread()
+def stop_requests(deadline: float) -> Iterator[StopRequest]:
+    request, handles = StopRequest(deadline), threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if handles else ()
     before = {number: signal.signal(number, request.receive) for number in numbers}
     try:

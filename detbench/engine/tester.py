@@ -7,22 +7,21 @@ import torch
 
 from detbench import distributed
 from detbench.config.node import Config
-from detbench.config.plugins import import_plugins
-from detbench.config.resolve import follow_classes, follow_weights
 from detbench.console import log
-from detbench.data.dataset import Dataset, open_datasets
+from detbench.data.build import build_datasets
+from detbench.data.dataset import Dataset
+from detbench.device import choose_dtype
 from detbench.engine.agreement import check_same_data, check_same_start
 from detbench.engine.checkpoint import POINTER, last_checkpoint
-from detbench.engine.device import choose_dtype
 from detbench.engine.folder import make_output_dir
-from detbench.engine.models import load_for
 from detbench.engine.session import open_session
 from detbench.errors import InputError
-from detbench.evaluation.loop import Evaluator, check_classes
+from detbench.evaluation.loop import Evaluator, check_test_set
 from detbench.evaluation.scoring import Metrics
 from detbench.inference.build import build_inference
-from detbench.modeling.build import build_detector
+from detbench.inference.loading import load_trained
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.report.page import write_report
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
 
@@ -34,18 +33,22 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
     """Score a checkpoint: by default `OUTPUT_DIR`'s newest, or else `MODEL.WEIGHT`."""
     with open_session(cfg) as (cfg, device, transcript):
         dtype = choose_dtype(cfg.DTYPE, device)
-        if not cfg.DATASETS.TEST:
+        _, datasets = build_datasets(cfg, train=False, test=True)
+        if not datasets:
             raise InputError("DATASETS.TEST is empty. Add DATASETS.TEST FILE.json, in COCO format.")
-        datasets = open_datasets(cfg.DATASETS.TEST)
         check_same_data(test=datasets)
-        cfg, model, classes = load_trained(cfg, _weights_to_test(cfg, checkpoint))
+        weights = _weights_to_test(cfg, checkpoint)
+        cfg, model, classes = load_trained(cfg, weights)
         check_same_start(model, 0)
         for dataset in datasets:
             dataset.annotations.log_problems()
-            check_classes(dataset, classes or _legacy_classes(cfg, dataset))
+            check_test_set(dataset, classes or _legacy_classes(cfg, dataset), model.keep.per_image)
         if distributed.rank() == 0:
             transcript.path = make_output_dir(Path(cfg.OUTPUT_DIR)) / "log.txt"
-        return run_tests(cfg, model.to(device), dtype, classes, datasets)
+        scores = run_tests(cfg, model.to(device), dtype, classes, datasets)
+        if distributed.rank() == 0:
+            write_report(Path(cfg.OUTPUT_DIR), list(scores), Path(weights.source).name)
+        return scores
 
 
 def _weights_to_test(cfg: Config, given: str | os.PathLike[str] | None) -> Weights:
@@ -55,17 +58,6 @@ def _weights_to_test(cfg: Config, given: str | os.PathLike[str] | None) -> Weigh
             return last.weights
         raise InputError(f"OUTPUT_DIR {folder} has no checkpoint to test. Add --ckpt FILE.")
     return read_weights(os.fspath(given or cfg.MODEL.WEIGHT))
-
-
-def load_trained(cfg: Config, weights: Weights) -> tuple[Config, GeneralizedRCNN, list[str] | None]:
-    """Return a resolved config, its model with every layer loaded, and the classes if stored."""
-    import_plugins(cfg.PLUGINS)
-    cfg = follow_weights(cfg, weights)
-    if weights.class_count is not None:
-        cfg = follow_classes(cfg, weights.class_count, "the checkpoint")
-    model = build_detector(cfg)
-    load_for(cfg, model, weights, whole=True)
-    return cfg, model, weights.classes
 
 
 def run_tests(
@@ -82,7 +74,7 @@ def run_tests(
             classes or dataset.annotations.listed_names,
             batch_size=max(1, cfg.TEST.IMS_PER_BATCH // distributed.world_size()),
             workers=cfg.DATALOADER.NUM_WORKERS,
-            limit=max(100, cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG),
+            limit=max(100, model.keep.per_image),
         )
         scores[dataset.name] = evaluator(dataset, Path(cfg.OUTPUT_DIR) / "inference" / dataset.name)
         _log_expected(cfg, scores[dataset.name])

@@ -5,19 +5,26 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from detbench import distributed
 from detbench.console import ProgressBar, log
 from detbench.data.dataset import Dataset
 from detbench.data.images import Size
 from detbench.data.loader import prefetch
-from detbench.errors import InputError, some
-from detbench.evaluation.scoring import Metrics, Result, score
+from detbench.errors import InputError, some, suggest
+from detbench.evaluation.analysis import analyse
+from detbench.evaluation.scoring import Metrics, Result, Scoring
 from detbench.files import write_json
 from detbench.inference.detect import Detector, Instance, Prepared, Resizer
+from detbench.report.drawing import Mark, draw
 from detbench.report.tables import ap_table, legacy_summary
 
+_CPU_PIXELS = 2_000_000  # in one batch. On a CPU, a larger one only takes more memory.
 
-def check_classes(dataset: Dataset, classes: list[str]) -> None:
+
+def check_test_set(dataset: Dataset, classes: list[str], most_detections: int) -> None:
     """Classes are matched by name, never by their place or id."""
     data = dataset.annotations
     if not set(data.names) & set(classes):
@@ -29,6 +36,13 @@ def check_classes(dataset: Dataset, classes: list[str]) -> None:
     if unknown := [name for name in labelled if name not in classes]:
         log.warning(
             f"The model has no class named {some(unknown)}, so in {data.path} they score 0."
+            + suggest(unknown[0], classes)
+        )
+    if (most := np.diff(data.first_object).max()) > most_detections:
+        log.warning(
+            f"An image in {data.path} has {most} objects, but at most {most_detections} are "
+            "detected and scored. Raise MODEL.ROI_HEADS.DETECTIONS_PER_IMG, and keep "
+            "MODEL.RPN.FPN_POST_NMS_TOP_N_TEST well above it."
         )
 
 
@@ -49,39 +63,70 @@ class Evaluator:
         }
         metrics = {}
         if distributed.rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            for iou_type, results in self._results(dataset, found).items():
-                write_json(folder / f"{iou_type}.json", results)
-                if iou_type == "segm" and not dataset.annotations.masks.present().any():
-                    log.warning(
-                        f"{dataset.annotations.path} has no masks, so only boxes are scored."
-                    )
-                else:
-                    metrics[iou_type] = score(
-                        dataset.annotations, results, iou_type, limit=self.limit
-                    )
-            write_json(folder / "metrics.json", metrics, indent=2)
-            log.info(f"Results in {folder}\n{legacy_summary(metrics)}", extra={"file_only": True})
-            log.info(
-                f"{dataset.name}, in {time.perf_counter() - started:.0f} s:\n{ap_table(metrics)}"
-            )
+            metrics = self._score(dataset, found, folder)
+            seconds = time.perf_counter() - started
+            log.info(f"{dataset.name}, in {seconds:.0f} s:\n{ap_table(metrics)}")
         return distributed.gather(metrics)[0]
+
+    def _score(
+        self, dataset: Dataset, found: dict[int, list[Instance]], folder: Path
+    ) -> dict[str, Metrics]:
+        data, scorings = dataset.annotations, {}
+        folder.mkdir(parents=True, exist_ok=True)
+        for iou_type, results in self._results(dataset, found).items():
+            write_json(folder / f"{iou_type}.json", results)
+            if iou_type == "segm" and not data.masks.present().any():
+                log.warning(f"{data.path} has no masks, so only boxes are scored.")
+            else:
+                scorings[iou_type] = Scoring(data, results, iou_type, self.limit)
+        write_json(
+            folder / "images.json",
+            dict(zip(map(str, data.image_ids), data.file_names, strict=True)),
+        )
+        metrics, analysis = {k: x.metrics() for k, x in scorings.items()}, analyse(scorings)
+        write_json(folder / "metrics.json", metrics, indent=2)
+        write_json(folder / "analysis.json", analysis)
+        log.info(f"Results in {folder}\n{legacy_summary(metrics)}", extra={"file_only": True})
+        best = analysis["best_f1"]
+        log.info(f"Box F1 is best, {best['f1']:.2f}, at a score threshold of {best['threshold']}")
+        for stale in folder.glob("worst_*.jpg"):
+            stale.unlink()
+        for place, record in enumerate(analysis["worst_images"], 1):
+            image = data.image_ids.index(record["image_id"])
+            shown = [x for x in found[image] if x.score >= best["threshold"]]
+            self._compare(dataset, image, shown).save(folder / f"worst_{place}.jpg")
+        return metrics
+
+    def _compare(self, dataset: Dataset, image: int, found: list[Instance]) -> Image.Image:
+        """Draw the truth on the left, and the prediction on the right."""
+        data, truth = dataset.annotations, []
+        for i in data.objects(image):
+            name, mask = data.names[data.classes[i]], data.masks.to_rle(i, data.size(image))
+            label = self.classes.index(name) + 1 if name in self.classes else 0
+            truth.append(
+                Mark(label, name + " (crowd)" * bool(data.crowd[i]), None, data.boxes[i], mask)
+            )
+        named = [x for x in found if x.label <= len(self.classes)]
+        ours = [Mark(x.label, self.classes[x.label - 1], *x[1:4]) for x in named]
+        pixels = dataset.read(image)
+        left, right = (np.asarray(draw(pixels, marks, longest=640)) for marks in (truth, ours))
+        return Image.fromarray(np.hstack([left, np.full_like(left[:, :8], 255), right]))
 
     def _detect(self, dataset: Dataset) -> dict[int, list[Instance]]:
         """Take this rank's turn of the batches, each of which has a single canvas."""
         by_canvas: dict[Size, list[int]] = defaultdict(list)
         for image in range(len(dataset)):
             by_canvas[self.detector.resizer.canvas(dataset.annotations.size(image))].append(image)
-        step = self.batch_size
-        batches = [x[i : i + step] for x in by_canvas.values() for i in range(0, len(x), step)]
+        on_gpu, batches = self.detector.model.device.type == "cuda", []
+        for (height, width), images in by_canvas.items():
+            fitting = self.batch_size if on_gpu else max(1, _CPU_PIXELS // (height * width))
+            step = min(self.batch_size, fitting)
+            batches += [images[i : i + step] for i in range(0, len(images), step)]
         batches = batches[distributed.rank() :: distributed.world_size()]
-        read, pin = (
-            _Reader(dataset, self.detector.resizer),
-            self.detector.model.device.type == "cuda",
-        )
+        read = _Reader(dataset, self.detector.resizer)
         found: dict[int, list[Instance]] = {}
         with ProgressBar(dataset.name, sum(map(len, batches))) as bar:
-            loaded = prefetch(read, batches, workers=self.workers, pin=pin)
+            loaded = prefetch(read, batches, workers=self.workers, pin=on_gpu)
             for images, batch in zip(batches, loaded, strict=True):
                 found.update(zip(images, self.detector(batch), strict=True))
                 bar.advance(len(images))

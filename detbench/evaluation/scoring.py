@@ -4,15 +4,17 @@ The copy numbers images, classes and objects from 1, and has every field. That r
 on which evaluators crash or disagree: id 0, repeated or textual ids, no area, no `info`.
 """
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import hotcoco
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from detbench.console import log
 from detbench.data import rle
 from detbench.data.coco import Annotations, as_box, as_number, canonical_id
+from detbench.data.limits import FARTHEST_POINT
 from detbench.errors import InputError
 
 Metrics = dict[str, Any]
@@ -20,36 +22,61 @@ Result = dict[str, Any]
 MISSING = -1.0  # COCO's figure where there is no ground truth to score against
 
 
-def score(truth: Annotations, results: list[Result], iou_type: str, *, limit: int = 100) -> Metrics:
-    """Score COCO results as "bbox" or "segm", counting `limit` detections per image and class."""
-    detections = _detections(truth, results, iou_type)
-    if not detections:
-        log.warning(
-            "There are no detections, so AP is 0. That is usual early in training; otherwise, "
-            "check the weights and MODEL.ROI_HEADS.SCORE_THRESH."
-        )
-    ground = hotcoco.COCO(_ground_truth(truth, iou_type))
-    evaluator: Any = hotcoco.COCOeval(ground, ground.loadRes(detections), iou_type)
-    evaluator.params.maxDets = [1, 10, limit]
-    evaluator.evaluate()
-    evaluator.accumulate()
-    # [IoU threshold, (recall step,) class, size range, detection limit]
-    precision, recall = (np.asarray(evaluator.eval[name]) for name in ("precision", "recall"))
-    by_size = list(enumerate("sml", 1))
-    return {
-        "AP": _mean(precision[..., 0, -1]),
-        "AP50": _mean(precision[0, ..., 0, -1]),
-        "AP75": _mean(precision[5, ..., 0, -1]),
-        **{f"AP{name}": _mean(precision[..., size, -1]) for size, name in by_size},
-        **{f"AR{most}": _mean(recall[..., 0, i]) for i, most in enumerate((1, 10, limit))},
-        **{f"AR{name}": _mean(recall[..., size, -1]) for size, name in by_size},
-        "per_class": {name: _mean(precision[:, :, i, 0, -1]) for i, name in enumerate(truth.names)},
-    }
+class Scoring:
+    """Matches COCO results as "bbox" or "segm", counting `limit` detections per image and class."""
+
+    def __init__(
+        self, truth: Annotations, results: list[Result], iou_type: str, limit: int
+    ) -> None:
+        truth = _with_sizes(truth, results) if iou_type == "segm" else truth
+        self.truth, self.limit = truth, limit
+        self.detections = _detections(truth, results, iou_type)
+        if not self.detections:
+            log.warning(
+                "There are no detections, so AP is 0. That is usual early in training; otherwise, "
+                "check the weights and MODEL.ROI_HEADS.SCORE_THRESH."
+            )
+        ground = hotcoco.COCO(_ground_truth(truth, iou_type))
+        self.evaluator: Any = hotcoco.COCOeval(ground, ground.loadRes(self.detections), iou_type)
+        self.evaluator.params.maxDets = [1, 10, limit]
+        self.evaluator.evaluate()
+        self.evaluator.accumulate()
+        # [IoU threshold, (recall step,) class, size range, detection limit]
+        tables: Any = self.evaluator.eval
+        self.precision, self.recall = np.asarray(tables["precision"]), np.asarray(tables["recall"])
+
+    def metrics(self) -> Metrics:
+        precision, recall = self.precision[..., -1], self.recall
+        by_size, names = list(enumerate("sml", 1)), self.truth.names
+        return {
+            "AP": _mean(precision[..., 0]),
+            "AP50": _mean(precision[0, ..., 0]),
+            "AP75": _mean(precision[5, ..., 0]),
+            **{f"AP{name}": _mean(precision[..., size]) for size, name in by_size},
+            **{f"AR{x}": _mean(recall[..., 0, i]) for i, x in enumerate((1, 10, self.limit))},
+            **{f"AR{name}": _mean(recall[..., size, -1]) for size, name in by_size},
+            "per_class": {name: _mean(precision[:, :, i, 0]) for i, name in enumerate(names)},
+        }
 
 
 def _mean(values: Any) -> float:
     scored = values[values > MISSING]
     return float(scored.mean()) if scored.size else MISSING
+
+
+def _with_sizes(truth: Annotations, results: list[Result]) -> Annotations:
+    """An RLE tells its image's size. Where there is none, any size that holds the polygons does."""
+    if truth.sizes.all():
+        return truth
+    place = {canonical_id(x): i for i, x in enumerate(truth.image_ids)}
+    masks = [(place.get(canonical_id(x.get("image_id"))), x.get("segmentation")) for x in results]
+    masks += [(x, truth.masks.to_coco(i, (0, 0))) for i, x in enumerate(truth.image_of_object)]
+    sizes = np.full_like(truth.sizes, 2**14)
+    for image, mask in masks:
+        with suppress(ValueError):
+            if image is not None and isinstance(mask, dict):
+                sizes[image] = rle.parse_runs(mask)[1]
+    return replace(truth, sizes=np.where(truth.sizes > 0, truth.sizes, sizes))
 
 
 def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
@@ -89,9 +116,7 @@ def _area(truth: Annotations, index: int, image: int, has_mask: bool) -> float:
     size = truth.size(image)
     if truth.areas[index] >= 0:
         return float(truth.areas[index])
-    if has_mask and all(size):
-        return float(coco_mask.area(_as_rle(truth.masks.to_coco(index, size), size)))
-    return float(truth.boxes[index, 2:].clip(min=0).prod())
+    return truth.masks.area(index, size) if has_mask else truth.boxes[index, 2:].clip(min=0).prod()
 
 
 def _as_rle(segmentation: Any, size: tuple[int, int]) -> Any:
@@ -104,25 +129,20 @@ def _as_rle(segmentation: Any, size: tuple[int, int]) -> Any:
         polygons = [[float(x) for x in polygon] for polygon in segmentation if len(polygon) >= 6]
     except (TypeError, ValueError):
         polygons = []
-    if not polygons or not all(np.isfinite(polygon).all() for polygon in polygons):
+    if not polygons or not all((np.abs(x) < FARTHEST_POINT).all() for x in polygons):
         raise ValueError("is missing, or neither an RLE nor polygons")
-    merged: Any = coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
-    return {"size": list(size), "counts": merged["counts"].decode()}
+    return rle.rasterise(polygons, size)
 
 
 def _detections(truth: Annotations, results: list[Result], iou_type: str) -> list[Result]:
     """Keep only what is scored: beside a mask, a bbox would stand in for its area."""
-    if iou_type == "segm" and not truth.sizes.all():
-        raise InputError(
-            f"Masks cannot be scored: images in {truth.path} lack a width and height. Add them."
-        )
     numbers = {
         "image_id": {canonical_id(x): i for i, x in enumerate(truth.image_ids, 1)},
-        "category_id": {canonical_id(x.id): i for i, x in enumerate(truth.categories, 1)},
+        "category_id": {key: index + 1 for key, index in truth.class_of_id.items()},
     }
     detections = []
     for place, result in enumerate(results):
-        if not isinstance(result, dict) or not np.isfinite(as_number(result.get("score"))):
+        if not np.isfinite(as_number(result.get("score"))):
             raise InputError(
                 f"Result {place} has no score. Each needs image_id, category_id and score."
             )

@@ -7,7 +7,11 @@ from detbench.inference.detect import Detector, Resizer
 from detbench.modeling.detector import GeneralizedRCNN
 
 
-def build_inference(cfg: CfgNode, model: GeneralizedRCNN, dtype: torch.dtype) -> Detector:
+def build_resizer(cfg: CfgNode) -> Resizer:
     sides = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-    resizer = Resizer(*sides, cfg.DATALOADER.SIZE_DIVISIBILITY)
-    return Detector(model, resizer, dtype, cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD)
+    return Resizer(*sides, cfg.DATALOADER.SIZE_DIVISIBILITY)
+
+
+def build_inference(cfg: CfgNode, model: GeneralizedRCNN, dtype: torch.dtype) -> Detector:
+    threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
+    return Detector(model, build_resizer(cfg), dtype, threshold)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from detbench.data import rle
 from detbench.data.images import Pixels, Size, padded_size, resize, resized_size, stack
+from detbench.inference.masks import encode_masks
 from detbench.modeling.detector import GeneralizedRCNN
-from detbench.ops.masks import paste_mask
-from detbench.structures import Detections
+from detbench.norms.calibration import in_mode
+from detbench.ops.boxes import sides
 
 
 class Instance(NamedTuple):
@@ -58,23 +58,22 @@ class Detector:
 
     def __call__(self, batch: Prepared) -> list[list[Instance]]:
         """Return each image's objects, best first."""
-        device, was_training = self.model.device, self.model.training
-        self.model.eval()
-        try:
-            with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
-                found = self.model.detect(batch.images.to(device), batch.sizes.to(device))
-        finally:
-            self.model.train(was_training)
-        sizes = zip(found, batch.sizes.tolist(), batch.original_sizes.tolist(), strict=True)
-        return [self._restore(own, tuple(size), tuple(original)) for own, size, original in sizes]
-
-    def _restore(self, found: Detections, size: Size, original: Size) -> list[Instance]:
-        geometry = self.model.geometry
-        boxes = geometry.rescale(found.boxes.cpu(), size, original)
-        masks: list[dict[str, Any] | None] = [None] * len(boxes)
-        for i, mask in enumerate(() if found.masks is None else found.masks.cpu()):
-            patch, top, left = paste_mask(mask, boxes[i], original, geometry)
-            runs = rle.runs_of_patch((patch > self.mask_threshold).numpy(), top, left, original)
-            masks[i] = rle.compress(runs, original)
-        xywh = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1).tolist()
-        return list(map(Instance, found.labels.tolist(), found.scores.tolist(), xywh, masks))
+        device, geometry = self.model.device, self.model.geometry
+        images, sizes, originals = (x.to(device, non_blocking=True) for x in batch)
+        autocast = torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
+        with in_mode(self.model, training=False), autocast:
+            found = self.model.detect(images, sizes)
+        sizes, originals = sizes[found.images], originals[found.images]
+        boxes, masks = geometry.rescale(found.boxes, sizes, originals), found.extras.get("masks")
+        columns = [
+            found.labels.tolist(),
+            found.scores.tolist(),
+            torch.cat([boxes[:, :2], sides(boxes)], 1).tolist(),
+            [None] * len(boxes)
+            if masks is None
+            else encode_masks(masks.float(), boxes, originals, geometry, self.mask_threshold),
+        ]
+        instances: list[list[Instance]] = [[] for _ in images]
+        for image, *fields in zip(found.images.tolist(), *columns, strict=True):
+            instances[image].append(Instance(*fields))
+        return instances

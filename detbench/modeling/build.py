@@ -10,6 +10,7 @@ from detbench.modeling.backbone.context import GlobalContext
 from detbench.modeling.backbone.fpn import FPN, Backbone
 from detbench.modeling.backbone.resnet import ResNet
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.filter import DetectionFilter
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.normalize import Normalize
 from detbench.modeling.pooler import Pooler
@@ -17,7 +18,6 @@ from detbench.modeling.roi_heads.box import (
     BoxHead,
     BoxPredictor,
     ConvsThenLinear,
-    DetectionFilter,
     TwoLinear,
 )
 from detbench.modeling.roi_heads.heads import RoIHeads
@@ -39,7 +39,9 @@ def build_detector(cfg: CfgNode) -> GeneralizedRCNN:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.SEED)
         parts = build_backbone(cfg), build_rpn(cfg, geometry), build_roi_heads(cfg, geometry)
-    model = GeneralizedRCNN(build_normalize(cfg), *parts, geometry)
+    heads = cfg.MODEL.ROI_HEADS
+    keep = DetectionFilter(heads.SCORE_THRESH, heads.NMS, heads.DETECTIONS_PER_IMG)
+    model = GeneralizedRCNN(build_normalize(cfg), *parts, keep, geometry)
     return model.to(memory_format=torch.channels_last)
 
 
@@ -100,10 +102,15 @@ def build_backbone(cfg: CfgNode) -> Backbone:
     return Backbone(body, fpn)
 
 
-def build_rpn(cfg: CfgNode, geometry: Geometry) -> RPN:
+def build_anchors(cfg: CfgNode) -> AnchorGenerator:
     node = cfg.MODEL.RPN
     sizes = [size if isinstance(size, tuple) else (size,) for size in node.ANCHOR_SIZES]
-    anchors = AnchorGenerator(node.ANCHOR_STRIDE, sizes, node.ASPECT_RATIOS, geometry)
+    geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
+    return AnchorGenerator(node.ANCHOR_STRIDE, sizes, node.ASPECT_RATIOS, geometry)
+
+
+def build_rpn(cfg: CfgNode, geometry: Geometry) -> RPN:
+    node, anchors = cfg.MODEL.RPN, build_anchors(cfg)
     select_train, select_test = (
         ProposalSelector(
             before_nms=node[f"PRE_NMS_TOP_N_{phase}"],
@@ -164,7 +171,6 @@ def build_box_head(cfg: CfgNode, geometry: Geometry) -> BoxHead:
         BoxPredictor(width, node.NUM_CLASSES, class_agnostic=cfg.MODEL.CLS_AGNOSTIC_BBOX_REG),
         coder=BoxCoder(heads.BBOX_REG_WEIGHTS),
         beta=node.SMOOTH_L1_BETA,
-        keep=DetectionFilter(heads.SCORE_THRESH, heads.NMS, heads.DETECTIONS_PER_IMG),
     )
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from detbench.modeling.backbone.fpn import Backbone
+from detbench.modeling.filter import DetectionFilter
 from detbench.modeling.normalize import Normalize
 from detbench.modeling.roi_heads.heads import RoIHeads
 from detbench.modeling.rpn.rpn import RPN
@@ -19,16 +20,12 @@ class GeneralizedRCNN(nn.Module):
         backbone: Backbone,
         rpn: RPN,
         roi_heads: RoIHeads,
+        keep: DetectionFilter,
         geometry: Geometry,
     ) -> None:
         super().__init__()
-        self.normalize, self.backbone, self.rpn, self.roi_heads = (
-            normalize,
-            backbone,
-            rpn,
-            roi_heads,
-        )
-        self.geometry = geometry
+        self.normalize, self.backbone, self.rpn = normalize, backbone, rpn
+        self.roi_heads, self.keep, self.geometry = roi_heads, keep, geometry
 
     @property
     def device(self) -> torch.device:
@@ -41,10 +38,21 @@ class GeneralizedRCNN(nn.Module):
         return {**self.roi_heads(pyramid, proposals, batch, way), **rpn_terms}
 
     @torch.no_grad()
-    def detect(self, images: Tensor, sizes: Tensor, way: Way = PLAIN) -> list[Detections]:
+    def detect(self, images: Tensor, sizes: Tensor, way: Way = PLAIN) -> Detections:
         """Find objects in [B, H, W, 3] uint8 RGB images, whose unpadded sizes are [B, 2]."""
         pyramid = self.features(images, sizes)
-        return self.roi_heads.detect(pyramid, self.rpn.propose(pyramid, sizes, way), sizes, way)
+        found = self.candidates(pyramid, sizes, self.keep.min_score, way)
+        return self.describe(pyramid, self.keep(found, len(sizes)), way)
+
+    def candidates(
+        self, pyramid: Pyramid, sizes: Tensor, least: Tensor | float, way: Way
+    ) -> Detections:
+        """Return the boxes that score above `least`, before NMS."""
+        proposals = self.rpn.propose(pyramid, sizes, way)
+        return self.roi_heads.box.candidates(pyramid, proposals, sizes, least, way)
+
+    def describe(self, pyramid: Pyramid, found: Detections, way: Way) -> Detections:
+        return self.roi_heads.describe(pyramid, found, way)
 
     def features(self, images: Tensor, sizes: Tensor) -> Pyramid:
         return Pyramid.of(self.backbone(self.normalize(images, sizes), sizes))

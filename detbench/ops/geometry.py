@@ -33,10 +33,10 @@ class Geometry:
         far = boxes[..., 2:].clamp(min=self.inset).minimum(limit)
         return torch.cat([near, far], -1)
 
-    def rescale(self, boxes: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
-        """Move boxes from an image of one (height, width) to the same image at another."""
-        ratio = boxes.new_tensor([new[1] / old[1], new[0] / old[0]] * 2)
-        return self.continuous(self.corners(boxes) * ratio)
+    def rescale(self, boxes: Tensor, old: Tensor, new: Tensor) -> Tensor:
+        """Move boxes from images of one [..., 2] height and width to the same images at another."""
+        ratio = (new.double() / old).flip(-1).to(boxes.dtype)
+        return self.continuous(self.corners(boxes) * torch.cat([ratio, ratio], -1))
 
     def cell_anchors(
         self, stride: int, sizes: tuple[float, ...], ratios: tuple[float, ...]

@@ -28,27 +28,19 @@ def crop_masks(bitmaps: Tensor, windows: Tensor, index: Tensor, crops: Tensor, s
     return values & inside[:, :, None, 1] & inside[:, None, :, 0]
 
 
-def paste_mask(
-    mask: Tensor, box: Tensor, image_size: tuple[int, int], geometry: Geometry
-) -> tuple[Tensor, int, int]:
-    """Resample [M, M] probabilities to the image's pixels, within their box only.
-
-    Returns:
-        The patch of probabilities, which may be empty, and its top and left in the image.
-    """
-    cells, corners = len(mask), geometry.corners(box)
-    # The mask fades to zero over one more cell on each side.
-    centre, half = (corners[:2] + corners[2:]) / 2, sides(corners) / 2 * ((cells + 2) / cells)
+def paste_windows(boxes: Tensor, cells: int, geometry: Geometry) -> Tensor:
+    """Return the [D, 4] windows that masks are stretched over, with a blank cell on each side."""
+    corners = geometry.corners(boxes)
+    centre, half = (corners[:, :2] + corners[:, 2:]) / 2, sides(corners) / 2 * ((cells + 2) / cells)
     near, far = centre - half, centre + half
-    if not geometry.aligned:
-        near, far = near.trunc(), far.trunc() + 1
+    return torch.cat([near, far] if geometry.aligned else [near.trunc(), far.trunc() + 1], 1)
 
-    def along(low: float, high: float, length: int) -> tuple[Tensor, int]:
-        first = min(max(int(low), 0), length)
-        pixels = torch.arange(first, max(first, min(int(high) + 1, length))) + 0.5
-        at = (pixels - low) / max(high - low, 1e-6) * (cells + 2) - 1.5
-        return (1 - (at[:, None] - torch.arange(cells)).abs()).clamp(min=0), first
 
-    (x1, y1), (x2, y2) = near.tolist(), far.tolist()
-    (rows, top), (columns, left) = along(y1, y2, image_size[0]), along(x1, x2, image_size[1])
-    return rows @ mask @ columns.T, top, left
+def paste_weights(windows: Tensor, pixels: Tensor, cells: int, *, axis: int) -> Tensor:
+    """Return [D, N, cells]: what each cell gives to [D or 1, N] pixels along x (0) or y (1).
+
+    Bilinear resampling is separable, so a pasted mask is `weights_y @ mask @ weights_x.T`.
+    """
+    low, high = windows[:, axis, None], windows[:, axis + 2, None]
+    at = (pixels + 0.5 - low) / (high - low).clamp(min=1e-6) * (cells + 2) - 1.5
+    return (1 - (at[..., None] - torch.arange(cells, device=at.device)).abs()).clamp(min=0)

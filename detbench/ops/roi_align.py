@@ -41,7 +41,9 @@ def roi_align_by_level(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor
         )
         parts.append(pooled.permute(0, 2, 3, 1))
         places.append(here)
-    ordered = torch.cat(parts).index_select(0, torch.cat(places).argsort())
+    # The last index changes nothing, but shows an exporter that no RoI was lost.
+    order = torch.cat(places).argsort()[torch.arange(rows.shape[0], device=rows.device)]
+    ordered = torch.cat(parts).index_select(0, order)
     return ordered.permute(0, 3, 1, 2).to(pyramid.pixels.dtype)
 
 

@@ -45,3 +45,6 @@ PLAIN = Way(nms_mask, _plain_roi_align, _real_rows)
 
 FAST = Way(_fast_nms, kernels.roi_align_at_once, _all_rows)
 """Keeps every shape fixed, and never waits for the host."""
+
+PORTABLE = Way(nms_mask, roi_align_by_level, _all_rows)
+"""Uses only operators that ONNX has."""

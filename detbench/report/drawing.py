@@ -1,76 +1,78 @@
-"""Draws detections on images."""
+"""Draws objects on images."""
 
 import colorsys
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from detbench.data import rle
-from detbench.data.dataset import Dataset
 from detbench.data.images import Pixels
-from detbench.files import read_json
 
 _LEAST_SIDE = 480  # Smaller images are enlarged, so that captions do not hide them.
+# Pillow's own font is Latin only. These come with Linux, macOS or Windows.
+_FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc")
 
 
 class Mark(NamedTuple):
     label: int  # decides the colour
-    caption: str
+    name: str
+    score: float | None
     bbox: Sequence[float]  # xywh
     segmentation: dict[str, Any] | None  # RLE
 
 
-def draw(pixels: Pixels, marks: Sequence[Mark]) -> Image.Image:
-    """Draw masks, boxes and captions. The first mark ends up on top."""
+def draw(pixels: Pixels, marks: Sequence[Mark], *, longest: int | None = None) -> Image.Image:
+    """Draw masks, boxes and captions, the first on top, in a picture of at most `longest` px."""
     height, width = pixels.shape[:2]
-    zoom = -(-_LEAST_SIDE // max(height, width))
-    picture = Image.fromarray(pixels).resize(
-        (width * zoom, height * zoom), Image.Resampling.BICUBIC
-    )
-    for mark in reversed(marks):
+    zoom: float = -(-_LEAST_SIDE // max(height, width))
+    zoom = min(zoom, longest / max(height, width)) if longest else zoom
+    size = max(1, round(width * zoom)), max(1, round(height * zoom))
+    picture = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
+    several = len({mark.label for mark in marks}) > 1  # Else colour tells the objects apart.
+    painted = [(x, _colour(x.label + (0 if several else i))) for i, x in enumerate(marks)][::-1]
+    for mark, colour in painted:
         if mark.segmentation is not None:
-            runs = rle.parse_runs(mark.segmentation)[0]
-            opacity = (np.arange(len(runs)) % 2 * 115).astype(np.uint8).repeat(runs)
-            mask = Image.fromarray(opacity.reshape(width, height).T)
-            picture.paste(
-                _colour(mark.label), mask=mask.resize(picture.size, Image.Resampling.NEAREST)
-            )
-    pen, unit = ImageDraw.Draw(picture), max(picture.size) / _LEAST_SIDE
-    font = ImageFont.load_default(round(10 * unit) + 2)
-    for mark in reversed(marks):
+            _shade(picture, mark.segmentation, zoom, colour)
+    pen, unit = ImageDraw.Draw(picture), max(size) / _LEAST_SIDE
+    for mark, colour in painted:
         x, y, w, h = (value * zoom for value in mark.bbox)
-        pen.rectangle((x, y, x + w, y + h), outline=_colour(mark.label), width=round(1.5 * unit))
-        _, _, right, bottom = pen.textbbox((0, 0), mark.caption, font)
-        x, y = max(min(x, picture.width - right - 4), 0), max(y - bottom - 2, 0)
-        pen.rectangle((x, y, x + right + 4, y + bottom + 2), fill=_colour(mark.label))
-        pen.text((x + 2, y), mark.caption, "black", font)
+        outline = (x, y, x + max(w, 0), y + max(h, 0))
+        pen.rectangle(outline, outline=colour, width=round(1.5 * unit))
+    for mark, colour in painted:
+        name, font = _lettering(" ".join(mark.name.split())[:40], mark.label, round(9 * unit) + 3)
+        caption = name if mark.score is None else f"{name} {mark.score:.2f}"
+        _, _, right, bottom = pen.textbbox((0, 0), caption, font)
+        x = max(min(mark.bbox[0] * zoom, picture.width - right - 4), 0)
+        y = max(mark.bbox[1] * zoom - bottom - 2, 0)
+        pen.rectangle((x, y, x + right + 4, y + bottom + 2), fill=colour)
+        pen.text((x + 2, y), caption, "black", font)
     return picture
 
 
-def draw_results(
-    dataset: Dataset, results: Path, output: Path, *, images: int, least_score: float
-) -> None:
-    """Draw a data set's first images, with the results that evaluation left in a folder."""
-    data, rows = dataset.annotations, read_json(results / "bbox.json", "results file")
-    if (results / "segm.json").exists():
-        rows = [
-            a | b
-            for a, b in zip(rows, read_json(results / "segm.json", "results file"), strict=True)
-        ]
-    classes = {x.id: (label, x.name) for label, x in enumerate(data.categories, 1)}
-    output.mkdir(parents=True, exist_ok=True)
-    for image, image_id in enumerate(data.image_ids[:images]):
-        marks = []
-        for row in rows:
-            if row["image_id"] == image_id and row["score"] >= least_score:
-                label, name = classes[row["category_id"]]
-                marks.append(
-                    Mark(label, f"{name} {row['score']:.2f}", row["bbox"], row.get("segmentation"))
-                )
-        draw(dataset.read(image), marks).save(output / f"{dataset.path(image).stem}.png")
+def _shade(picture: Image.Image, mask: dict[str, Any], zoom: float, colour: Any) -> None:
+    runs, (height, width) = rle.parse_runs(mask)
+    left, top, right, bottom = (rle.extent(runs, height) * zoom).round().astype(int).tolist()
+    rows = ((np.arange(top, bottom) + 0.5) / zoom).astype(int).clip(max=height - 1)
+    columns = ((np.arange(left, right) + 0.5) / zoom).astype(int).clip(max=width - 1)
+    if len(rows) and len(columns):
+        opacity = rle.sample(runs, height, rows, columns) * np.uint8(115)
+        picture.paste(colour, (left, top, right, bottom), Image.fromarray(opacity))
+
+
+@lru_cache(1024)
+def _lettering(name: str, label: int, size: int) -> tuple[str, Any]:
+    """Return a name and a font that has all its letters or, failing that, the label's number."""
+    for file in (None, *_FONTS):
+        with suppress(OSError):
+            font: Any = ImageFont.truetype(file, size) if file else ImageFont.load_default(size)
+            blank = bytes(font.getmask("\uffff"))
+            if all(x.isascii() or bytes(font.getmask(x)) != blank for x in name):
+                return name, font
+    return f"class {label}", ImageFont.load_default(size)
 
 
 def _colour(label: int) -> tuple[int, ...]:

@@ -24,14 +24,43 @@ def ap_table(metrics: dict[str, dict[str, Any]]) -> str:
     tasks = list(metrics.values())
     names = [name for name in tasks[0] if name != "per_class"]
     overall = [
-        [task, *(_percent(figures[name]) for name in names)] for task, figures in metrics.items()
+        [task, *(percent(figures[name]) for name in names)] for task, figures in metrics.items()
     ]
     per_class = [
-        [_printable(name), *(_percent(figures["per_class"][name]) for figures in tasks)]
+        [_printable(name), *(percent(figures["per_class"][name]) for figures in tasks)]
         for name in tasks[0]["per_class"]
     ]
     heading = ["class", *(f"{task} AP" for task in metrics)]
     return f"{table([['', *names], *overall])}\n\n{table([heading, *per_class])}"
+
+
+def data_summary(found: dict[str, Any]) -> str:
+    """Show what `detbench check` found in one data set."""
+    most = max(x["objects"] for x in found["classes"].values()) or 1
+    rows = [
+        [_printable(name), "#" * -(-20 * x["objects"] // most), str(x["objects"]), str(x["images"])]
+        for name, x in found["classes"].items()
+    ]
+    lines = [
+        found["data_set"],
+        "  {images} images, {images_without_objects} of them without objects, and up to "
+        "{most_objects} in one\n  {annotations} annotations: {usable_boxes} usable boxes, "
+        "{usable_masks} usable masks, {iscrowd} crowds\n".format_map(found),
+        table([["class", "", "objects", "images"], *rows], left=2) + "\n",
+    ]
+    if "object_sizes" in found:
+        sizes, anchors = found["object_sizes"], found["anchor_sizes"]
+        lines += [
+            f"  After resizing, 90% of the objects are {sizes[0]:.0f} to {sizes[4]:.0f} px, and "
+            "half "
+            f"are {sizes[1]:.0f} to {sizes[3]:.0f} px.",
+            f"  The anchors are {anchors[0]} to {anchors[-1]} px, and fit "
+            f"{1 - found['without_anchor']:.0%} of the objects.",
+        ]
+    if "pictures" in found:
+        lines.append(f"  Samples as the model sees them are in {found['pictures']}")
+    lines.append(f"  Problems: {len(found['problems']) or 'none'}")
+    return "\n".join(lines + [f"  - {_printable(problem)}" for problem in found["problems"]])
 
 
 def legacy_summary(metrics: dict[str, dict[str, Any]]) -> str:
@@ -42,9 +71,9 @@ def legacy_summary(metrics: dict[str, dict[str, Any]]) -> str:
     )
 
 
-def _percent(value: float) -> str:
+def percent(value: float) -> str:
     return "n/a" if value < 0 else f"{100 * value:.1f}"
 
 
 def _printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in name)

@@ -4,15 +4,32 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from detbench.errors import InputError
 from detbench.norms.frozen import FrozenBatchNorm
+from detbench.norms.kinds import has_statistics
 from detbench.weights.keymap import rename
 from detbench.weights.record import BODY, CONVENTIONS, PREFERENCES, Weights, untracked_norms
 
 FORMAT_VERSION = 1
 _WITHOUT_MASKS = [name for name in PREFERENCES if "ROI_MASK_HEAD" not in name]
+
+
+def portable_state(model: nn.Module, cfg: Any, classes: list[str]) -> dict[str, Any]:
+    """Return the entries of a checkpoint that prediction needs."""
+    state = model.state_dict()
+    for name, tensor in state.items():
+        state[name] = tensor.cpu().contiguous()
+    norms = {name: x for name, x in model.named_modules() if has_statistics(x)}
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": state,
+        "config": cfg.to_dict(),
+        "derived": list(cfg.derived),
+        "classes": classes,
+        "norm_eps": {name: float(getattr(x, "eps", 1e-5)) for name, x in norms.items()},
+    }
 
 
 def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor]) -> Weights:
@@ -28,6 +45,7 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
             for names in (CONVENTIONS, PREFERENCES if masks else _WITHOUT_MASKS)
         )
         classes, norm_eps = list(checkpoint["classes"]), dict(checkpoint["norm_eps"])
+        stored = {name: checkpoint[name] for name in ("config", "derived")}
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{source} is a detbench checkpoint without its {error}. Use the file that training "
@@ -42,6 +60,7 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
         suggests,
         classes=classes,
         norm_eps=norm_eps,
+        stored=stored,
         frozen_norms=frozen,
     )
 

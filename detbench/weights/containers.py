@@ -1,5 +1,6 @@
 """Opens a weights file by its content, and never runs code from it."""
 
+import json
 import pickle
 import re
 import tarfile
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from detbench.errors import InputError, first_line
@@ -59,7 +61,9 @@ def _open(path: Path, head: bytes) -> Any:
                 raise ForbiddenGlobal(named[1]) from None
             raise
     if head[8:9] == b"{" and head[4:8] == bytes(4):
-        return load_file(path)
+        with safe_open(path, "pt") as header:
+            ours = (header.metadata() or {}).get("detbench")
+        return json.loads(ours) | {"model": load_file(path)} if ours else load_file(path)
     if head[257:262] == b"ustar":
         with tarfile.open(path, "r:") as archive:
             return load_torch_tar(archive)

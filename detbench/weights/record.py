@@ -61,6 +61,7 @@ class Weights:
     classes: list[str] | None = None  # the names of labels 1, 2, ...
     norm_eps: dict[str, float] = field(default_factory=dict)  # of the batch norms where it is known
     frozen_norms: Collection[str] = ()  # batch norms whose statistics stood still in training
+    stored: dict[str, Any] | None = None  # our own files' `config` and `derived` entries
     doubt: str = ""  # what the file leaves open, for a warning if the config does too
 
     @property

@@ -1,5 +1,6 @@
 """The feature pyramid network."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -36,7 +37,7 @@ class FPN(nn.Module):
 def _upsample(x: Tensor, like: Tensor) -> Tensor:
     """Double by repeating pixels. Cropping allows sizes that do not divide by 32."""
     doubled = F.interpolate(x, scale_factor=2.0, mode="nearest").to(like.dtype)
-    if doubled.shape == like.shape:
+    if not torch.compiler.is_exporting() and doubled.shape == like.shape:
         return doubled
     return doubled[:, :, : like.shape[2], : like.shape[3]]
 

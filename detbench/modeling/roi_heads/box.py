@@ -1,9 +1,6 @@
 """The box head: a class and a refined box for each RoI. R: RoIs. K: classes, background first."""
 
-from dataclasses import dataclass
-
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 
 from detbench.modeling.layers import conv, gaussian, layer_then_norm, linear, run, with_norm
@@ -67,24 +64,6 @@ class BoxPredictor(nn.Module):
         return logits, deltas[:, 1:].expand(*logits.shape, 4) if self.class_agnostic else deltas
 
 
-@dataclass(frozen=True)
-class DetectionFilter:
-    min_score: float
-    nms_threshold: float
-    per_image: int
-
-    def __call__(self, boxes: Tensor, scores: Tensor) -> Detections:
-        """Choose one image's detections from [R, K - 1, 4] boxes and [R, K - 1] scores."""
-        roi, label = ((scores > self.min_score) & boxes.isfinite().all(-1)).nonzero(as_tuple=True)
-        boxes, scores = boxes[roi, label], scores[roi, label]
-        if self.nms_threshold > 0:
-            keep = torchvision.ops.batched_nms(boxes, scores, label, self.nms_threshold)
-        else:
-            keep = scores.argsort(descending=True, stable=True)
-        keep = keep[: self.per_image]
-        return Detections(boxes[keep], scores[keep], label[keep] + 1)
-
-
 class BoxHead(nn.Module):
     def __init__(
         self,
@@ -94,11 +73,10 @@ class BoxHead(nn.Module):
         *,
         coder: BoxCoder,
         beta: float,
-        keep: DetectionFilter,
     ) -> None:
         super().__init__()
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
-        self.coder, self.beta, self.keep = coder, beta, keep
+        self.coder, self.beta = coder, beta
 
     def forward(
         self, pyramid: Pyramid, samples: Samples, batch: Batch, way: Way
@@ -114,15 +92,17 @@ class BoxHead(nn.Module):
             "loss_box_reg": Tally(masked_sum(offsets, labels > 0), valid.sum()),
         }
 
-    def detect(
-        self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, way: Way
-    ) -> list[Detections]:
+    def candidates(
+        self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, least: Tensor | float, way: Way
+    ) -> Detections:
+        """Return each class's box for each proposal, where it scores above `least`."""
         rows, logits, deltas = self._run(pyramid, proposals.boxes, proposals.valid, way)
-        images = rows // proposals.valid.shape[1]
-        boxes = self.coder.decode(deltas[:, 1:], proposals.boxes.flatten(0, 1)[rows, None])
-        boxes = self.pooler.geometry.clip(boxes, sizes[images, None])
         scores = logits.softmax(1)[:, 1:] * proposals.valid.flatten()[rows, None]
-        return [self.keep(boxes[images == i], scores[images == i]) for i in range(len(sizes))]
+        roi, label = (scores > least).nonzero(as_tuple=True)
+        images = rows[roi] // proposals.valid.shape[1]
+        boxes = self.coder.decode(deltas[roi, label + 1], proposals.boxes.flatten(0, 1)[rows[roi]])
+        boxes = self.pooler.geometry.clip(boxes, sizes[images])
+        return Detections(images, boxes, scores[roi, label], label + 1, {})
 
     def _run(
         self, pyramid: Pyramid, boxes: Tensor, valid: Tensor, way: Way

@@ -1,7 +1,7 @@
 """Samples RoIs from the proposals, and runs each head on them."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.roi_heads.box import BoxHead
@@ -10,6 +10,8 @@ from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.boxes import take
 from detbench.ops.ways import Way
 from detbench.structures import Batch, Detections, Proposals, Pyramid, Samples, Tally
+
+_CHUNK = 256
 
 
 class RoIHeads(nn.Module):
@@ -29,11 +31,14 @@ class RoIHeads(nn.Module):
             losses.update(self.mask(pyramid, leading, batch, way))
         return losses
 
-    def detect(
-        self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, way: Way
-    ) -> list[Detections]:
-        found = self.box.detect(pyramid, proposals, sizes, way)
-        return found if self.mask is None else self.mask.detect(pyramid, found, way)
+    def describe(self, pyramid: Pyramid, found: Detections, way: Way) -> Detections:
+        """Add what the heads after the box head say, a few hundred detections at a time."""
+        if self.mask is None:
+            return found
+        starts = range(0, 1 if torch.compiler.is_exporting() else len(found.boxes) or 1, _CHUNK)
+        chunks = [found.rows(slice(i, i + _CHUNK)) for i in starts] if starts[1:] else [found]
+        parts = [self.mask.detect(pyramid, chunk, way) for chunk in chunks]
+        return found._replace(extras={k: torch.cat([x[k] for x in parts]) for k in parts[0]})
 
     def _sample(self, proposals: Proposals, batch: Batch) -> Samples:
         """Sample from the proposals and the objects' own boxes, whose identities are negative."""

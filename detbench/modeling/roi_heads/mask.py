@@ -3,7 +3,6 @@
 import math
 from itertools import pairwise
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -79,9 +78,8 @@ class MaskHead(nn.Module):
         total = masked_sum(loss.mean((1, 2)), wanted.flatten()[rows])
         return {"loss_mask": Tally(total, wanted.sum())}
 
-    def detect(self, pyramid: Pyramid, found: list[Detections], way: Way) -> list[Detections]:
-        boxes, labels = torch.cat([x.boxes for x in found]), torch.cat([x.labels for x in found])
-        images = torch.cat([torch.full_like(x.labels, i) for i, x in enumerate(found)])
-        features = self.feature_extractor(self.pooler(pyramid, boxes, images, way), None)
-        masks = self.predictor(features, labels).sigmoid().split([len(x.labels) for x in found])
-        return [x._replace(masks=own) for x, own in zip(found, masks, strict=True)]
+    def detect(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
+        features = self.feature_extractor(
+            self.pooler(pyramid, found.boxes, found.images, way), None
+        )
+        return {"masks": self.predictor(features, found.labels).sigmoid()}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from detbench.ops.boxes import sides
 from detbench.ops.geometry import Geometry
 
 _SIDE = 4096  # Identities are distinct up to this many cells a side.
@@ -31,6 +32,10 @@ class AnchorGenerator(nn.Module):
         for level, (stride, level_sizes) in enumerate(zip(strides, sizes, strict=True)):
             cell = geometry.cell_anchors(stride, level_sizes, ratios)
             self.cell_anchors.register_buffer(str(level), geometry.corners(cell))
+
+    def shapes(self) -> Tensor:
+        """Return the width and height of each kind of anchor."""
+        return sides(self.geometry.continuous(torch.cat(list(self.cell_anchors.buffers()))))
 
     def forward(self, levels: list[Tensor]) -> Anchors:
         boxes, ids, device = [], [], levels[0].device

@@ -1,0 +1,100 @@
+"""`detbench check`: reads data sets as training would, decodes every image, and describes them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detbench.config.node import Config
+from detbench.data.box_checks import check_boxes, check_crowds, usable_boxes
+from detbench.data.build import build_batch_maker, build_examples, build_planner
+from detbench.data.catalog import locate
+from detbench.data.coco import read_coco
+from detbench.data.dataset import Dataset, with_images
+from detbench.data.survey import anchor_fit, shared_images, usable_masks
+from detbench.errors import InputError, some
+from detbench.modeling.build import build_anchors
+from detbench.report.samples import draw_samples
+
+_RARE = 10  # objects
+
+
+def check_data(
+    cfg: Config, specs: list[str], pictures: Path | None, *, most_ids: int
+) -> list[dict[str, Any]]:
+    """Describe a training set, and then each test set. Without `pictures`, no image is opened."""
+    datasets, faults = zip(*(_open(cfg, x, bool(pictures)) for x in specs), strict=True)
+    findings, train = list[dict[str, Any]](), datasets[0]
+    for spec, dataset, unusable in zip(specs, datasets, faults, strict=True):
+        data = dataset.annotations
+        found = {"data_set": spec, **_counts(dataset), "usable": not unusable}
+        if dataset is train:
+            found |= _as_trained(cfg, dataset, None if unusable else pictures)
+            rare = [name for name, x in found["classes"].items() if 0 < x["objects"] < _RARE]
+            advice = [f"These classes have under {_RARE} objects: {some(rare, 20)}."] * bool(rare)
+            advice += found.pop("advice", [])
+        else:
+            data.problems |= shared_images([train], dataset, by_content=True)
+            learnt = {name for name, x in findings[0]["classes"].items() if x["objects"]}
+            new = [
+                name for name, x in found["classes"].items() if x["objects"] and name not in learnt
+            ]
+            advice = [f"No training object has these classes: {some(new, 20)}."] * bool(new)
+        findings.append(found | {"problems": unusable + data.describe_problems(most_ids) + advice})
+    return findings
+
+
+def _open(cfg: Config, spec: str, images: bool) -> tuple[Dataset, list[str]]:
+    location = locate(spec)
+    data = read_coco(location.file)
+    if not len(data.boxes):
+        raise InputError(f"{data.path} has no annotations. Export it again, with its labels.")
+    dataset, faults = Dataset(location.name, data, np.zeros(len(data.sizes), "S1")), list[str]()
+    if images:
+        dataset, faults = with_images(location, data, decode=True)
+    check_boxes(data)
+    check_crowds(data, as_objects=cfg.DATASETS.CROWDS_AS_OBJECTS)
+    return dataset, faults
+
+
+def _counts(dataset: Dataset) -> dict[str, Any]:
+    data = dataset.annotations
+    usable, owner, classes = usable_boxes(data), data.image_of_object, {}
+    for key in sorted(data.class_of_id, key=lambda x: (isinstance(x, str), x)):
+        images = owner[usable & (data.classes == data.class_of_id[key])]
+        name = data.categories[data.class_of_id[key]].name
+        classes[name] = {"objects": len(images), "images": len(np.unique(images))}
+    return data.listed | {
+        "usable_boxes": int(usable.sum()),
+        "usable_masks": int(usable_masks(data).sum()),
+        "iscrowd": int(data.crowd.sum()),
+        "images_without_objects": int((np.diff(data.first_object) == 0).sum()),
+        "most_objects": int(np.diff(data.first_object).max()),
+        "category_names": list(classes),
+        "classes": classes,
+    }
+
+
+def _as_trained(cfg: Config, dataset: Dataset, pictures: Path | None) -> dict[str, Any]:
+    """Look at the data through the config's sizes, anchors and augmentation."""
+    if not dataset.annotations.sizes.all():
+        return {}
+    examples, advice = build_examples(cfg, [dataset], dataset.annotations.names), []
+    try:
+        examples.check()
+    except InputError as error:
+        advice.append(str(error))
+    if not examples.object_counts.any():
+        return {}
+    planner = build_planner(cfg, examples)
+    fit = anchor_fit(examples, planner, build_anchors(cfg).shapes())
+    found = {"object_sizes": fit.objects, "anchor_sizes": fit.anchors, "without_anchor": fit.poor}
+    if pictures:
+        single = replace(planner, batch_size=1, canvases=())
+        draw_samples(build_batch_maker(cfg, examples), single.plans(), pictures)
+    return (
+        found
+        | {"advice": advice + [fit.advice] * bool(fit.advice)}
+        | ({"pictures": str(pictures)} if pictures else {})
+    )

@@ -1,0 +1,88 @@
+"""Evaluates during a run: AP, the loss on unseen images, the best checkpoint and the report."""
+
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from detbench import distributed
+from detbench.console import log
+from detbench.data.build import build_examples
+from detbench.data.dataset import Dataset
+from detbench.data.loader import BatchMaker, prefetch
+from detbench.data.planner import Plan, View
+from detbench.data.transforms import ColourJitter
+from detbench.engine.saver import Saver
+from detbench.engine.setup import Run
+from detbench.engine.tester import Scores, run_tests
+from detbench.files import append_json, read_json_lines
+from detbench.inference.build import build_resizer
+from detbench.norms.calibration import in_mode
+from detbench.report.board import to_tensorboard
+from detbench.report.page import write_report
+
+_LOSS_IMAGES = 200  # spread over each test set, and the same each time
+
+
+class Validation:
+    def __init__(self, run: Run, saver: Saver) -> None:
+        self.run, self.saver, self.file = run, saver, saver.folder / "validation.jsonl"
+        self._iteration, self._scores = -1, Scores()
+
+    def __call__(self, iteration: int) -> Scores:
+        """All ranks must call it together. At the same iteration again, it only answers."""
+        run = self.run
+        if iteration == self._iteration or not run.test_sets:
+            return self._scores
+        scores = run_tests(run.cfg, run.model, run.step.objective.dtype, run.classes, run.test_sets)
+        aps = [x["AP"] for tasks in scores.values() for x in tasks.values() if x["AP"] >= 0]
+        self.saver.save_if_best(iteration, fmean(aps or [0]))
+        for dataset in run.test_sets:
+            losses = validation_losses(run, dataset)
+            log.info(f"On {dataset.name}: " + "  ".join(f"{k}: {x:.4f}" for k, x in losses.items()))
+            record = {"iteration": iteration, "data_set": dataset.name, **losses}
+            for task, figures in scores[dataset.name].items():
+                record |= {f"{task}_{name}": figures[name] for name in ("AP", "AP50", "AP75")}
+            if distributed.rank() == 0:
+                append_json(self.file, record)
+                to_tensorboard(self.saver.folder, dataset.name, record)
+        self._iteration, self._scores = iteration, scores
+        self.report()
+        return scores
+
+    def was_done(self, iteration: int) -> bool:
+        done = any(x["iteration"] == iteration for x in read_json_lines(self.file))
+        return distributed.gather(done)[0]
+
+    def stalled(self, iteration: int) -> bool:
+        """Tell whether `EARLY_STOP` evaluations have brought no gain. AP 0 is a slow start."""
+        solver, best = self.run.cfg.SOLVER, self.saver.best
+        patience = solver.EARLY_STOP * solver.TEST_PERIOD
+        return best.score > 0 and 0 < patience <= iteration - best.iteration
+
+    def report(self) -> None:
+        if distributed.rank() == 0:
+            write_report(self.saver.folder, list(self._scores), f"step {self._iteration}")
+
+
+@torch.no_grad()
+def validation_losses(run: Run, dataset: Dataset) -> dict[str, float]:
+    """Return the training losses in eval mode, at the test size and without augmentation."""
+    cfg, objective, resizer = run.cfg, run.step.objective, build_resizer(run.cfg)
+    examples, plans = build_examples(cfg, [dataset], run.classes), []
+    for image in range(0, len(examples), -(-len(examples) // _LOSS_IMAGES) or 1):
+        size = tuple(examples.sizes[image].tolist())
+        view = View(image, resizer.size(size), flip_x=False, flip_y=False, seed=image)
+        plans.append(Plan([view], resizer.canvas(size), max(1, examples.object_counts[image])))
+    make = BatchMaker(examples, ColourJitter(), run.model.geometry)
+    own, rows = plans[distributed.rank() :: distributed.world_size()], list[Any]()
+    with in_mode(run.model, training=False):
+        for batch in prefetch(make, own, workers=cfg.DATALOADER.NUM_WORKERS, pin=False):
+            terms = objective.plain(batch.to(objective.device))
+            rows += zip(terms.names, terms.totals.tolist(), terms.counts.tolist(), strict=True)
+    totals, counts = defaultdict[str, float](float), defaultdict[str, float](float)
+    for name, total, count in (row for share in distributed.gather(rows) for row in share):
+        totals[name], counts[name] = totals[name] + total, counts[name] + count
+    losses = {k: x / max(counts[k], 1) for k, x in totals.items() if k.startswith("loss_")}
+    return {"loss": sum(losses.values(), 0.0), **losses}

@@ -1,0 +1,102 @@
+"""The analysis behind the report, and the page itself in a real browser."""
+
+import os
+import shutil
+
+import pytest
+from helpers import read, write
+from playwright.sync_api import sync_playwright
+
+from detbench.data.coco import read_coco
+from detbench.evaluation.analysis import analyse
+from detbench.evaluation.scoring import Scoring
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def test_threshold_confusions_and_worst_images_of_a_worked_example(tmp_path):
+    def box(image, category, x, **more):
+        return {"image_id": image, "category_id": category, "bbox": [x, 0, 10, 10], **more}
+
+    truth = {
+        "images": [
+            {"id": i, "file_name": f"{i}.jpg", "width": 99, "height": 99} for i in (1, 2, 3)
+        ],
+        "categories": [{"id": 5, "name": "cat"}, {"id": 6, "name": "dog"}],
+        "annotations": [
+            box(1, 5, 0),
+            box(1, 6, 20),
+            box(2, 5, 0),
+            box(2, 6, 20),
+            box(2, 6, 40),
+            box(3, 5, 0, iscrowd=1),
+        ],
+    }
+    results = [
+        box(3, 5, 0, score=0.95),  # on the crowd, so neither right nor wrong
+        box(1, 5, 0, score=0.9),
+        box(2, 5, 20, score=0.8),  # a dog taken for a cat
+        box(1, 6, 20, score=0.7),
+        box(2, 5, 0, score=0.605),
+        box(1, 6, 70, score=0.395),
+        box(3, 6, 70, score=0.3),
+    ]
+    scoring = Scoring(read_coco(write(tmp_path / "a.json", truth)), results, "bbox", 100)
+    found = analyse({"bbox": scoring})
+    assert found["best_f1"] == pytest.approx(
+        {"threshold": 0.5, "precision": 3 / 4, "recall": 3 / 5, "f1": 2 / 3}
+    )
+    assert found["confusion"] == [[0, 0, 2], [1, -1, 1], [1, 0, 1], [1, 1, 1]]
+    assert found["worst_images"] == [{"image_id": 2, "file_name": "2.jpg", "missed": 2, "false": 1}]
+    assert found["pr_curves"]["bbox"]["per_class"]["cat"] == [1] * 51 + [0.6667] * 50
+
+
+def test_the_page_shows_the_run_and_names_stay_text(train, shapes, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not browser:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium")
+    data, folder = read(shapes), tmp_path / "<i>run"
+    names = ["<script>document.title='x'</script>", '"><img src=x> & {{ 7 * 7 }}', "三角"]
+    for category, name in zip(data["categories"], names, strict=True):
+        category["name"] = name
+    for image in data["images"]:
+        source, image["file_name"] = (
+            shapes.with_suffix("") / image["file_name"],
+            f'"<b>{image["id"]}.jpg',
+        )
+        shutil.copy(source, tmp_path / image["file_name"])
+    file = write(tmp_path / "<u>.json", data)
+    train(
+        {
+            "DATASETS.TRAIN": file,
+            "DATASETS.TEST": file,
+            "OUTPUT_DIR": folder,
+            "SOLVER.TEST_PERIOD": 2,
+        },
+        test=True,
+    )
+    alone = shutil.copy(folder / "report.html", tmp_path / "elsewhere.html")
+
+    with sync_playwright() as playwright:
+        page, events = (
+            playwright.chromium.launch(executable_path=browser, args=QUIET).new_page(),
+            [],
+        )
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        page.goto(alone.as_uri())
+
+        assert [x for x in events if not x.startswith("data:")] == [alone.as_uri()]
+        assert page.title() == "<i>run · detbench"
+        assert page.locator("script, u, figcaption b, h1 i").count() == 0
+        assert page.locator(".classes tr > th:first-child").all_inner_texts() == ["class", *names]
+        assert page.locator(".worst figcaption").first.inner_text().startswith('"<b>')
+        assert page.locator("#curves figcaption").count() == 5
+        (loss,) = page.locator("[aria-label=Loss] g").first.locator("polyline").all()
+        assert len(loss.get_attribute("points").split()) == 4
+        figures = read(folder / "inference/<u>/metrics.json")["bbox"]
+        assert page.locator(".scores td").nth(8).inner_text() == f"{100 * figures['AR100']:.1f}"
+        assert page.locator(".confusion tbody tr").count() == 4
+        assert page.evaluate("[...document.images].map(x => x.naturalWidth > 0)") == [True] * 10
+        page.set_viewport_size({"width": 380, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
