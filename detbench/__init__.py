@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "BACKBONES",
+    "DATASETS",
     "NORM_FUNC",
+    "ROI_HEADS",
     "Predictor",
+    "add_config_keys",
     "build_model",
     "convert_norms",
     "evaluate",
@@ -17,15 +21,19 @@ __all__ = [
 
 if TYPE_CHECKING:
     from detbench.config.load import load_config
+    from detbench.config.plugins import add_config_keys
     from detbench.engine.models import build_model, load_weights
     from detbench.engine.tester import evaluate
     from detbench.engine.trainer import train
     from detbench.inference.predictor import Predictor
     from detbench.norms.convert import convert_norms
     from detbench.norms.registry import NORM_FUNC
+    from detbench.registry import BACKBONES, DATASETS, ROI_HEADS
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    **dict.fromkeys(("BACKBONES", "DATASETS", "ROI_HEADS"), "registry"),
+    "add_config_keys": "config.plugins",
     "NORM_FUNC": "norms.registry",
     "Predictor": "inference.predictor",
     "build_model": "engine.models",

@@ -21,6 +21,8 @@ class Batch(NamedTuple):
     valid: Tensor  # [B, G] bool
     masks: Tensor  # [B, G, M, M] bool, each stretched over its window; M is 0 without masks
     mask_windows: Tensor  # [B, G, 4]; empty for an object that has no mask
+    keypoints: Tensor  # [B, G, K, 3] x, y, and above 0 if labelled; K is 0 without keypoints
+    fields: Tensor  # [B, G, F] the annotations' values for `DATASETS.OBJECT_FIELDS`
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
@@ -39,6 +41,7 @@ class Pyramid(NamedTuple):
 
 class Proposals(NamedTuple):
     boxes: Tensor  # [B, P, 4], best first
+    logits: Tensor  # [B, P]
     ids: Tensor  # [B, P] identity of the anchor that each came from
     valid: Tensor  # [B, P] bool
 
@@ -50,6 +53,16 @@ class Samples(NamedTuple):
     labels: Tensor  # [B, S]; 0 for background and padding
     objects: Tensor  # [B, S] ground-truth slot that each overlaps most
     valid: Tensor  # [B, S] bool
+
+
+class PooledRoIs(NamedTuple):
+    """What a plug-in's head gets: R sampled RoIs in training, and else the detections."""
+
+    features: Tensor  # [R, C, size, size], pooled as for the box head
+    boxes: Tensor  # [R, 4]
+    labels: Tensor  # [R] from 1; 0 for background and padding
+    valid: Tensor | None  # [R] bool, false for padding; None where there is none
+    fields: dict[str, Tensor]  # each [R]: the object's annotated value, or -1; empty at detection
 
 
 class Tally(NamedTuple):

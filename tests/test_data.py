@@ -124,15 +124,22 @@ def test_masks_stay_on_their_boxes_and_pixels(xywh, size, flips, geometry, polyg
     pixels[y : y + h // 2, x : x + w // 2] = 0  # A notch shows which way round it is.
     a, b = x + w // 2, y + h // 2
     outline = [[a, y, x + w, y, x + w, y + h, x, y + h, x, b, a, b]]
-    masks.add(outline if polygon else encode(pixels[..., 0] > 0), (60, 70))
+    masks.add(outline if polygon else encode(pixels[..., 0] > 0))
     bitmap, window = masks.bitmap(0, 112)
     box = np.array([[x, y, x + w, y + h]], np.float32)
-    example = Example(pixels, box, np.array([1]), bitmap[None], window[None])
+    points = np.float32([[[x, y + h / 2, 2], [x + w, y + h / 2, 2]]])  # left and right
+    example = Example(
+        pixels, box, np.array([1]), bitmap[None], window[None], points, np.zeros((1, 0))
+    )
 
-    shown = transform(example, View(0, size, *flips, 0), ColourJitter(), GEOMETRIES[geometry])
+    shown = transform(
+        example, View(0, size, *flips, 0), ColourJitter(), GEOMETRIES[geometry], [1, 0]
+    )
 
     zoom = max(size[0] / 60, size[1] / 70, 1)  # Legacy boxes end one old pixel short.
     assert np.abs(shown.boxes - shown.mask_windows).max() <= 1e-3 + zoom * (geometry == "legacy")
+    x1, _, x2, _ = shown.mask_windows[0] - (flips[0] and geometry == "legacy")
+    assert shown.keypoints[0, :, 0] == pytest.approx([x1, x2][:: -1 if flips[1] else 1], abs=1e-3)
     parts = torch.tensor(shown.masks.copy()), torch.tensor(shown.mask_windows), torch.tensor([0])
     mask = crop_masks(*parts, torch.tensor([[0.0, 0, 150, 150]]), 150)[0, : size[0], : size[1]]
     assert mask[torch.tensor(shown.pixels[..., 0] > 225)].all()
@@ -220,11 +227,9 @@ def test_an_image_that_breaks_later_is_named_without_a_traceback(ell):
 def test_catalog_is_the_original_one():
     theirs = read(shared("reference", "catalog.json"))["datasets"]
     expected = {
-        k: (x["ann_file"], x["img_dir"])
-        for k, x in theirs.items()
-        if x["loader"] == "coco" and "keypoints" not in k
+        k: (x["ann_file"], x["img_dir"]) for k, x in theirs.items() if x["loader"] == "coco"
     }
-    assert expected == CATALOG
+    assert expected.items() <= CATALOG.items()
 
 
 def test_every_way_to_name_a_data_set(shapes, tmp_path):

@@ -1,6 +1,7 @@
 """Schedules, splits, and what is measured and kept during a run."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def test_unreachable_milestones_get_a_warning(train):
     warning = train(STEP_DECAY | {"SOLVER.STEPS": "0.5,60000", "SOLVER.MAX_ITER": 2}).err
     assert "ends before SOLVER.STEPS [60000]" in warning
     assert "fractions below 1" in train({"SOLVER.STEPS": 1.5}, status=2).err
+    assert "would mean step 1" in train({"SOLVER.STEPS": "0.5,1.0"}, status=2).err
 
 
 def test_a_time_limit_ends_with_a_scored_model_and_can_be_continued(train, folder, tmp_path):
@@ -65,6 +67,22 @@ def test_a_split_is_seeded_disjoint_and_stable(shapes, tmp_path):
     ]:
         record[field] = 100 - record[field]
     assert split(write(tmp_path / "renumbered.json", data)) == [training, held]
+
+
+def test_augmented_copies_stay_on_one_side_and_a_typed_share_replaces_a_recipes_test(
+    shapes, tmp_path
+):
+    data = read(shapes)
+    for image in data["images"]:
+        name = f"{image['id'] % 4}_jpg.rf.{image['id']:x}.jpg"
+        shutil.copy(shapes.with_suffix("") / image["file_name"], tmp_path / name)
+        image["file_name"] = name
+    keys = {"TRAIN": write(tmp_path / "a.json", data), "VAL_FRACTION": 0.4}
+    parts = build_datasets(
+        load_config("e2e_mask_rcnn_R_50_FPN_1x.yaml", {"DATASETS": keys}), train=True, test=True
+    )
+    training, held = ({name[0] for name in x[0].annotations.file_names} for x in parts)
+    assert (len(training), len(held), len(training | held)) == (2, 2, 4)
 
 
 def test_held_out_images_are_scored_as_a_file_of_their_own_would_be(

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from detbench.data.images import examine_image, read_image
 from detbench.errors import InputError
+from detbench.inference.predictor import expand
 
 RAMP = (np.indices((24, 40)).sum(0) * 4).astype(np.uint8)
 COLOUR = Image.fromarray(np.dstack([RAMP, RAMP[::-1], 255 - RAMP]))
@@ -23,7 +24,7 @@ def tagged(orientation):
     return exif
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_an_image_is_turned_as_a_viewer_shows_it(orientation, suffix, tmp_path):
     COLOUR.save(file := tmp_path / f"a.{suffix}", exif=tagged(orientation))
@@ -31,7 +32,7 @@ def test_an_image_is_turned_as_a_viewer_shows_it(orientation, suffix, tmp_path):
     for annotated in (None, shown.shape[:2]):
         assert np.abs(read_image(file, annotated) - shown).max() <= 4
         size, notes = examine_image(file, annotated, decode=False)
-        assert (size, bool(notes)) == (shown.shape[:2], orientation > 1)
+        assert (size, bool(notes)) == (shown.shape[:2], orientation > 1 and suffix != "tif")
 
 
 def test_the_annotated_size_can_overrule_the_tag(tmp_path):
@@ -66,7 +67,8 @@ def test_every_mode_decodes_to_the_rgb_that_pillow_sees(mode, name, tmp_path):
 @pytest.mark.parametrize("factor", [1, 16, 256])
 def test_16_bit_images_keep_their_contrast_and_the_scaling_is_stated(factor, suffix, tmp_path):
     Image.fromarray(RAMP.astype(np.uint16) * factor).save(file := tmp_path / f"a.{suffix}")
-    assert np.array_equal(read_image(file)[..., 1], RAMP)
+    for pixels in (read_image(file), *expand(Image.open(file))):
+        assert np.array_equal(pixels[..., 1], RAMP)
     assert examine_image(file, None, decode=False)[1][0].endswith(f"divided by {factor}")
 
 

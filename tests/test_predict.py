@@ -100,8 +100,10 @@ def test_files_of_one_name_stay_apart_and_a_bad_one_costs_no_other(run, image, c
 
 
 def test_the_images_are_never_overwritten(run, image, cli, tmp_path):
+    shutil.copy(image, tmp_path)
+    (tmp_path := tmp_path / "inner").mkdir()
     copy = shutil.copy(image, tmp_path)
-    for given in (copy, tmp_path):
+    for given in (copy, tmp_path, tmp_path.parent):
         assert "holds the images" in cli("predict", run, given, "--output", tmp_path, status=2).err
     assert (tmp_path / image.name).read_bytes() == image.read_bytes()
 

@@ -16,6 +16,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from detbench.cli import main
+from detbench.data.dataset import open_datasets
 
 EXPORTS = """
 cvat_polygons cvat_masks_rle roboflow_duplicate_name roboflow_string_bbox
@@ -88,6 +89,7 @@ FORMS = {
     "ids as floats": (ids(float), ""),
     "ids from 0": (ids(lambda x: x - 1), ""),
     "ids as words": (ids(lambda x: f"n{x:03}"), ""),
+    "ids with underscores": (ids(lambda x: f"{x:03}"[:2] + "_" + f"{x:03}"[2:]), ""),
     "repeated ids": (each("annotations", id=1), "share an id"),
     "no ids": (each("annotations", id=...), "has no id"),
     "sizes as strings": (sizes(str), ""),
@@ -100,6 +102,7 @@ FORMS = {
     "null flags": (each("annotations", iscrowd=None), ""),
     "no area": (each("annotations", area=...), "has no area"),
     "null area": (each("annotations", area=None), "has no area"),
+    "zero area": (each("annotations", area=0), "has no area"),
     "null info": (lambda data: data.update(info=None), ""),
     "boxes as strings": (each("annotations", bbox=lambda x: list(map(str, x["bbox"]))), "text"),
     "flat polygons": (each("annotations", segmentation=lambda x: x["segmentation"][0]), ""),
@@ -216,6 +219,7 @@ def nested(data):
             ),
             "centre x",
         ),
+        (each("annotations", segmentation=[[0.1, 0.1, 0.5, 0.1, 0.5, 0.5]]), "on another scale"),
         (sizes(lambda _: 12), "in one of 12x12"),
         (each("categories", id=1), "share the category id 1"),
         (sizes(lambda _: 20_000), "150 megapixels"),
@@ -244,6 +248,27 @@ def test_masks_that_cover_nothing_or_lie_elsewhere_are_named(cli, shapes, tmp_pa
     assert "a mask covers no pixel (2x; id 1, 2)" in printed
     assert "overlap by less than half (1x; id 3)" in printed
     assert "near the image; it is left out (1x; id 4)" in printed
+
+
+def test_an_rle_is_held_to_the_size_that_the_image_turns_out_to_have(train, shapes, tmp_path):
+    data = read(shapes)
+    sizes(lambda _: None)(data)
+    data["annotations"][0]["segmentation"] = {"size": [32, 48], "counts": [100, 9, 32 * 48 - 109]}
+    printed = train(
+        {"DATASETS.TRAIN": f"{write(tmp_path / 'a.json', data)}::{shapes.with_suffix('')}"}
+    )
+    assert "another size than its image; only the box is used (1x; id 1)" in printed.err
+
+
+def test_a_given_folder_wins_over_absolute_names(shapes, tmp_path):
+    data = read(shapes)
+    each("images", file_name=lambda x: str(shapes.with_suffix("") / x["file_name"]))(data)
+    file, copy = (
+        write(tmp_path / "a.json", data),
+        shutil.copytree(shapes.with_suffix(""), tmp_path / "b"),
+    )
+    alone, told = open_datasets((str(file), f"{file}::{copy}"))
+    assert (alone.path(0).parent, told.path(0).parent) == (shapes.with_suffix(""), copy)
 
 
 LEAVES = st.one_of(

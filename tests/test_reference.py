@@ -10,6 +10,7 @@ from pycocotools import mask as coco_mask
 from reference.weights import make_state_dict
 
 import detbench
+from detbench.modeling.build import build_anchors
 
 CASES = sorted((Path(__file__).parent / "reference" / "cases").iterdir())
 
@@ -34,14 +35,17 @@ def test_detections(case, cli, folder):
     cli("test", "--config", path / "config.yaml", "--ckpt", weights, *words(settings))
 
     results = folder / "inference" / "annotations"
-    ours, theirs = read(results / "bbox.json"), read(path / "expected_bbox.json")
+    (expected_boxes,) = (
+        x for name in ("bbox", "proposals") for x in path.glob(f"expected_{name}.json")
+    )
+    ours, theirs = read(results / "bbox.json"), read(expected_boxes)
     assert len(ours) == len(theirs)
     pairs = {}
     for i, expected in enumerate(theirs):
         alike = [
             j
             for j, x in enumerate(ours)
-            if all(x[k] == expected[k] for k in ("image_id", "category_id"))
+            if all(x[k] == expected.get(k, x[k]) for k in ("image_id", "category_id"))
         ]
         pairs[i] = min(
             alike, key=lambda j: np.abs(np.subtract(ours[j]["bbox"], expected["bbox"])).max()
@@ -57,6 +61,12 @@ def test_detections(case, cli, folder):
             if (a != b).sum() > 4 and (a & b).sum() < 0.98 * (a | b).sum():
                 exceptions.append(expected["image_id"])
         assert all(exceptions.count(image) <= 3 for image in exceptions)
+    if (path / "expected_keypoints.json").exists():
+        ours, wanted = read(results / "keypoints.json"), read(path / "expected_keypoints.json")
+        gaps = [
+            np.subtract(ours[pairs[i]]["keypoints"], x["keypoints"]) for i, x in enumerate(wanted)
+        ]
+        assert (np.abs(gaps).reshape(-1, 3).max(1) > 0.1).sum() <= 2
     for task, figures in read(path / "expected_metrics.json").items():
         found = read(results / "metrics.json")[task]
         assert {name: found[name] for name in figures} == pytest.approx(figures, abs=0.01)
@@ -64,6 +74,8 @@ def test_detections(case, cli, folder):
 
 def test_one_training_step(case, cli, folder):
     path, weights = case
+    if path.name.endswith("_tta"):
+        pytest.skip("only its inference was recorded")
     expected = read(path / "expected_train.json")
     settings = {
         "DATASETS.TRAIN": path / "annotations.json",
@@ -103,15 +115,18 @@ def test_one_training_step(case, cli, folder):
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.name)
 def test_tensors_have_the_original_names_shapes_and_order(path):
-    state = detbench.build_model(detbench.load_config(path / "config.yaml")).state_dict()
+    with torch.device("meta"):
+        state = detbench.build_model(detbench.load_config(path / "config.yaml")).state_dict()
     assert [(name, list(x.shape)) for name, x in state.items()] == list(
         read(path / "keys.json").items()
     )
 
 
-def test_cell_anchors():
-    model = detbench.build_model(detbench.load_config("e2e_faster_rcnn_R_50_FPN_1x.yaml"))
-    ours = [x.tolist() for x in model.rpn.anchor_generator.cell_anchors.buffers()]
-    assert ours == [
-        level["xyxy"] for level in read(shared("reference", "cell_anchors.json"))["fpn"]
-    ]
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [("fpn", "mask_r50_fpn"), ("c4", "faster_r50_c4"), ("retinanet", "retinanet_r50_fpn")],
+)
+def test_cell_anchors(kind, case):
+    anchors = build_anchors(detbench.load_config(CASES[0].parent / case / "config.yaml"))
+    theirs = [level["xyxy"] for level in read(shared("reference", "cell_anchors.json"))[kind]]
+    np.testing.assert_allclose(list(anchors.cell_anchors.buffers()), theirs, atol=1e-4)

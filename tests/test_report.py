@@ -75,6 +75,7 @@ def test_the_page_shows_the_run_and_names_stay_text(train, shapes, tmp_path):
         },
         test=True,
     )
+    train({"DATASETS.TRAIN": file, "OUTPUT_DIR": folder})  # Without testing, the scores stay.
     alone = shutil.copy(folder / "report.html", tmp_path / "elsewhere.html")
 
     with sync_playwright() as playwright:

@@ -13,7 +13,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("name", [*CASES, "voc2007_test_bbox"])
+@pytest.mark.parametrize("name", [*CASES, "voc2007_test_bbox", "val2017_keypoints"])
 def test_published_figures(name, cli):
     folder = shared("data", "coco_eval")
     (case,) = [x for x in read(folder / "expected.json")["cases"] if x["name"] == name]
@@ -26,7 +26,8 @@ def test_published_figures(name, cli):
         "--json",
     )
     figures = json.loads(printed.out)[case["iou_type"]]
-    assert [figures[x] for x in NAMES] == pytest.approx(
+    poses = [kind + x for kind in ("AP", "AR") for x in ("", "50", "75", "m", "l")]
+    assert [figures[x] for x in (poses if "keypoints" in name else NAMES)] == pytest.approx(
         case.get("stats_mask_area", case["stats"]), abs=1e-9
     )
 

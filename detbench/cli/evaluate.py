@@ -7,7 +7,7 @@ from pathlib import Path
 from detbench.cli.arguments import positive
 from detbench.errors import InputError
 
-_FIELDS = {"bbox": "bbox", "segm": "segmentation"}
+_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     from detbench.console import transcript
     from detbench.data.box_checks import check_boxes, check_crowds
     from detbench.data.coco import read_coco
-    from detbench.evaluation.scoring import Scoring
+    from detbench.evaluation.scoring import Scoring, can_score
     from detbench.files import read_json
     from detbench.report.tables import ap_table
 
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
         truth.log_problems()
         first = results[0] if results else {}
         present = [name for name, field in _FIELDS.items() if first.get(field)]
-        scorable = [name for name in present if name == "bbox" or truth.masks.present().any()]
+        scorable = [name for name in present if can_score(truth, name)]
         iou_types = args.iou_type or scorable or present or ["bbox"]
         metrics = {x: Scoring(truth, results, x, args.max_detections).metrics() for x in iou_types}
     print(json.dumps(metrics, indent=2) if args.json else ap_table(metrics))

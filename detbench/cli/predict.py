@@ -27,12 +27,15 @@ def run(args: argparse.Namespace) -> None:
     with transcript(to_stderr=True), writing_to(args.output):
         files = list(dict.fromkeys(map(str, expand(args.images))))
         # An earlier call may have left its pictures in a folder that is searched.
-        fresh = [x for x in files if args.output.resolve() not in Path(x).resolve().parents]
-        if any(Path(x).resolve().is_relative_to(args.output.resolve()) for x in args.images):
+        output = args.output.resolve()
+        fresh = [x for x in files if output not in Path(x).resolve().parents]
+        named = any(Path(x).resolve().is_relative_to(output) for x in args.images)
+        if named or not fresh or (fresh != files and not (output / "predictions.json").exists()):
             raise InputError(f"--output {args.output} holds the images. Choose another folder.")
         options = {"threshold": args.threshold, "config": args.config, "overrides": args.set}
         predictor, rows, failed = detbench.Predictor(args.checkpoint, **options), [], []
         args.output.mkdir(parents=True, exist_ok=True)
+        write_json(args.output / "predictions.json", rows)  # It marks the folder as ours.
         with ProgressBar("predicting", len(fresh)) as bar:
             for file, picture in zip(fresh, picture_paths(fresh, args.output), strict=True):
                 try:

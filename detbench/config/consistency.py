@@ -2,52 +2,88 @@
 
 from typing import Any
 
-from detbench.config.keys import KEYS
+from detbench.config.keys import KEYS, RES5
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.errors import InputError
-
-_FPN_STRIDES = (4, 8, 16, 32, 64)
+from detbench.modeling.backbone.build import STRIDES, split_body
 
 
 def check_consistency(cfg: Config) -> None:
     model = cfg.MODEL
     for name, key in KEYS.items():
-        unread = name.startswith("MODEL.ROI_MASK_HEAD.") and not model.MASK_ON
-        if not unread and (problem := key.problem(cfg.at(name))):
+        if problem := key.problem(cfg.at(name)):
             raise InputError(f"{name} is {cfg.at(name)!r}, but {problem}")
-
-    def require(name: str, value: Any, reason: str) -> None:
-        if cfg.at(name) != value:
-            raise InputError(f"{name} is {cfg.at(name)!r}, but {reason}. Set it to {value!r}.")
-
-    require("MODEL.RPN.USE_FPN", True, "the body has an FPN")
-    require("MODEL.ROI_HEADS.USE_FPN", True, "the body has an FPN")
-    require("MODEL.RPN.ANCHOR_STRIDE", _FPN_STRIDES, "the FPN's levels have other strides")
+    body = model.BACKBONE.CONV_BODY
+    strides = STRIDES[split_body(body)[1]]
     if has_basic_blocks(cfg):
         for name in ("MODEL.RESNETS.NUM_GROUPS", "MODEL.RESNETS.WIDTH_PER_GROUP"):
-            require(name, KEYS[name].default, f"{model.BACKBONE.CONV_BODY} has no bottlenecks")
-    if model.MASK_ON:
-        head = model.ROI_MASK_HEAD
-        side = head.POOLER_RESOLUTION * (2 if head.PREDICTOR == "MaskRCNNC4Predictor" else 1)
-        require("MODEL.ROI_MASK_HEAD.RESOLUTION", side, f"the head's masks are {side} wide")
-        require("MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR", False, "the heads differ")
-    for section in ["ROI_BOX_HEAD"] + ["ROI_MASK_HEAD"] * model.MASK_ON:
-        scales = tuple(1 / stride for stride in _FPN_STRIDES)
-        levels = len(model[section].POOLER_SCALES)
-        if scales[:levels] != model[section].POOLER_SCALES:
-            require(f"MODEL.{section}.POOLER_SCALES", scales[:4], "the FPN's levels differ")
-    if any(model.RESNETS.STAGE_WITH_CONTEXT[: max(0, model.BACKBONE.FREEZE_CONV_BODY_AT - 1)]):
-        raise InputError(
-            "MODEL.RESNETS.STAGE_WITH_CONTEXT names a frozen stage, where the block could never "
-            "learn. Leave that stage out, or lower MODEL.BACKBONE.FREEZE_CONV_BODY_AT."
-        )
-    _check_anchor_sizes(model.RPN.ANCHOR_SIZES)
-    for section in ("RPN", "ROI_HEADS"):
-        _check_sampling(model[section], f"MODEL.{section}")
+            _require(cfg, name, KEYS[name].default, f"{body} has no bottlenecks")
+    for name in ("STAGE_WITH_CONTEXT", "STAGE_WITH_DCN"):
+        if any(model.RESNETS[name][: max(0, model.BACKBONE.FREEZE_CONV_BODY_AT - 1)]):
+            raise InputError(
+                f"MODEL.RESNETS.{name} names a frozen stage, where the addition could never "
+                "learn. Leave that stage out, or lower MODEL.BACKBONE.FREEZE_CONV_BODY_AT."
+            )
+    first = "MODEL.RETINANET" if model.RETINANET_ON else "MODEL.RPN"
+    _require(
+        cfg,
+        f"{first}.ANCHOR_STRIDE{'S' * model.RETINANET_ON}",
+        strides,
+        f"{body} has other strides",
+    )
+    if not model.RETINANET_ON:
+        _require(cfg, "MODEL.RPN.USE_FPN", len(strides) > 1, f"the body is {body}")
+    if len(strides) > 1 or model.RETINANET_ON:
+        _check_anchor_sizes(cfg, f"{first}.ANCHOR_SIZES", len(strides))
+    for section in (first, "MODEL.ROI_HEADS"):
+        _check_sampling(cfg.at(section), section)
+    if model.RETINANET_ON or model.RPN_ONLY:
+        for name in ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.ROI_HEADS.PLUGIN_HEADS"):
+            _require(
+                cfg, name, KEYS[name].default, "RetinaNet and RPN-only models have no RoI heads"
+            )
+        if not model.RETINANET_ON:
+            _require(cfg, "TEST.BBOX_AUG.ENABLED", False, "it does not apply to proposals")
+    else:
+        _check_heads(cfg, tuple(1 / stride for stride in strides))
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
+    if 1 in cfg.SOLVER.STEPS and any(0 < x < 1 for x in cfg.SOLVER.STEPS):
+        raise InputError(
+            "SOLVER.STEPS has 1 among fractions, where it would mean step 1. Remove it."
+        )
     if cfg.SOLVER.EARLY_STOP and not cfg.SOLVER.TEST_PERIOD:
         raise InputError("SOLVER.EARLY_STOP counts evaluations. Set SOLVER.TEST_PERIOD too.")
+
+
+def _require(cfg: Config, name: str, value: Any, reason: str) -> None:
+    if cfg.at(name) != value:
+        raise InputError(f"{name} is {cfg.at(name)!r}, but {reason}. Set it to {value!r}.")
+
+
+def _check_heads(cfg: Config, scales: tuple[float, ...]) -> None:
+    model, body = cfg.MODEL, cfg.MODEL.BACKBONE.CONV_BODY
+    heads = {"BOX": True, "MASK": model.MASK_ON, "KEYPOINT": model.KEYPOINT_ON}
+    others = {"BOX": "FPN2MLPFeatureExtractor", "MASK": "MaskRCNNFPNFeatureExtractor"}
+    for head in (head for head, wanted in heads.items() if wanted):
+        name, node = f"MODEL.ROI_{head}_HEAD", model[f"ROI_{head}_HEAD"]
+        if scales[: len(node.POOLER_SCALES)] != node.POOLER_SCALES:
+            _require(cfg, f"{name}.POOLER_SCALES", scales[:4], f"{body} has other levels")
+        side, res5 = node.POOLER_RESOLUTION, node.FEATURE_EXTRACTOR == RES5
+        if res5 and not body.endswith("C4"):
+            _require(cfg, f"{name}.FEATURE_EXTRACTOR", others[head], f"{body} has its own res5")
+        if res5 and (node.NORM_FUNC or node.USE_GN):
+            raise InputError(
+                f"{name} has a norm set, but res5 takes MODEL.RESNETS.NORM_FUNC. Set that."
+            )
+        if head == "BOX":
+            continue
+        if not (res5 and model.ROI_BOX_HEAD.FEATURE_EXTRACTOR == RES5):
+            _require(cfg, f"{name}.SHARE_BOX_FEATURE_EXTRACTOR", False, "the heads differ")
+        side = model.ROI_BOX_HEAD.POOLER_RESOLUTION if node.SHARE_BOX_FEATURE_EXTRACTOR else side
+        side = -(-side // 2) if res5 and model.RESNETS.RES5_DILATION == 1 else side
+        side *= {"MaskRCNNC4Predictor": 2, "KeypointRCNNPredictor": 4}.get(node.PREDICTOR, 1)
+        _require(cfg, f"{name}.RESOLUTION", side, f"the head's output is {side} wide")
 
 
 def warn_of_idle_keys(cfg: Config) -> None:
@@ -63,6 +99,10 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
         names = (f"MODEL.RESNETS.CONTEXT_{x}" for x in ("RATIO", "FUSION"))
         idle |= dict.fromkeys(names, "MODEL.RESNETS.STAGE_WITH_CONTEXT")
+    if not cfg.MODEL.RETINANET_ON:
+        idle["TEST.DETECTIONS_PER_IMG"] = (
+            "RetinaNet; R-CNNs read MODEL.ROI_HEADS.DETECTIONS_PER_IMG"
+        )
     if cfg.SOLVER.MAX_EPOCHS and "SOLVER.MAX_ITER" in cfg.chosen():
         log.warning("SOLVER.MAX_EPOCHS has no effect, since SOLVER.MAX_ITER is set too.")
     for name, needs in idle.items():
@@ -74,12 +114,12 @@ def has_basic_blocks(cfg: Config) -> bool:
     return cfg.MODEL.BACKBONE.CONV_BODY.startswith(("R-18-", "R-34-"))
 
 
-def _check_anchor_sizes(sizes: tuple[Any, ...]) -> None:
-    per_level = {len(size) if isinstance(size, tuple) else 1 for size in sizes}
-    if len(sizes) != len(_FPN_STRIDES) or len(per_level) > 1 or 0 in per_level:
+def _check_anchor_sizes(cfg: Config, name: str, levels: int) -> None:
+    per_level = {len(size) if isinstance(size, tuple) else 1 for size in cfg.at(name)}
+    if len(cfg.at(name)) != levels or len(per_level) > 1 or 0 in per_level:
         raise InputError(
-            f"MODEL.RPN.ANCHOR_SIZES is {sizes}, but the FPN has {len(_FPN_STRIDES)} levels. "
-            "Give one size for each, or equally many for each."
+            f"{name} is {cfg.at(name)}, but the body has {levels} levels. Give one size for each, "
+            "or equally many for each."
         )
 
 
@@ -89,7 +129,7 @@ def _check_sampling(node: Any, section: str) -> None:
             f"{section}.BG_IOU_THRESHOLD ({node.BG_IOU_THRESHOLD}) is above FG_IOU_THRESHOLD "
             f"({node.FG_IOU_THRESHOLD}), so a box could be both. Lower it."
         )
-    if node.BATCH_SIZE_PER_IMAGE * node.POSITIVE_FRACTION < 1:
+    if "POSITIVE_FRACTION" in node and node.BATCH_SIZE_PER_IMAGE * node.POSITIVE_FRACTION < 1:
         raise InputError(
             f"{section}.BATCH_SIZE_PER_IMAGE times POSITIVE_FRACTION is below 1, so no object "
             "would be learnt. Raise either."

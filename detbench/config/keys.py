@@ -8,7 +8,8 @@ from detbench.config.values import Key, above, at_least, between, milestone, one
 
 COUNT, POSITIVE, NOT_NEGATIVE, FRACTION = at_least(1), above(0), at_least(0), between(0, 1)
 SOME = (1, math.inf)
-BODIES = ("R-18-FPN", "R-34-FPN", "R-50-FPN", "R-101-FPN", "R-152-FPN")
+RES5 = "ResNet50Conv5ROIFeatureExtractor"
+FBNET = "detbench has no FBNet. Use R-18-FPN, its lightest body, or a plug-in backbone."
 STEMS = ("StemWithFixedBatchNorm", "StemWithGN")
 BLOCKS = ("BottleneckWithFixedBatchNorm", "BottleneckWithGN")
 
@@ -25,6 +26,10 @@ def _absent(prefix: str, reason: str, **defaults: Any) -> dict[str, Key]:
         )
         for name, value in defaults.items()
     }
+
+
+def _only(value: str, doc: str) -> Key:
+    return Key(value, doc, one_of(value))
 
 
 def _norm_keys(part: str) -> dict[str, Key]:
@@ -61,7 +66,11 @@ KEYS: dict[str, Key] = {
         "Kernels, compilation and CUDA graphs. auto: on a GPU, as far as the schedule repays.",
         one_of("auto", "on", "off"),
     ),
-    "PLUGINS": Key((), "Modules or .py files to import before the model is built.", item=str),
+    "PLUGINS": Key((), "Modules or .py files to import first.", item=str),
+    "PATHS_CATALOG": Key(
+        "maskrcnn_benchmark/config/paths_catalog.py",
+        "A legacy catalog file. The default means the built-in one.",
+    ),
     "DISTRIBUTED.TIMEOUT": Key(600.0, "Seconds to wait for a rank that is late.", at_least(2)),
     **_section(
         "MODEL",
@@ -78,15 +87,18 @@ KEYS: dict[str, Key] = {
             "Pixel conventions: maskrcnn-benchmark's, detectron2's (aligned) or torchvision's.",
             one_of("legacy", "aligned", "torchvision"),
         ),
-        META_ARCHITECTURE=Key(
-            "GeneralizedRCNN", "The kind of detector.", one_of("GeneralizedRCNN")
-        ),
-        MASK_ON=Key(False, "Mask R-CNN if True, else Faster R-CNN."),
+        META_ARCHITECTURE=_only("GeneralizedRCNN", "The kind of detector."),
+        MASK_ON=Key(False, "Add the mask head, which makes Faster R-CNN a Mask R-CNN."),
+        KEYPOINT_ON=Key(False, "Add the keypoint head."),
+        RPN_ONLY=Key(False, "Leave out the RoI heads, and score the proposals' recall."),
+        RETINANET_ON=Key(False, "RetinaNet in place of the RPN and the RoI heads."),
         CLS_AGNOSTIC_BBOX_REG=Key(False, "Refine boxes alike for all classes."),
     ),
     **_section(
         "MODEL.BACKBONE",
-        CONV_BODY=Key("R-50-C4", "The ResNet's depth, and what follows it.", one_of(*BODIES)),
+        CONV_BODY=Key(
+            "R-50-C4", "R-18 to R-152 or a plug-in's name; then -FPN, -FPN-RETINANET, -C4 or -C5."
+        ),
         FREEZE_CONV_BODY_AT=Key(
             2, "Freeze the stem and the stages below this, statistics too.", between(-1, 5)
         ),
@@ -110,6 +122,10 @@ KEYS: dict[str, Key] = {
         ),
         CONTEXT_RATIO=Key(1 / 16, "Its bottleneck's share of the block's width.", POSITIVE),
         CONTEXT_FUSION=Key("add", "How it joins the features.", one_of("add", "multiply")),
+        STAGE_WITH_DCN=Key((False,) * 4, "The stages whose 3x3s are deformable.", length=(4, 4)),
+        WITH_MODULATED_DCN=Key(False, "Those also weigh each tap."),
+        DEFORMABLE_GROUPS=Key(1, "Groups of channels that have their own offsets.", COUNT),
+        RES5_DILATION=Key(1, "Dilation of a C4 model's head; above 1, it has no stride.", COUNT),
         BACKBONE_OUT_CHANNELS=Key(1024, "Width of the FPN.", COUNT),
     ),
     **_section(
@@ -134,10 +150,10 @@ KEYS: dict[str, Key] = {
     **_section(
         "MODEL.RPN",
         USE_FPN=Key(False, "Propose from every level of the FPN."),
-        RPN_HEAD=Key("SingleConvRPNHead", "The RPN's network.", one_of("SingleConvRPNHead")),
+        RPN_HEAD=_only("SingleConvRPNHead", "The RPN's network."),
         ANCHOR_SIZES=Key(
             (32.0, 64.0, 128.0, 256.0, 512.0),
-            "Anchor side in pixels for each level, or a tuple of sides for each.",
+            "Anchor sides in pixels. With an FPN, one for each level, or a tuple for each.",
             POSITIVE,
             length=SOME,
             nested=True,
@@ -165,7 +181,8 @@ KEYS: dict[str, Key] = {
     ),
     **_section(
         "MODEL.ROI_HEADS",
-        USE_FPN=Key(False, "Pool from the FPN's levels."),
+        USE_FPN=Key(False, "Not read, as in maskrcnn-benchmark: POOLER_SCALES chooses the levels."),
+        PLUGIN_HEADS=Key((), "Further heads, by the names that plug-ins registered.", item=str),
         FG_IOU_THRESHOLD=Key(0.5, "A proposal is foreground from this IoU.", FRACTION),
         BG_IOU_THRESHOLD=Key(0.5, "A proposal is background below this IoU.", FRACTION),
         BATCH_SIZE_PER_IMAGE=Key(512, "RoIs sampled for the heads' losses.", COUNT),
@@ -191,11 +208,13 @@ KEYS: dict[str, Key] = {
             81, "Classes plus one for background. Unset, it follows the data.", at_least(2)
         ),
         FEATURE_EXTRACTOR=Key(
-            "ResNet50Conv5ROIFeatureExtractor",
-            "Two linear layers, or convolutions and one linear layer.",
-            one_of("FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"),
+            RES5,
+            "The ResNet's last stage; two linear layers; or convolutions and a linear layer.",
+            one_of(RES5, "FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"),
         ),
-        PREDICTOR=Key("FastRCNNPredictor", "The output layers.", one_of("FPNPredictor")),
+        PREDICTOR=Key(
+            "FastRCNNPredictor", "The output layers.", one_of("FastRCNNPredictor", "FPNPredictor")
+        ),
         SMOOTH_L1_BETA=Key(1.0, "The box loss is quadratic below this error.", NOT_NEGATIVE),
         MLP_HEAD_DIM=Key(1024, "Width of the linear layers.", COUNT),
         NUM_STACKED_CONVS=Key(4, "Convolutions in FPNXconv1fcFeatureExtractor.", COUNT),
@@ -207,9 +226,9 @@ KEYS: dict[str, Key] = {
         **_norm_keys("mask head"),
         **_pooler_keys(),
         FEATURE_EXTRACTOR=Key(
-            "ResNet50Conv5ROIFeatureExtractor",
-            "The layers before the predictor.",
-            one_of("MaskRCNNFPNFeatureExtractor"),
+            RES5,
+            "The ResNet's last stage, or CONV_LAYERS.",
+            one_of(RES5, "MaskRCNNFPNFeatureExtractor"),
         ),
         SHARE_BOX_FEATURE_EXTRACTOR=Key(
             True, "Reuse the box head's layers. Must be False with an FPN."
@@ -226,6 +245,38 @@ KEYS: dict[str, Key] = {
         POSTPROCESS_MASKS_THRESHOLD=Key(
             0.5, "A pixel above this probability is in the mask.", FRACTION
         ),
+    ),
+    **_section(
+        "MODEL.ROI_KEYPOINT_HEAD",
+        **_pooler_keys(),
+        NUM_CLASSES=Key(17, "Keypoints per object. Unset, it follows the data.", COUNT),
+        FEATURE_EXTRACTOR=_only("KeypointRCNNFeatureExtractor", "The layers of CONV_LAYERS."),
+        SHARE_BOX_FEATURE_EXTRACTOR=Key(True, "Must be False with KEYPOINT_ON."),
+        CONV_LAYERS=Key((512,) * 8, "Width of each 3x3 convolution.", COUNT, length=SOME),
+        PREDICTOR=_only("KeypointRCNNPredictor", "The output layer."),
+        RESOLUTION=Key(14, "Side of a heat map: four times POOLER_RESOLUTION.", COUNT),
+    ),
+    **_section(
+        "MODEL.RETINANET",
+        NUM_CLASSES=Key(81, "Classes plus one. Unset, it follows the data.", at_least(2)),
+        USE_C5=Key(True, "Make P6 from C5 if True, else from P5."),
+        NUM_CONVS=Key(4, "Convolutions in each of the two towers.", COUNT),
+        PRIOR_PROB=Key(0.01, "Every class's score at the start.", between(1e-6, 0.5)),
+        ANCHOR_SIZES=Key((32.0, 64.0, 128.0, 256.0, 512.0), "Least side at each level.", POSITIVE),
+        ANCHOR_STRIDES=Key((8, 16, 32, 64, 128), "Stride of each level.", COUNT),
+        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=SOME),
+        OCTAVE=Key(2.0, "The factor over which a level's sizes spread.", POSITIVE),
+        SCALES_PER_OCTAVE=Key(3, "Sizes at each level.", COUNT),
+        STRADDLE_THRESH=Key(0, "Not read, as in maskrcnn-benchmark: every anchor counts."),
+        FG_IOU_THRESHOLD=Key(0.5, "An anchor is positive from this IoU.", FRACTION),
+        BG_IOU_THRESHOLD=Key(0.4, "An anchor is negative below this IoU.", FRACTION),
+        LOSS_ALPHA=Key(0.25, "The focal loss's weight for positives.", FRACTION),
+        LOSS_GAMMA=Key(2.0, "The focal loss's exponent.", NOT_NEGATIVE),
+        BBOX_REG_BETA=Key(0.11, "The box loss is quadratic below this error.", NOT_NEGATIVE),
+        BBOX_REG_WEIGHT=Key(4.0, "Divides the box loss.", POSITIVE),
+        INFERENCE_TH=Key(0.05, "Keep detections that score above this.", FRACTION),
+        PRE_NMS_TOP_N=Key(1000, "Detections per level before NMS.", COUNT),
+        NMS_TH=Key(0.4, "IoU above which a class's detections are suppressed.", between(-1, 1)),
     ),
     **_section(
         "INPUT",
@@ -260,6 +311,7 @@ KEYS: dict[str, Key] = {
         ),
         TRAIN_FRACTION=Key(1.0, "Train on this share of the training images.", between(1e-6, 1)),
         SPLIT_SEED=Key(0, "Decides which images those two shares hold.", NOT_NEGATIVE),
+        OBJECT_FIELDS=Key((), "Numbers to read from each annotation, for plug-in heads.", item=str),
         CROWDS_AS_OBJECTS=Key(False, "Ignore `iscrowd`, which some tools set on every RLE mask."),
     ),
     **_section(
@@ -323,6 +375,10 @@ KEYS: dict[str, Key] = {
     **_section(
         "TEST",
         IMS_PER_BATCH=Key(8, "Most images evaluated at once, over all processes.", COUNT),
+        DETECTIONS_PER_IMG=Key(100, "RetinaNet's most detections per image.", COUNT),
+        KEYPOINT_SIGMAS=Key(
+            (), "OKS's spread for each keypoint. Empty: COCO's for 17, else 0.05.", POSITIVE, float
+        ),
         EXPECTED_RESULTS=Key(
             (),
             "Rows of (task, metric, (mean, std)), logged as PASS or FAIL.",
@@ -333,82 +389,20 @@ KEYS: dict[str, Key] = {
             4.0, "Standard deviations within which they pass.", POSITIVE
         ),
     ),
-    **_absent("", "detbench does not use apex's mixed precision; see DTYPE.", AMP_VERBOSE=False),
-    **_absent(
-        "",
-        "detbench reads no catalog files; name a data set as FILE.json::IMAGE_DIR.",
-        PATHS_CATALOG="maskrcnn_benchmark/config/paths_catalog.py",
-    ),
-    **_absent(
-        "MODEL",
-        "detbench builds Faster and Mask R-CNN only.",
-        RPN_ONLY=False,
-        RETINANET_ON=False,
-        KEYPOINT_ON=False,
-    ),
-    **_absent("MODEL.RESNETS", "only C4 models read it, and detbench has none.", RES5_DILATION=1),
-    **_absent(
-        "MODEL.RESNETS",
-        "detbench has no deformable convolutions.",
-        STAGE_WITH_DCN=(False, False, False, False),
-        WITH_MODULATED_DCN=False,
-        DEFORMABLE_GROUPS=1,
-    ),
-    **_absent("MODEL.ROI_MASK_HEAD", "the mask head has no linear layer.", MLP_HEAD_DIM=1024),
-    **_absent(
-        "TEST",
-        "only RetinaNet reads it; R-CNNs use MODEL.ROI_HEADS.DETECTIONS_PER_IMG.",
-        DETECTIONS_PER_IMG=100,
-    ),
-    **_absent(
+    **_section(
         "TEST.BBOX_AUG",
-        "detbench has no test-time augmentation.",
-        ENABLED=False,
-        H_FLIP=False,
-        SCALES=(),
-        MAX_SIZE=4000,
-        SCALE_H_FLIP=False,
+        ENABLED=Key(False, "Join the boxes from several views of each image before NMS."),
+        H_FLIP=Key(False, "Add the mirror image."),
+        SCALES=Key((), "Add these short sides.", COUNT, int),
+        MAX_SIZE=Key(4000, "Limit on their long side.", COUNT),
+        SCALE_H_FLIP=Key(False, "Add their mirror images."),
     ),
-    **_absent(
-        "MODEL.ROI_KEYPOINT_HEAD",
-        "detbench has no keypoint head.",
-        FEATURE_EXTRACTOR="KeypointRCNNFeatureExtractor",
-        PREDICTOR="KeypointRCNNPredictor",
-        POOLER_RESOLUTION=14,
-        POOLER_SAMPLING_RATIO=0,
-        POOLER_SCALES=(0.0625,),
-        MLP_HEAD_DIM=1024,
-        CONV_LAYERS=(512,) * 8,
-        RESOLUTION=14,
-        NUM_CLASSES=17,
-        SHARE_BOX_FEATURE_EXTRACTOR=True,
-    ),
-    **_absent(
-        "MODEL.RETINANET",
-        "detbench has no RetinaNet.",
-        NUM_CLASSES=81,
-        ANCHOR_SIZES=(32, 64, 128, 256, 512),
-        ASPECT_RATIOS=(0.5, 1.0, 2.0),
-        ANCHOR_STRIDES=(8, 16, 32, 64, 128),
-        STRADDLE_THRESH=0,
-        OCTAVE=2.0,
-        SCALES_PER_OCTAVE=3,
-        USE_C5=True,
-        NUM_CONVS=4,
-        BBOX_REG_WEIGHT=4.0,
-        BBOX_REG_BETA=0.11,
-        PRE_NMS_TOP_N=1000,
-        FG_IOU_THRESHOLD=0.5,
-        BG_IOU_THRESHOLD=0.4,
-        LOSS_ALPHA=0.25,
-        LOSS_GAMMA=2.0,
-        PRIOR_PROB=0.01,
-        INFERENCE_TH=0.05,
-        NMS_TH=0.4,
-    ),
+    **_absent("", "detbench does not use apex's mixed precision; see DTYPE.", AMP_VERBOSE=False),
+    **_absent("MODEL.ROI_MASK_HEAD", "that head has no linear layer.", MLP_HEAD_DIM=1024),
+    **_absent("MODEL.ROI_KEYPOINT_HEAD", "that head has no linear layer.", MLP_HEAD_DIM=1024),
     **_absent(
         "MODEL.FBNET",
-        "detbench has no FBNet; R-18-FPN is its lightest body.",
+        FBNET,
         ARCH="default",
         ARCH_DEF="",
         BN_TYPE="bn",

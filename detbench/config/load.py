@@ -3,53 +3,72 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from detbench.config.batch_size import with_reference
-from detbench.config.keys import KEYS
+from detbench.config.keys import FBNET, KEYS
 from detbench.config.node import DERIVED, Config, flatten
+from detbench.config.plugins import import_plugins
 from detbench.config.values import Key
 from detbench.config.yaml_text import read_yaml
 from detbench.errors import InputError, suggest
 from detbench.files import missing_file
 
 _BASE = "_BASE_"
-_SECTIONS = {name[:i] for name in KEYS for i, letter in enumerate(name) if letter == "."}
+# The first of each pair counts only where the second is unset, so it unsets an inherited one.
+_ALTERNATIVES = {"SOLVER.MAX_EPOCHS": "SOLVER.MAX_ITER", "DATASETS.VAL_FRACTION": "DATASETS.TEST"}
+
+
+class _Layer(NamedTuple):
+    """One file's settings, or the overrides, as they were written."""
+
+    where: str
+    pairs: list[tuple[str, Any]]
+    derived: list[tuple[str, Any]]  # in a run's config.yml: these values count as unset
 
 
 def load_config(
     path: str | os.PathLike[str] | None = None,
     overrides: Iterable[Any] | Mapping[str, Any] = (),
 ) -> Config:
-    """Load a frozen config. No weights or data are opened.
+    """Load a frozen config, and import its plug-ins. No weights or data are opened.
 
     Args:
         path: a YAML file, or a shipped recipe's path under `configs/`.
         overrides: `[KEY, VALUE, ...]` as on the command line, or a mapping.
     """
-    given = {} if path is None else _read(_find(Path(path), Path()), ())
+    files = [] if path is None else _read(_find(Path(path), Path()), ())
     pairs = flatten(overrides) if isinstance(overrides, Mapping) else _pair_up(list(overrides))
-    typed = checked(pairs, "the overrides")
+    last = _Layer("the overrides", list(pairs), [])
+    # Plug-ins come first, since they may add keys.
+    lists = [checked([x], y.where) for y in (*files, last) for x in y.pairs if x[0] == "PLUGINS"]
+    import_plugins(lists[-1]["PLUGINS"] if lists else ())
+    given: dict[str, Any] = {}
+    for layer in files:
+        own, unset = checked(layer.pairs, layer.where), checked(layer.derived, layer.where)
+        given = _layered(given, {k: x for k, x in own.items() if k not in unset or unset[k] != x})
+    typed = checked(last.pairs, last.where)
     return with_reference(Config.of(given), Config.of(_layered(given, typed)), typed)
 
 
 def _layered(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """A run's length is in steps or in epochs, whichever was set last."""
-    if later.get("SOLVER.MAX_EPOCHS"):
-        earlier = {name: x for name, x in earlier.items() if name != "SOLVER.MAX_ITER"}
-    return earlier | later
+    replaced = {name for other, name in _ALTERNATIVES.items() if later.get(other)}
+    return {name: x for name, x in earlier.items() if name not in replaced} | later
 
 
 def checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
     """Convert settings to their keys' types. Unknown keys and wrong values are errors."""
     values = {}
     for name, raw in pairs:
-        if name in _SECTIONS and raw is None:
+        if raw is None and _is_section(name):
             continue
         if name not in KEYS:
             raise _unknown_key(name, where)
         key = KEYS[name]
+        if str(raw).startswith("FBNet") and name.endswith(("_BODY", "_HEAD", "_EXTRACTOR")):
+            raise InputError(f"{name} is {raw!r} in {where}, but {FBNET}")
         try:
             value = key.convert(_spelled_out(name, raw))
         except ValueError as error:
@@ -63,13 +82,15 @@ def checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
 def _spelled_out(name: str, raw: Any) -> Any:
     if name == "ACCELERATE":  # YAML reads `on` and `off` as booleans.
         return {"true": "on", "false": "off"}.get(str(raw).lower(), raw)
-    if name == "PATHS_CATALOG" and str(raw).replace("\\", "/").endswith(KEYS[name].default):
-        return KEYS[name].default  # A legacy config.yml has the built-in catalog's full path.
     return raw
 
 
+def _is_section(name: str) -> bool:
+    return any(key.startswith(f"{name}.") for key in KEYS)
+
+
 def _unknown_key(name: str, where: str) -> InputError:
-    if name in _SECTIONS:
+    if _is_section(name):
         example = next(key for key in KEYS if key.startswith(f"{name}."))
         return InputError(
             f"{name} in {where} is a section, not a value. Set its keys, such as {example}; in "
@@ -115,29 +136,33 @@ def _find(path: Path, start: Path) -> Path:
     raise missing_file(start / path, "config")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...]) -> list[_Layer]:
     if path.resolve() in children:
         raise InputError(f"The config {path} is its own {_BASE}, in the end. Break the circle.")
     tree = read_yaml(path)
-    values: dict[str, Any] = {}
     try:
         bases = Key((), "", item=str).convert(tree.pop(_BASE, None))
     except ValueError:
         raise InputError(f"{_BASE} in {path} must be a file name, or a list of them.") from None
-    for base in bases:
-        values = _layered(
-            values, _read(_find(Path(base), path.parent), (*children, path.resolve()))
-        )
+    layers = [
+        x
+        for base in bases
+        for x in _read(_find(Path(base), path.parent), (*children, path.resolve()))
+    ]
     derived = tree.pop(DERIVED) if isinstance(tree.get(DERIVED), dict) else {}
     names = Counter(name for name, _ in flatten(tree))
     if repeated := [name for name in names if names[name] > 1]:
         raise InputError(f"{repeated[0]} is repeated in {path}. Keep one of them.")
-    own, unset = (checked(flatten(part), str(path)) for part in (tree, derived))
-    return _layered(values, {k: x for k, x in own.items() if k not in unset or unset[k] != x})
+    with suppress(KeyError, ValueError):  # A plug-in's file may lie beside its config.
+        beside = {x: path.parent / x for x in KEYS["PLUGINS"].convert(tree["PLUGINS"])}
+        tree["PLUGINS"] = [str(x) if x.is_file() else name for name, x in beside.items()]
+    return [*layers, _Layer(str(path), list(flatten(tree)), list(flatten(derived)))]
 
 
 def stored_config(content: Mapping[str, Any], source: str) -> Config:
     """Return the config that one of our checkpoints was trained with."""
-    values, derived = checked(flatten(content["config"]), source), content["derived"]
+    # Its plug-ins are not imported, so the keys that they added may be unknown.
+    pairs = [x for x in flatten(content["config"]) if x[0] in KEYS or not content.get("plugins")]
+    values, derived = checked(pairs, source), content["derived"]
     given = {name: x for name, x in values.items() if name not in derived}
-    return Config.of(given, {name: values[name] for name in derived})
+    return Config.of(given, {name: x for name, x in values.items() if name in derived})

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import Any
 
 from detbench.config.batch_size import scaled_to_batch
@@ -9,22 +10,28 @@ from detbench.config.consistency import check_consistency, has_basic_blocks
 from detbench.config.keys import KEYS
 from detbench.config.load import checked
 from detbench.config.node import Config
+from detbench.config.plugins import import_catalog, import_plugins
 from detbench.console import log
-from detbench.errors import InputError
+from detbench.errors import InputError, some
+from detbench.norms.registry import NORM_FUNC
+from detbench.registry import BACKBONES, LEGACY_CATALOG, ROI_HEADS
 from detbench.weights.record import CONVENTIONS, NORM_KEYS, Weights
 
-NUM_CLASSES = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
+CLASS_KEYS = ("MODEL.ROI_BOX_HEAD.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES")
+KEYPOINTS_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"
 
 
 def resolve(cfg: Config) -> Config:
     """Check a config, and derive what needs neither weights nor data. Always the first step."""
+    import_plugins(KEYS["PLUGINS"].convert(cfg.PLUGINS))
     # Listing these keys keeps them unset in a saved config.yml, whatever it is used with.
-    derived = {name: KEYS[name].default for name in (*CONVENTIONS, NUM_CLASSES)}
+    derived = {name: KEYS[name].default for name in (*CONVENTIONS, *CLASS_KEYS, KEYPOINTS_KEY)}
     chosen = checked(cfg.chosen().items(), "the config")
     if chosen.get("DATALOADER.CANVASES") == -1:  # which asks for it to be derived
         del chosen["DATALOADER.CANVASES"]
     cfg = Config.of(chosen | {"OUTPUT_DIR": os.path.expanduser(cfg.OUTPUT_DIR)}, derived)
     cfg = scaled_to_batch(cfg)
+    LEGACY_CATALOG.module = import_catalog(cfg.PATHS_CATALOG)
     check_consistency(cfg)
     width = "MODEL.RESNETS.RES2_OUT_CHANNELS"
     return cfg.deriving({width: 64 if has_basic_blocks(cfg) else KEYS[width].default})
@@ -54,6 +61,7 @@ def follow_weights(cfg: Config, weights: Weights) -> Config:
         if any(name in KEYS and cfg.at(name) != KEYS[name].default for name in legacy):
             suggested.pop(norm_key, None)
     cfg = cfg.deriving(suggested | expected)
+    check_plugins(cfg, weights)
     if weights.doubt and not any(name in cfg.chosen() for name in CONVENTIONS[:3]):
         assumed = ", ".join(f"{name} {cfg.at(name)}" for name in CONVENTIONS)
         log.warning(
@@ -69,18 +77,49 @@ def follow_weights(cfg: Config, weights: Weights) -> Config:
     return cfg
 
 
+def check_plugins(cfg: Config, weights: Weights) -> None:
+    """A checkpoint never imports code. It names the plug-ins that it was trained with."""
+    network = re.sub("-FPN(-RETINANET)?$", "", cfg.MODEL.BACKBONE.CONV_BODY)
+    missing = [f"the norm {cfg.at(x)}" for x in NORM_KEYS if cfg.at(x) not in ("", *NORM_FUNC)]
+    missing += [f"the head {x}" for x in cfg.MODEL.ROI_HEADS.PLUGIN_HEADS if x not in ROI_HEADS]
+    missing += [f"the backbone {network}"] * (network not in BACKBONES and network[:2] != "R-")
+    if missing and (plugins := (weights.stored or {}).get("plugins")):
+        raise InputError(
+            f"{weights.source} needs {some(dict.fromkeys(missing))}, from its plug-ins: "
+            f"{some(plugins)}. A checkpoint never imports code. If you trust them, list them in "
+            "PLUGINS (for predict and export: --set PLUGINS FILE.py), or install their package."
+        )
+
+
 def follow_classes(cfg: Config, count: int, origin: str) -> Config:
     """Size the predictors for `count` classes, which `origin` has."""
-    cfg = cfg.deriving({NUM_CLASSES: count + 1})
-    outputs = cfg.at(NUM_CLASSES)
-    if outputs != count + 1:
+    if cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON:
+        return cfg
+    key = CLASS_KEYS[cfg.MODEL.RETINANET_ON]
+    cfg = cfg.deriving({key: count + 1})
+    if cfg.at(key) != count + 1:
         message = (
-            f"{NUM_CLASSES} is {outputs}, but {origin} has {count} classes, which makes "
-            f"{count + 1} with the background. Remove the key, and it follows {origin}."
+            f"{key} is {cfg.at(key)}, but {origin} has {count} classes, which makes {count + 1} "
+            f"with the background. Remove the key, and it follows {origin}."
         )
-        if outputs < count + 1:
+        if cfg.at(key) < count + 1:
             raise InputError(message)
         log.warning(f"{message} The spare outputs are not used.")
+    return cfg
+
+
+def follow_keypoints(cfg: Config, count: int, origin: str) -> Config:
+    if not cfg.MODEL.KEYPOINT_ON or not count:
+        return cfg
+    cfg = cfg.deriving({KEYPOINTS_KEY: count})
+    for key, found in (
+        (KEYPOINTS_KEY, cfg.at(KEYPOINTS_KEY)),
+        ("TEST.KEYPOINT_SIGMAS", len(cfg.TEST.KEYPOINT_SIGMAS)),
+    ):
+        if found not in (0, count):
+            raise InputError(
+                f"{key} is for {found} keypoints, but {origin} has {count}. Remove the key."
+            )
     return cfg
 
 

@@ -29,6 +29,8 @@ def check_boxes(data: Annotations) -> None:
     """Refuse boxes that cannot be meant as they stand, and note those that are repaired."""
     if not len(data.boxes):
         return
+    misfits = data.masks.drop_misfits(data.sizes[data.image_of_object])
+    data.note("a mask has another size than its image; only the box is used", misfits)
     clipped, sides = clipped_boxes(data), data.boxes[:, 2:]
     inside, usable = clipped[:, 2:] - clipped[:, :2], usable_boxes(data)
     if data.boxes.max() <= 1 and usable.any():
@@ -70,6 +72,12 @@ def _other_form(data: Annotations, overshooting: int) -> str | None:
         k: np.median(overlaps_with_masks(data, masked, np.hstack(x))) for k, x in readings.items()
     }
     best = max(fits, key=lambda form: fits[form])
+    if fits[best] < 0.1 and len(masked) > 2:
+        raise InputError(
+            f"The masks in {data.path} do not lie on their boxes, as if on another scale. Both "
+            "must "
+            "be in pixels of the image."
+        )
     return best if fits[best] > 0.9 and fits[""] < 0.75 else None
 
 

@@ -17,7 +17,9 @@ from detbench.ops.geometry import GEOMETRIES
 def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
     """Open the training sets and the test sets, or leave either list empty."""
     node = cfg.DATASETS
-    opened = partial(open_datasets, crowds_as_objects=node.CROWDS_AS_OBJECTS)
+    opened = partial(
+        open_datasets, crowds_as_objects=node.CROWDS_AS_OBJECTS, fields=node.OBJECT_FIELDS
+    )
     splitting = node.VAL_FRACTION > 0 and not node.TEST
     if train and not node.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN FILE.json, in COCO format.")
@@ -35,7 +37,8 @@ def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Datas
 
 
 def build_examples(cfg: CfgNode, datasets: list[Dataset], classes: list[str]) -> TrainingSet:
-    return TrainingSet(datasets, classes, GEOMETRIES[cfg.MODEL.GEOMETRY], masks=cfg.MODEL.MASK_ON)
+    heads = {"masks": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
+    return TrainingSet(datasets, classes, GEOMETRIES[cfg.MODEL.GEOMETRY], **heads)
 
 
 def build_feed(cfg: CfgNode, examples: TrainingSet, *, pin: bool) -> Feed:

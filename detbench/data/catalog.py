@@ -1,18 +1,21 @@
 """Turns a data set's name into its annotation file and image folder."""
 
 import os
+import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from detbench.errors import InputError, suggest
+from detbench.registry import DATASETS, LEGACY_CATALOG
 
 # name: (annotation file, image folder), under $DETBENCH_DATA or ./datasets
 CATALOG = {
     **{
-        f"coco_{year}_{split}": (
-            f"coco/annotations/instances_{split}{year}.json",
+        f"{prefix}coco_{year}_{split}": (
+            f"coco/annotations/{kind}_{split}{year}.json",
             f"coco/{folder}{year}",
         )
+        for prefix, kind in (("", "instances"), ("keypoints_", "person_keypoints"))
         for year, split, folder in [
             (2017, "train", "train"),
             (2017, "val", "val"),
@@ -49,10 +52,18 @@ class Location(NamedTuple):
     name: str  # of the folder for its results
     file: Path
     image_dir: Path | None  # None: somewhere beside the file
+    content: Any = None  # from a plug-in, in place of the file's
 
 
 def locate(spec: str) -> Location:
     """Read a catalog name, `FILE.json` or `FILE.json::IMAGE_DIR`."""
+    if spec in DATASETS:
+        source, folder = DATASETS[spec]()
+        content = source if isinstance(source, dict) else None
+        return Location(spec, Path(source if content is None else spec), Path(folder), content)
+    entry = None if ".json" in spec.lower() else LEGACY_CATALOG.get("DatasetCatalog", spec)
+    if entry and entry["factory"] == "COCODataset":
+        return Location(spec, Path(entry["args"]["ann_file"]), Path(entry["args"]["root"]))
     if spec in CATALOG:
         file, folder = (_root() / part for part in CATALOG[spec])
         if is_absent(spec):
@@ -66,18 +77,25 @@ def locate(spec: str) -> Location:
     name, _, image_dir = spec.partition("::")
     file = Path(name).expanduser()
     if file.suffix.lower() != ".json" and not file.is_file():
-        cocostyle = f"{spec}_cocostyle"
-        near = f" Use {cocostyle}." if cocostyle in CATALOG else suggest(spec, CATALOG)
+        if entry or re.fullmatch(r"voc_20\d\d_[a-z]+|cityscapes_(poly|mask)_instance_[a-z]+", spec):
+            near = suggest(spec + "_cocostyle", [x for x in CATALOG if x[:3] == spec[:3]])
+            raise InputError(
+                f"The data set {spec} needs a native loader, such as VOC's or Cityscapes', and "
+                f"detbench reads only COCO's format.{near} Convert it, or register a reader with "
+                "@DATASETS.register in a plug-in."
+            )
         raise InputError(
-            f"The data set {spec!r} is neither in the catalog nor a COCO file.{near} "
-            "Give your own as FILE.json or FILE.json::IMAGE_DIR."
+            f"The data set {spec!r} is neither in the catalog nor a COCO file."
+            f"{suggest(spec, [*CATALOG, *DATASETS])} Give your own as FILE.json or "
+            "FILE.json::IMAGE_DIR."
         )
     return Location(file.stem, file, Path(image_dir).expanduser() if image_dir else None)
 
 
 def is_absent(spec: str) -> bool:
     """Tell whether this is a catalog name whose data is not on this machine."""
-    return spec in CATALOG and not (_root() / CATALOG[spec][0]).is_file()
+    own = spec in DATASETS or LEGACY_CATALOG.get("DatasetCatalog", spec)
+    return spec in CATALOG and not own and not (_root() / CATALOG[spec][0]).is_file()
 
 
 def _root() -> Path:

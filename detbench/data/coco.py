@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detbench.console import log
+from detbench.data.keypoints import read_keypoints
 from detbench.data.limits import MOST_OBJECTS, size_problem
 from detbench.data.segmentations import Segmentations
 from detbench.errors import InputError, some
@@ -23,7 +24,7 @@ from detbench.files import read_json
 Id = int | str
 Problems = dict[str, list[Any]]
 Record = dict[str, Any]
-_PER_OBJECT = ("boxes", "classes", "crowd", "areas", "object_ids", "masks")
+_PER_OBJECT = ("boxes", "classes", "crowd", "areas", "object_ids", "masks", "keypoints", "fields")
 
 
 class Category(NamedTuple):
@@ -50,6 +51,9 @@ class Annotations:
     areas: NDArray[np.float64]  # [M]; NaN where the file has none
     object_ids: NDArray[np.bytes_]  # [M] for messages
     masks: Segmentations
+    keypoints: NDArray[np.float64]  # [M, K, 3] x, y, and above 0 if labelled
+    keypoint_names: list[str]
+    fields: NDArray[np.float64]  # [M, F]; -1 where an annotation has none
     problems: Problems  # what was repaired or dropped, and the ids of the records
 
     @property
@@ -93,9 +97,10 @@ class Annotations:
 
 def canonical_id(value: Any) -> Id:
     """Make 7, 7.0 and "7" the same id."""
-    if isinstance(value, int) or (isinstance(value, str) and value.isdecimal() and len(value) < 99):
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return int(value)
-    return int(as_number(value)) if as_number(value).is_integer() else str(value)
+    whole = re.fullmatch(r"\s*(-?\d{1,99})(\.0*)?\s*", str(value))
+    return int(whole[1]) if whole else str(value)
 
 
 def as_number(value: Any) -> float:
@@ -111,8 +116,9 @@ def as_box(value: Any) -> list[float] | None:
     return box if len(box) == 4 and sum(map(abs, box)) < 1e9 else None  # NaN fails that too.
 
 
-def read_coco(path: Path) -> Annotations:
-    tree = read_json(path, "annotation file")
+def read_coco(path: Path, content: Any = None, fields: tuple[str, ...] = ()) -> Annotations:
+    """Read a file, or `content` in its place. `fields` are further numbers of each annotation."""
+    tree = read_json(path, "annotation file") if content is None else content
     problems: Problems = defaultdict(list)
     images = _unique_images(path, _records(path, tree, "images", ("id",)), problems)
     entries = _records(path, tree, "categories", ("id", "name"))
@@ -123,7 +129,8 @@ def read_coco(path: Path) -> Annotations:
     by_image = _group(path, objects, images, class_of_id, problems)
     sizes = [_size(path, image, problems) for image in images]
     records = [record for group in by_image for record in group]
-    masks, boxes = _shapes(by_image, sizes, problems)
+    masks, boxes = _shapes(records, problems)
+    keypoints, keypoint_names = read_keypoints(entries, records, problems)
     listed = (class_of_id.get(canonical_id(entry["id"])) for entry in entries)
     data = Annotations(
         path=path,
@@ -141,9 +148,17 @@ def read_coco(path: Path) -> Annotations:
         areas=np.array([as_number(x.get("area")) for x in records], np.float64),
         object_ids=np.array([str(x["id"])[:40].encode(errors="replace") for x in records], bytes),
         masks=masks,
+        keypoints=keypoints,
+        keypoint_names=keypoint_names,
+        fields=np.array([[as_number(x.get(k)) for x in records] for k in fields])
+        .reshape(len(fields), len(records))
+        .T,
         problems=problems,
     )
-    data.areas[~np.isfinite(data.areas) | (data.areas < 0)] = math.nan
+    for name, column in zip(fields, data.fields.T, strict=True):
+        data.note(f"an annotation has no number as its {name}, and gets -1", ~np.isfinite(column))
+        column[~np.isfinite(column)] = -1
+    data.areas[~np.isfinite(data.areas) | (data.areas <= 0)] = math.nan
     data.note("an annotation has no area; its mask's or box's is used", np.isnan(data.areas))
     return data
 
@@ -255,21 +270,18 @@ def _group(
     return list(groups.values())
 
 
-def _shapes(
-    by_image: list[list[Record]], sizes: list[tuple[int, int]], problems: Problems
-) -> tuple[Segmentations, list[list[float]]]:
+def _shapes(records: list[Record], problems: Problems) -> tuple[Segmentations, list[list[float]]]:
     masks, boxes = Segmentations(), list[list[float]]()
-    for records, size in zip(by_image, sizes, strict=True):
-        for record in records:
-            if problem := masks.add(record.get("segmentation"), size):
-                problems[problem].append(record["id"])
-            if (box := as_box(record.get("bbox"))) is None:
-                problems["a bbox is not four numbers; the mask's is used"].append(record["id"])
-                x1, y1, x2, y2 = masks.extent(len(boxes)).tolist()
-                box = [x1, y1, x2 - x1, y2 - y1]
-            elif str in map(type, record["bbox"]):
-                problems["a bbox holds text; it is read as numbers"].append(record["id"])
-            boxes.append(box)
+    for record in records:
+        if problem := masks.add(record.get("segmentation")):
+            problems[problem].append(record["id"])
+        if (box := as_box(record.get("bbox"))) is None:
+            problems["a bbox is not four numbers; the mask's is used"].append(record["id"])
+            x1, y1, x2, y2 = masks.extent(len(boxes)).tolist()
+            box = [x1, y1, x2 - x1, y2 - y1]
+        elif str in map(type, record["bbox"]):
+            problems["a bbox holds text; it is read as numbers"].append(record["id"])
+        boxes.append(box)
     return masks, boxes
 
 

@@ -41,15 +41,19 @@ class Dataset:
         return Dataset(self.name + suffix, self.annotations.only(chosen), self.files[chosen])
 
     def draw(self, fraction: float, seed: object) -> NDArray[np.bool_]:
-        """Choose at least one image by a hash of its name, so that new images move few others."""
-        names = (Path(name.replace("\\", "/")).stem for name in self.annotations.file_names)
-        keys = np.array([hashlib.sha256(ascii((seed, x)).encode()).hexdigest() for x in names])
-        chosen = np.zeros(len(self), bool)
-        chosen[keys.argsort(stable=True)[: max(1, round(fraction * len(self)))]] = True
-        return chosen
+        """Choose at least one image by a hash of its name, so that new images move few others.
+
+        Roboflow's augmented copies of one photo, `NAME.rf.HASH.jpg`, are chosen together.
+        """
+        names = (name.replace("\\", "/") for name in self.annotations.file_names)
+        photos = (ascii((seed, name.partition(".rf.")[0])).encode() for name in names)
+        keys = np.array([hashlib.sha256(photo).hexdigest() for photo in photos])
+        return keys <= np.sort(keys)[max(1, round(fraction * len(self))) - 1]
 
 
-def open_datasets(specs: tuple[str, ...], *, crowds_as_objects: bool = False) -> list[Dataset]:
+def open_datasets(
+    specs: tuple[str, ...], *, crowds_as_objects: bool = False, fields: tuple[str, ...] = ()
+) -> list[Dataset]:
     """Open data sets. Files of one name get their folder's in front, to keep results apart."""
     locations = [locate(spec) for spec in specs]
     times, datasets = Counter(location.name for location in locations), list[Dataset]()
@@ -59,7 +63,7 @@ def open_datasets(specs: tuple[str, ...], *, crowds_as_objects: bool = False) ->
             name = f"{location.file.resolve().parent.name}_{name}"
         if any(dataset.name == name for dataset in datasets):
             name = f"{name}_{place}"
-        data = read_coco(location.file)
+        data = read_coco(location.file, location.content, fields)
         dataset, faults = with_images(location._replace(name=name), data, decode=False)
         if faults:
             raise unusable_images(data, faults)

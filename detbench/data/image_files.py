@@ -29,7 +29,8 @@ def find_images(location: Location, data: Annotations) -> tuple[Path, list[str]]
         return os.path.join(folder, entry) if entry else ""
 
     def attempt(root: Path, kept: int, name: str) -> str:
-        return find(root, "/".join(_parts(name)[-kept:])) or find(root, name)
+        inner, literal = "/".join(_parts(name)[-kept:]), name * ("\\" in name)
+        return find(root, inner.lstrip("/") if location.image_dir else inner) or find(root, literal)
 
     # Leading folders may have to go. The same number of them stays in every name.
     names, probes = data.file_names, data.file_names[:: max(1, len(data.file_names) // 50)]

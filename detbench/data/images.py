@@ -3,6 +3,7 @@
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -50,13 +51,19 @@ def _decode(path: Path, data: bytes, flags: int, notes: list[str]) -> Pixels:
         raise InputError(
             f"{path} cannot be decoded as an image: it is cut short or damaged. {_FIX}"
         )
+    return cv2.cvtColor(to_8_bits(pixels, str(path), notes), cv2.COLOR_BGR2RGB).astype(
+        np.uint8, copy=False
+    )
+
+
+def to_8_bits(pixels: NDArray[Any], name: str, notes: list[str]) -> Pixels:
     if pixels.dtype == np.uint16:
         bits = next(x for x in (8, 12, 16) if pixels.max() < 2**x)
         notes.append(f"a 16-bit image uses {bits} bits; its values are divided by {2**bits // 256}")
-        pixels = (pixels // (2**bits // 256)).astype(np.uint8)
+        return (pixels // (2**bits // 256)).astype(np.uint8)
     if pixels.dtype != np.uint8:
-        raise InputError(f"{path} has {pixels.dtype} pixels. Convert it to 8 or 16 unsigned bits.")
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB).astype(np.uint8, copy=False)
+        raise InputError(f"{name} has {pixels.dtype} pixels. Convert it to 8 or 16 unsigned bits.")
+    return pixels
 
 
 def examine_image(path: Path, annotated: Size | None, *, decode: bool) -> tuple[Size, list[str]]:
@@ -67,8 +74,9 @@ def examine_image(path: Path, annotated: Size | None, *, decode: bool) -> tuple[
     try:
         with Image.open(path) as image, path.open("rb") as file:
             stored, ending = (image.height, image.width), _ENDINGS.get(image.format or "", b"")
-            # Pillow would decode a whole PNG in search of a tag.
-            tags = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
+            # Pillow would decode a whole PNG in search of a tag. Decoders always turn a TIFF.
+            tagged = "exif" in image.info if image.format == "PNG" else image.format != "TIFF"
+            tags = image.getexif() if tagged else {}
             notes = ["an image's transparency is dropped"] * image.has_transparency_data
             file.seek(-len(ending), os.SEEK_END)
             deep = image.mode.startswith(("I", "F")) or ";16" in str(image.tile)

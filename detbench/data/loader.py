@@ -36,9 +36,8 @@ class BatchMaker:
     geometry: Geometry
 
     def __call__(self, plan: Plan) -> Batch:
-        shown = [
-            transform(self.examples[x.image], x, self.jitter, self.geometry) for x in plan.views
-        ]
+        settings = self.jitter, self.geometry, self.examples.mirror
+        shown = [transform(self.examples[view.image], view, *settings) for view in plan.views]
         labels = _pad([x.labels for x in shown], plan.slots)
         return Batch(
             images=torch.from_numpy(stack([x.pixels for x in shown], plan.canvas)),
@@ -49,6 +48,8 @@ class BatchMaker:
             valid=labels > 0,
             masks=_pad([x.masks for x in shown], plan.slots),
             mask_windows=_pad([x.mask_windows for x in shown], plan.slots).float(),
+            keypoints=_pad([x.keypoints for x in shown], plan.slots),
+            fields=_pad([x.fields for x in shown], plan.slots),
         )
 
 

@@ -28,16 +28,14 @@ class Segmentations:
         # Doubles, since pycocotools rounds 40.3 and its nearest float32 to different pixels.
         self._values = array("d")
 
-    def add(self, segmentation: Any, size: tuple[int, int]) -> str | None:
-        """Append a COCO `segmentation` of an image of this size, and return what it lost."""
+    def add(self, segmentation: Any) -> str | None:
+        """Append a COCO `segmentation`, and return what it lost."""
         kind, parts, problem = NONE, [], None
         if isinstance(segmentation, list) and [type(x) for x in segmentation[:2]] == [dict]:
             (segmentation,) = segmentation
         if isinstance(segmentation, dict) and segmentation:
             try:
                 runs, own_size = rle.parse_runs(segmentation)
-                if all(size) and own_size != size:
-                    raise ValueError("has another size than its image")
                 kind, parts = own_size[0], [array("d", runs.tolist())]
             except ValueError as error:
                 problem = f"a mask {error}; only the box is used"
@@ -60,6 +58,16 @@ class Segmentations:
         part = copy.copy(self)
         part._rows = np.reshape(self._rows, (-1, 3))[chosen].ravel()
         return part
+
+    def drop_misfits(self, sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Forget the RLEs that are not of their image's size, where that is known; return which."""
+        misfits = np.zeros(len(sizes), bool)
+        for index in np.flatnonzero((np.array(self._rows[::3]) > 0) & sizes.all(1)).tolist():
+            height, (runs,) = self._mask(index)
+            if (height, runs.sum()) != (sizes[index, 0], sizes[index].prod()):
+                self._rows[3 * index] = self._rows[3 * index + 2] = NONE
+                misfits[index] = True
+        return misfits
 
     def present(self) -> NDArray[np.bool_]:
         return np.array(self._rows[::3]) != NONE

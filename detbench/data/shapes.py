@@ -28,6 +28,8 @@ def draw_shapes(
             # OpenCV puts pixel centres on whole numbers, and COCO on halves.
             fixed_point = ((points - 0.5) * 16).round().astype(np.int32)
             cv2.fillPoly(pixels, [fixed_point], colour.tolist(), cv2.LINE_AA, shift=4)
+            left, right = points[:, 0].min().item(), points[:, 0].max().item()
+            middle, level = points.mean(0).round(2).tolist()
             objects.append(
                 {
                     "id": len(objects) + 1,
@@ -36,6 +38,8 @@ def draw_shapes(
                     "bbox": [*points.min(0).tolist(), *np.ptp(points, axis=0).round(2).tolist()],
                     "area": round(cv2.contourArea(points.astype(np.float32)), 2),
                     "segmentation": [points.ravel().tolist()],
+                    "keypoints": [z for x in (left, middle, right) for z in (x, level, 2)],
+                    "num_keypoints": 3,
                     "iscrowd": 0,
                 }
             )
@@ -43,7 +47,10 @@ def draw_shapes(
         noisy = (pixels + random.normal(0, 4, pixels.shape)).clip(0, 255).astype(np.uint8)
         (folder / name).write_bytes(cv2.imencode(".jpg", noisy)[1].tobytes())
         records.append({"id": image_id, "file_name": name, "height": size[0], "width": size[1]})
-    categories = [{"id": label, "name": name} for label, name in enumerate(_CORNERS, 1)]
+    categories = [
+        {"id": label, "name": name, "keypoints": ["left", "centre", "right"]}
+        for label, name in enumerate(_CORNERS, 1)
+    ]
     write_json(
         file, {"info": {}, "images": records, "annotations": objects, "categories": categories}
     )

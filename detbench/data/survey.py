@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from detbench.data.box_checks import overlaps_with_masks, usable_boxes
-from detbench.data.coco import Annotations, Problems
+from detbench.data.coco import Annotations
 from detbench.data.dataset import Dataset
 from detbench.data.planner import Planner
 from detbench.data.training_set import TrainingSet
@@ -39,25 +39,30 @@ def anchor_fit(examples: TrainingSet, planner: Planner, anchors: Tensor) -> Anch
     advice = (
         f"No anchor fits {poor:.0%} of the objects: after resizing, most are {sizes[0]:.0f} to "
         f"{sizes[-1]:.0f} px, and the anchors {nominal[0]} to {nominal[-1]}. Change "
-        "MODEL.RPN.ANCHOR_SIZES or ASPECT_RATIOS, or the images' sizes under INPUT."
+        "their ANCHOR_SIZES or ASPECT_RATIOS, or the images' sizes under INPUT."
     )
     return AnchorFit(sizes, nominal, poor, advice * (poor > _MANY))
 
 
-def shared_images(training: list[Dataset], test: Dataset, *, by_content: bool) -> Problems:
-    """Find the test images that are trained on too: the same file or, if asked, a copy of it."""
-    real_folder = cache(os.path.realpath)
-
-    def identity(file: bytes) -> object:
-        if not by_content:
-            return real_folder(os.path.dirname(file)), os.path.basename(file)
-        with open(file, "rb") as content:
-            return hashlib.file_digest(content, "sha1").digest()
-
-    seen = {identity(file) for dataset in training for file in dataset.files if file}
-    pairs = zip(test.annotations.image_ids, test.files, strict=True)
-    shared = [image_id for image_id, file in pairs if file and identity(file) in seen]
-    return {"an image is trained on too, which flatters the scores": shared} if shared else {}
+def note_shared_images(training: list[Dataset], tests: list[Dataset], *, by_content: bool) -> None:
+    """Note the test images that are trained on too: the same file or, if asked, a copy of it."""
+    real_folder, seen = cache(os.path.realpath), set[object]()
+    for place, dataset in enumerate([*training, *tests]):
+        data, trained = dataset.annotations, place < len(training)
+        for image_id, file in zip(data.image_ids, dataset.files.tolist(), strict=True):
+            identity: object = real_folder(os.path.dirname(file)), os.path.basename(file)
+            if file and by_content:
+                with open(file, "rb") as content:
+                    identity = hashlib.file_digest(content, "sha1").digest()
+            if file and identity in seen and (by_content or not trained):
+                problem = (
+                    "is a copy of another"
+                    if trained
+                    else "is trained on too, which flatters the scores"
+                )
+                data.problems[f"an image {problem}"].append(image_id)
+            if trained:
+                seen.add(identity)
 
 
 def usable_masks(data: Annotations) -> np.ndarray:

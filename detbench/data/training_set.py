@@ -10,7 +10,8 @@ from detbench.data.box_checks import usable_boxes
 from detbench.data.coco import Id
 from detbench.data.dataset import Dataset
 from detbench.data.images import Pixels
-from detbench.errors import InputError
+from detbench.data.keypoints import COCO_KEYPOINTS, mirror_order
+from detbench.errors import InputError, some
 from detbench.ops.boxes import sides
 from detbench.ops.geometry import Geometry
 
@@ -25,12 +26,16 @@ class Example(NamedTuple):
     labels: NDArray[np.int64]  # [G]
     masks: NDArray[np.bool_]  # [G, M, M]
     mask_windows: NDArray[np.float64]  # [G, 4]
+    keypoints: NDArray[np.float32]  # [G, K, 3]
+    fields: NDArray[np.float64]  # [G, F]
 
 
 class _Source:
     """One data set's trainable objects: no crowds, and boxes that have an area when clipped."""
 
-    def __init__(self, dataset: Dataset, classes: list[str], geometry: Geometry) -> None:
+    def __init__(
+        self, dataset: Dataset, classes: list[str], geometry: Geometry, keypoints: int
+    ) -> None:
         self.dataset, data = dataset, dataset.annotations
         owner, xywh = data.image_of_object, torch.from_numpy(data.boxes).float()
         boxes = torch.cat([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], 1)
@@ -48,16 +53,38 @@ class _Source:
             self.usable &= ~thin
         self.counts = np.bincount(owner[self.usable], minlength=len(dataset))
         # An image without annotations is background. One that lost all of its own is not.
-        self.images = np.flatnonzero((self.counts > 0) | (np.diff(data.first_object) == 0))
+        wanted = (self.counts > 0) | (np.diff(data.first_object) == 0)
+        self.keypoints = data.keypoints[:, :keypoints]
+        if self.keypoints.shape[1] < keypoints:
+            self.keypoints = np.zeros((len(owner), keypoints, 3))
+        # COCO's person files list every image, and the published schedules are for these only.
+        labelled = np.bincount(owner, (self.keypoints[..., 2] > 0).sum(1), len(dataset))
+        if keypoints == len(COCO_KEYPOINTS) and (labelled >= 10).any():
+            wanted &= labelled >= 10
+        self.images = np.flatnonzero(wanted)
 
 
 class TrainingSet:
     def __init__(
-        self, datasets: list[Dataset], classes: list[str], geometry: Geometry, *, masks: bool
+        self,
+        datasets: list[Dataset],
+        classes: list[str],
+        geometry: Geometry,
+        *,
+        masks: bool,
+        keypoints: bool = False,
     ) -> None:
         self.datasets, self.classes = datasets, classes
         self._bitmap_side = BITMAP_SIDE if masks else 0
-        sources = self._sources = [_Source(dataset, classes, geometry) for dataset in datasets]
+        lists = {tuple(x.annotations.keypoint_names) for x in datasets if keypoints} - {()}
+        if len(lists) > 1:
+            raise InputError(
+                f"The data sets have different keypoints: {some(lists)}. Make them alike."
+            )
+        self._wants_keypoints, self.keypoint_names = keypoints, list(next(iter(lists), ()))
+        self.mirror = mirror_order(self.keypoint_names)
+        sources = [_Source(x, classes, geometry, len(self.mirror)) for x in datasets]
+        self._sources = sources
         self._source = np.concatenate([np.full(len(x.images), i) for i, x in enumerate(sources)])
         self._image = np.concatenate([x.images for x in sources])
         self.sizes = np.concatenate([x.dataset.annotations.sizes[x.images] for x in sources])
@@ -67,6 +94,11 @@ class TrainingSet:
         """Refuse data from which the model could learn nothing."""
         files = [dataset.annotations for dataset in self.datasets]
         paths, masks = ", ".join(str(x.path) for x in files), [x.masks.present() for x in files]
+        if self._wants_keypoints and not any(x.keypoints.any() for x in self._sources):
+            raise InputError(
+                f"MODEL.KEYPOINT_ON is True, but no object in {paths} has keypoints. Use a file "
+                "that has them, or set MODEL.KEYPOINT_ON False."
+            )
         no_masks = self._bitmap_side and not any(
             (own & source.usable).any() for own, source in zip(masks, self._sources, strict=True)
         )
@@ -97,7 +129,8 @@ class TrainingSet:
         for slot, member in enumerate(objects if side else ()):
             masks[slot], windows[slot] = data.masks.bitmap(member, side)
         boxes, labels = source.boxes[objects], source.labels[objects]
-        return Example(source.dataset.read(image), boxes, labels, masks, windows)
+        rest = source.keypoints[objects].astype(np.float32), data.fields[objects]
+        return Example(source.dataset.read(image), boxes, labels, masks, windows, *rest)
 
     def object_sides(self) -> NDArray[np.float32]:
         """Return the width and height of every object, image by image."""
@@ -118,7 +151,8 @@ class TrainingSet:
 
     def summary(self) -> str:
         skipped = sum(map(len, self.datasets)) - len(self)
-        left_out = f"; {skipped} images with only crowds or empty boxes are left out"
+        few = ", or under 10 keypoints," * (len(self.mirror) == len(COCO_KEYPOINTS))
+        left_out = f"; {skipped} images with only crowds or empty boxes{few} are left out"
         return (
             f"{len(self)} images ({(self.object_counts == 0).sum()} without objects), "
             f"{self.object_counts.sum()} objects, {len(self.classes)} classes"

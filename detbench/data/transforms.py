@@ -37,15 +37,24 @@ class ColourJitter:
         return np.asarray(image)
 
 
-def transform(example: Example, view: View, jitter: ColourJitter, geometry: Geometry) -> Example:
+def transform(
+    example: Example, view: View, jitter: ColourJitter, geometry: Geometry, mirror: list[int]
+) -> Example:
+    """`mirror` is each keypoint's counterpart in a flipped image."""
     old = example.pixels.shape[0], example.pixels.shape[1]
     pixels, masks = resize(jitter(example.pixels, view.seed), view.size), example.masks
     boxes = geometry.rescale(*map(torch.tensor, (example.boxes, old, view.size))).numpy()
-    windows = example.mask_windows * np.tile(np.divide(view.size, old)[::-1], 2)
+    zoom = np.divide(view.size, old)[::-1]
+    windows, points = (
+        example.mask_windows * np.tile(zoom, 2),
+        example.keypoints * np.float32([*zoom, 1]),
+    )
     for axis, flip in enumerate((view.flip_y, view.flip_x)):
         if flip:
             pixels, masks = np.flip(pixels, axis), np.flip(masks, axis + 1)
             edges = [1 - axis, 3 - axis]
             for corners in (boxes, windows):
                 corners[:, edges] = view.size[axis] - corners[:, edges[::-1]]
-    return Example(pixels, boxes, example.labels, masks, windows)
+            points = points[:, mirror]
+            points[..., 1 - axis] = view.size[axis] - geometry.inset - points[..., 1 - axis]
+    return Example(pixels, boxes, example.labels, masks, windows, points, example.fields)

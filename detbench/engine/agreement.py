@@ -16,6 +16,7 @@ from detbench.errors import InputError
 _LOCAL_KEYS = {
     "OUTPUT_DIR",
     "PLUGINS",
+    "PATHS_CATALOG",
     "DATASETS.TRAIN",
     "DATASETS.TEST",
     "MODEL.WEIGHT",

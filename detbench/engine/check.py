@@ -12,7 +12,7 @@ from detbench.data.build import build_batch_maker, build_examples, build_planner
 from detbench.data.catalog import locate
 from detbench.data.coco import read_coco
 from detbench.data.dataset import Dataset, with_images
-from detbench.data.survey import anchor_fit, shared_images, usable_masks
+from detbench.data.survey import anchor_fit, note_shared_images, usable_masks
 from detbench.errors import InputError, some
 from detbench.modeling.build import build_anchors
 from detbench.report.samples import draw_samples
@@ -26,6 +26,7 @@ def check_data(
     """Describe a training set, and then each test set. Without `pictures`, no image is opened."""
     datasets, faults = zip(*(_open(cfg, x, bool(pictures)) for x in specs), strict=True)
     findings, train = list[dict[str, Any]](), datasets[0]
+    note_shared_images([train], list(datasets[1:]), by_content=True)
     for spec, dataset, unusable in zip(specs, datasets, faults, strict=True):
         data = dataset.annotations
         found = {"data_set": spec, **_counts(dataset), "usable": not unusable}
@@ -35,7 +36,6 @@ def check_data(
             advice = [f"These classes have under {_RARE} objects: {some(rare, 20)}."] * bool(rare)
             advice += found.pop("advice", [])
         else:
-            data.problems |= shared_images([train], dataset, by_content=True)
             learnt = {name for name, x in findings[0]["classes"].items() if x["objects"]}
             new = [
                 name for name, x in found["classes"].items() if x["objects"] and name not in learnt
@@ -47,7 +47,7 @@ def check_data(
 
 def _open(cfg: Config, spec: str, images: bool) -> tuple[Dataset, list[str]]:
     location = locate(spec)
-    data = read_coco(location.file)
+    data = read_coco(location.file, location.content, cfg.DATASETS.OBJECT_FIELDS)
     if not len(data.boxes):
         raise InputError(f"{data.path} has no annotations. Export it again, with its labels.")
     dataset, faults = Dataset(location.name, data, np.zeros(len(data.sizes), "S1")), list[str]()

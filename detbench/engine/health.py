@@ -81,7 +81,7 @@ class Health:
         judged_after = (
             min(self._fair_from, _FOLDED_CHANCE) if "folded" in self.hazards else self._fair_from
         )
-        if iteration > judged_after and outcome.counts["proposal_recall"]:
+        if iteration > judged_after and outcome.counts.get("proposal_recall"):
             self._watch_rpn(outcome.terms)
         return self._recent[-1]
 

@@ -99,7 +99,7 @@ class Meter:
             f"lr: {record['lr']:.6f}",
             f"max mem: {peak_memory_mib(self.device):.0f}",
             f"grad_norm: {record['grad_norm']:.2f}",
-            *(f"{name}: {record[name]:.2f}" for name in ("proposal_recall", "top_proposal_recall")),
+            *(f"{name}: {x:.2f}" for name, x in record.items() if name.endswith("proposal_recall")),
             *(f"{name}: {record[name]:.0%}" for name in ("clipped", "skipped") if record[name]),
         ]
         return "  ".join(fields)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from detbench.config.node import Config
-from detbench.config.plugins import import_plugins
 from detbench.config.resolve import follow_weights, resolve
 from detbench.console import log
 from detbench.data.build import build_datasets, build_examples, build_feed
@@ -15,6 +14,7 @@ from detbench.data.dataset import class_names
 from detbench.engine.norm_upkeep import calibrate, uncalibrated_layers
 from detbench.errors import InputError
 from detbench.inference.loading import load_for
+from detbench.modeling.backbone.resnet import place_strides
 from detbench.modeling.build import build_detector, build_normalize
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import in_mode
@@ -36,7 +36,6 @@ _ADOPTED_ON_LOADING = (
 def build_model(cfg: Config) -> GeneralizedRCNN:
     """Build a config's model on the CPU, with random weights. No weights or data are opened."""
     cfg = resolve(cfg).deriving(cfg.derived)
-    import_plugins(cfg.PLUGINS)
     model = build_detector(cfg)
     vars(model)["cfg"] = cfg  # for `load_weights`
     return model
@@ -61,7 +60,7 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
         )
     report = load_for(cfg, model, weights)
     model.normalize = build_normalize(cfg).to(model.normalize.mean)
-    model.backbone.body.place_strides(in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
+    place_strides(model, in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
     with in_mode(model, training=True):
         _calibrate_if_possible(cfg, model, weights)
     return report

@@ -12,6 +12,7 @@ from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import recalibrate, recompute_statistics, statistics_gaps
 from detbench.norms.kinds import live_norms
 from detbench.structures import Batch
+from detbench.weights.placement import placed
 from detbench.weights.record import Weights
 
 Batches = Callable[[int], Iterable[Batch]]
@@ -22,7 +23,7 @@ _CALIBRATION_BATCHES = 8
 
 def uncalibrated_layers(model: nn.Module, weights: Weights) -> dict[str, nn.Module]:
     """Return the live batch norms that the weights fill with frozen or folded ones."""
-    stale = tuple(f"{layer}." for layer in weights.uncalibrated_norms())
+    stale = tuple(f"{layer}." for layer in placed(weights, model).uncalibrated_norms())
     return {name: x for name, x in live_norms(model).items() if f"{name}.".startswith(stale)}
 
 

@@ -13,21 +13,22 @@ from torch.nn.parallel import DistributedDataParallel
 from detbench import distributed
 from detbench.engine.objective import Objective
 from detbench.modeling.detector import GeneralizedRCNN
-from detbench.modeling.parts import norms_by_part
+from detbench.modeling.parts import norms_by_part, plugin_parts
 from detbench.norms.frozen import FrozenBatchNorm
 
 
 class NormState:
-    """The buffers that a forward pass changes, handled in a few calls however many they are."""
+    """The buffers that a forward pass may change, in norms and plug-ins, handled in a few calls."""
 
     def __init__(self, model: nn.Module) -> None:
         assert isinstance(model, GeneralizedRCNN)
-        layers = [
-            x for norms in norms_by_part(model).values() for norm in norms for x in norm.modules()
-        ]
+        norms = [norm for part in norms_by_part(model).values() for norm in part]
+        layers = dict.fromkeys(
+            x for y in (*norms, *plugin_parts(model).values()) for x in y.modules()
+        )
         changing = [x for x in layers if x.training and not isinstance(x, FrozenBatchNorm)]
         self._places = [(x, name) for x in changing for name, _ in x.named_buffers(recurse=False)]
-        # Batch norm never reads its running statistics in training. A user's norm may.
+        # Batch norm never reads its running statistics in training. A user's module may.
         self.affects_training = not all(isinstance(layer, _BatchNorm) for layer, _ in self._places)
 
     def snapshot(self) -> list[Tensor]:

@@ -10,8 +10,10 @@ from detbench.weights.record import CONVENTIONS, PREFERENCES
 _MODEL_KEYS = (
     *CONVENTIONS,
     *PREFERENCES,
-    *(f"MODEL.{part}." for part in ("BACKBONE", "RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")),
-    "MODEL.MASK_ON",
+    *(f"MODEL.{part}." for part in ("BACKBONE", "RESNETS", "FPN")),
+    *(f"MODEL.ROI_{head}_HEAD." for head in ("BOX", "MASK", "KEYPOINT")),
+    *(f"MODEL.{x}" for x in ("MASK_ON", "KEYPOINT_ON", "RPN_ONLY", "RETINANET_ON")),
+    "MODEL.ROI_HEADS.PLUGIN_HEADS",
 )
 _FREE_KEYS = ("MODEL.ROI_BOX_HEAD.SMOOTH_L1_BETA", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS")
 _FIX = "Choose another OUTPUT_DIR; to start from this model there, give it as MODEL.WEIGHT."

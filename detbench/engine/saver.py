@@ -11,6 +11,7 @@ from torch import nn
 
 from detbench import distributed
 from detbench.config.node import Config
+from detbench.config.plugins import plugins_of
 from detbench.console import log
 from detbench.engine.checkpoint import (
     BEST,
@@ -96,7 +97,7 @@ class Saver:
         return distributed.gather(found)[0]
 
     def _write(self, path: Path, iteration: int, **extra: Any) -> None:
-        content = portable_state(self.model, self.cfg, self.classes)
+        content = portable_state(self.model, self.cfg, self.classes, plugins_of(self.cfg))
         state = content["model"]
         if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
             raise TrainingError(

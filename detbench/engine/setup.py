@@ -10,13 +10,12 @@ from detbench import distributed
 from detbench.config.batch_size import check_batch_size, follow_epochs
 from detbench.config.consistency import warn_of_idle_keys
 from detbench.config.node import Config
-from detbench.config.plugins import import_plugins
-from detbench.config.resolve import follow_classes, follow_weights
+from detbench.config.resolve import follow_classes, follow_keypoints, follow_weights
 from detbench.console import log
 from detbench.data.build import build_datasets, build_examples, build_feed
 from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader import Feed
-from detbench.data.survey import anchor_fit, shared_images
+from detbench.data.survey import anchor_fit, note_shared_images
 from detbench.device import choose_dtype
 from detbench.engine.accelerate import accelerate, choose_effort, commonest_shapes, object_slots
 from detbench.engine.agreement import check_same_data, check_same_start
@@ -65,7 +64,6 @@ def set_up(
         check_batch_size(cfg, distributed.world_size()),
     )
     warn_of_idle_keys(cfg)
-    import_plugins(cfg.PLUGINS)
     train_sets, test_sets, classes = _open_data(cfg, testing=testing)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)
     cfg = follow_classes(cfg, len(classes), "the training data")
@@ -73,6 +71,7 @@ def set_up(
         cfg = cfg.deriving({"DATALOADER.CANVASES": _CANVASES_ON_GPU * (device.type == "cuda")})
     examples = build_examples(cfg, train_sets, classes)
     examples.check()
+    cfg = follow_keypoints(cfg, len(examples.mirror), "the training data")
     cfg = follow_epochs(cfg, len(examples))
     log.info(f"Training data: {examples.summary()}")
     feed = build_feed(cfg, examples, pin=device.type == "cuda")
@@ -117,8 +116,9 @@ def _warn_about_data(model: GeneralizedRCNN, feed: Feed, test_sets: list[Dataset
     """The cheap part of `detbench check`."""
     examples = feed.make_batch.examples
     for dataset in test_sets:
-        check_test_set(dataset, examples.classes, model.keep.per_image)
-        dataset.annotations.problems |= shared_images(examples.datasets, dataset, by_content=False)
+        check_test_set(dataset, examples.classes, model)
+    if test_sets:
+        note_shared_images(examples.datasets, test_sets, by_content=False)
     for dataset in {id(x.annotations.problems): x for x in examples.datasets + test_sets}.values():
         dataset.annotations.log_problems()  # The parts of a split have one list of problems.
     if advice := anchor_fit(examples, feed.planner, model.rpn.anchor_generator.shapes()).advice:

@@ -1,6 +1,7 @@
 """Evaluates a model on `DATASETS.TEST`: during training, after it, or from a checkpoint."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from detbench.engine.folder import make_output_dir
 from detbench.engine.session import open_session
 from detbench.errors import InputError
 from detbench.evaluation.loop import Evaluator, check_test_set
+from detbench.evaluation.proposals import one_class
 from detbench.evaluation.scoring import Metrics
 from detbench.inference.build import build_inference
 from detbench.inference.loading import load_trained
@@ -42,7 +44,7 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
         check_same_start(model, 0)
         for dataset in datasets:
             dataset.annotations.log_problems()
-            check_test_set(dataset, classes or _legacy_classes(cfg, dataset), model.keep.per_image)
+            check_test_set(dataset, classes or _legacy_classes(weights, dataset), model)
         if distributed.rank() == 0:
             transcript.path = make_output_dir(Path(cfg.OUTPUT_DIR)) / "log.txt"
         scores = run_tests(cfg, model.to(device), dtype, classes, datasets)
@@ -69,22 +71,28 @@ def run_tests(
 ) -> Scores:
     scores = {}
     for dataset in datasets:
+        if model.only_proposes:
+            dataset, classes = (
+                replace(dataset, annotations=one_class(dataset.annotations)),
+                ["object"],
+            )
         evaluator = Evaluator(
             build_inference(cfg, model, dtype),
             classes or dataset.annotations.listed_names,
             batch_size=max(1, cfg.TEST.IMS_PER_BATCH // distributed.world_size()),
             workers=cfg.DATALOADER.NUM_WORKERS,
-            limit=max(100, model.keep.per_image),
+            limit=100 if model.only_proposes else max(100, model.keep.per_image),
+            sigmas=cfg.TEST.KEYPOINT_SIGMAS,
         )
         scores[dataset.name] = evaluator(dataset, Path(cfg.OUTPUT_DIR) / "inference" / dataset.name)
         _log_expected(cfg, scores[dataset.name])
     return scores
 
 
-def _legacy_classes(cfg: Config, dataset: Dataset) -> list[str]:
+def _legacy_classes(weights: Weights, dataset: Dataset) -> list[str]:
     """A legacy detector stores no classes: its labels count the annotation file's entries."""
-    names, count = dataset.annotations.listed_names, cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES - 1
-    if len(names) != count:
+    names, count = dataset.annotations.listed_names, weights.class_count
+    if count not in (None, len(names)):
         log.warning(
             f"The checkpoint has {count} classes and no names, and {dataset.annotations.path} "
             f"lists {len(names)}. Labels are taken to follow that list; check that they do."

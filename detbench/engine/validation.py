@@ -23,6 +23,7 @@ from detbench.report.board import to_tensorboard
 from detbench.report.page import write_report
 
 _LOSS_IMAGES = 200  # spread over each test set, and the same each time
+_TRACKED = ("AP", "AP50", "AP75", "AR@100", "AR@1000")
 
 
 class Validation:
@@ -36,14 +37,14 @@ class Validation:
         if iteration == self._iteration or not run.test_sets:
             return self._scores
         scores = run_tests(run.cfg, run.model, run.step.objective.dtype, run.classes, run.test_sets)
-        aps = [x["AP"] for tasks in scores.values() for x in tasks.values() if x["AP"] >= 0]
-        self.saver.save_if_best(iteration, fmean(aps or [0]))
+        aps = [x.get("AP", x.get("AR@100")) for tasks in scores.values() for x in tasks.values()]
+        self.saver.save_if_best(iteration, fmean([x for x in aps if x >= 0] or [0]))
         for dataset in run.test_sets:
             losses = validation_losses(run, dataset)
             log.info(f"On {dataset.name}: " + "  ".join(f"{k}: {x:.4f}" for k, x in losses.items()))
             record = {"iteration": iteration, "data_set": dataset.name, **losses}
             for task, figures in scores[dataset.name].items():
-                record |= {f"{task}_{name}": figures[name] for name in ("AP", "AP50", "AP75")}
+                record |= {f"{task}_{name}": x for name, x in figures.items() if name in _TRACKED}
             if distributed.rank() == 0:
                 append_json(self.file, record)
                 to_tensorboard(self.saver.folder, dataset.name, record)
@@ -63,14 +64,20 @@ class Validation:
 
     def report(self) -> None:
         if distributed.rank() == 0:
-            write_report(self.saver.folder, list(self._scores), f"step {self._iteration}")
+            lines = read_json_lines(self.file)
+            last = lines[-1]["iteration"] if lines else 0
+            names = dict.fromkeys(x["data_set"] for x in lines if x["iteration"] == last)
+            write_report(self.saver.folder, list(self._scores or names), f"step {last}")
 
 
 @torch.no_grad()
 def validation_losses(run: Run, dataset: Dataset) -> dict[str, float]:
     """Return the training losses in eval mode, at the test size and without augmentation."""
     cfg, objective, resizer = run.cfg, run.step.objective, build_resizer(run.cfg)
-    examples, plans = build_examples(cfg, [dataset], run.classes), []
+    classes = dataset.annotations.names if run.model.only_proposes else run.classes
+    examples, plans = build_examples(cfg, [dataset], classes), []
+    if cfg.MODEL.KEYPOINT_ON and not examples.mirror:
+        return {}
     for image in range(0, len(examples), -(-len(examples) // _LOSS_IMAGES) or 1):
         size = tuple(examples.sizes[image].tolist())
         view = View(image, resizer.size(size), flip_x=False, flip_y=False, seed=image)

@@ -15,18 +15,30 @@ from detbench.data.images import Size
 from detbench.data.loader import prefetch
 from detbench.errors import InputError, some, suggest
 from detbench.evaluation.analysis import analyse
-from detbench.evaluation.scoring import Metrics, Result, Scoring
+from detbench.evaluation.proposals import proposal_recall
+from detbench.evaluation.scoring import Metrics, Result, Scoring, can_score
 from detbench.files import write_json
 from detbench.inference.detect import Detector, Instance, Prepared, Resizer
+from detbench.modeling.detector import GeneralizedRCNN
 from detbench.report.drawing import Mark, draw
 from detbench.report.tables import ap_table, legacy_summary
+from detbench.weights.record import KEYPOINTS
 
 _CPU_PIXELS = 2_000_000  # in one batch. On a CPU, a larger one only takes more memory.
 
 
-def check_test_set(dataset: Dataset, classes: list[str], most_detections: int) -> None:
+def check_test_set(dataset: Dataset, classes: list[str], model: GeneralizedRCNN) -> None:
     """Classes are matched by name, never by their place or id."""
-    data = dataset.annotations
+    data, most_detections = dataset.annotations, model.keep.per_image
+    if model.only_proposes:
+        return
+    if "keypoint" in model.heads and (own := len(model.get_parameter(KEYPOINTS))) != (
+        len(data.keypoint_names) or own
+    ):
+        raise InputError(
+            f"{data.path} has {len(data.keypoint_names)} keypoints, but the model {own}. Test on "
+            "other data."
+        )
     if not set(data.names) & set(classes):
         raise InputError(
             f"No class of {data.path} ({some(data.names)}) is one of the model's "
@@ -41,8 +53,8 @@ def check_test_set(dataset: Dataset, classes: list[str], most_detections: int) -
     if (most := np.diff(data.first_object).max()) > most_detections:
         log.warning(
             f"An image in {data.path} has {most} objects, but at most {most_detections} are "
-            "detected and scored. Raise MODEL.ROI_HEADS.DETECTIONS_PER_IMG, and keep "
-            "MODEL.RPN.FPN_POST_NMS_TOP_N_TEST well above it."
+            "detected and scored. Raise MODEL.ROI_HEADS.DETECTIONS_PER_IMG, and keep MODEL.RPN's "
+            "TOP_N_TEST keys well above it; for RetinaNet, raise TEST.DETECTIONS_PER_IMG."
         )
 
 
@@ -53,6 +65,7 @@ class Evaluator:
     batch_size: int  # on each rank
     workers: int
     limit: int  # of detections that AP counts
+    sigmas: tuple[float, ...]  # for OKS
 
     def __call__(self, dataset: Dataset, folder: Path) -> dict[str, Metrics]:
         """Write results and `metrics.json` into a folder, and return the metrics on every rank."""
@@ -75,15 +88,18 @@ class Evaluator:
         folder.mkdir(parents=True, exist_ok=True)
         for iou_type, results in self._results(dataset, found).items():
             write_json(folder / f"{iou_type}.json", results)
-            if iou_type == "segm" and not data.masks.present().any():
-                log.warning(f"{data.path} has no masks, so only boxes are scored.")
+            if can_score(data, iou_type):
+                scorings[iou_type] = Scoring(data, results, iou_type, self.limit, self.sigmas)
             else:
-                scorings[iou_type] = Scoring(data, results, iou_type, self.limit)
+                log.warning(f"{data.path} has no labels for {iou_type}, so that is not scored.")
         write_json(
             folder / "images.json",
             dict(zip(map(str, data.image_ids), data.file_names, strict=True)),
         )
         metrics, analysis = {k: x.metrics() for k, x in scorings.items()}, analyse(scorings)
+        if self.detector.model.only_proposes:
+            boxes = [[x.bbox for x in found[image]] for image in range(len(dataset))]
+            metrics = {"box_proposal": proposal_recall(data, boxes)}
         write_json(folder / "metrics.json", metrics, indent=2)
         write_json(folder / "analysis.json", analysis)
         log.info(f"Results in {folder}\n{legacy_summary(metrics)}", extra={"file_only": True})
@@ -102,12 +118,23 @@ class Evaluator:
         data, truth = dataset.annotations, []
         for i in data.objects(image):
             name, mask = data.names[data.classes[i]], data.masks.to_rle(i, data.size(image))
+            points = data.keypoints[i] if "keypoint" in self.detector.model.heads else ()
             label = self.classes.index(name) + 1 if name in self.classes else 0
             truth.append(
-                Mark(label, name + " (crowd)" * bool(data.crowd[i]), None, data.boxes[i], mask)
+                Mark(
+                    label,
+                    name + " (crowd)" * bool(data.crowd[i]),
+                    None,
+                    data.boxes[i],
+                    mask,
+                    points,
+                )
             )
         named = [x for x in found if x.label <= len(self.classes)]
-        ours = [Mark(x.label, self.classes[x.label - 1], *x[1:4]) for x in named]
+        ours = [
+            Mark(x.label, self.classes[x.label - 1], *x[1:4], x.extras.get("keypoints", ()))
+            for x in named
+        ]
         pixels = dataset.read(image)
         left, right = (np.asarray(draw(pixels, marks, longest=640)) for marks in (truth, ours))
         return Image.fromarray(np.hstack([left, np.full_like(left[:, :8], 255), right]))
@@ -147,8 +174,10 @@ class Evaluator:
             if x.label in ids
         ]
         results = {"bbox": [row | {"bbox": x.bbox} for row, x in rows]}
-        if self.detector.model.roi_heads.mask is not None:
+        if "mask" in self.detector.model.heads:
             results["segm"] = [row | {"segmentation": x.segmentation} for row, x in rows]
+        if "keypoint" in self.detector.model.heads:
+            results["keypoints"] = [row | {"keypoints": x.extras["keypoints"]} for row, x in rows]
         return results
 
 

@@ -4,6 +4,7 @@ The copy numbers images, classes and objects from 1, and has every field. That r
 on which evaluators crash or disagree: id 0, repeated or textual ids, no area, no `info`.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,31 +15,47 @@ import numpy as np
 from detbench.console import log
 from detbench.data import rle
 from detbench.data.coco import Annotations, as_box, as_number, canonical_id
+from detbench.data.keypoints import COCO_KEYPOINTS
 from detbench.data.limits import FARTHEST_POINT
 from detbench.errors import InputError
 
 Metrics = dict[str, Any]
 Result = dict[str, Any]
 MISSING = -1.0  # COCO's figure where there is no ground truth to score against
+_NOUNS = {"segm": "masks", "keypoints": "keypoints"}
 
 
 class Scoring:
-    """Matches COCO results as "bbox" or "segm", counting `limit` detections per image and class."""
+    """Matches COCO results as "bbox", "segm" or "keypoints".
+
+    The first two count `limit` detections per image and class. Keypoints count 20, as COCO does,
+    and `sigmas` are their spreads in OKS.
+    """
 
     def __init__(
-        self, truth: Annotations, results: list[Result], iou_type: str, limit: int
+        self,
+        truth: Annotations,
+        results: list[Result],
+        iou_type: str,
+        limit: int,
+        sigmas: Sequence[float] = (),
     ) -> None:
         truth = _with_sizes(truth, results) if iou_type == "segm" else truth
-        self.truth, self.limit = truth, limit
+        self.truth, self.limit, self.iou_type = truth, limit, iou_type
+        ground = hotcoco.COCO(_ground_truth(truth, iou_type))
         self.detections = _detections(truth, results, iou_type)
         if not self.detections:
             log.warning(
                 "There are no detections, so AP is 0. That is usual early in training; otherwise, "
                 "check the weights and MODEL.ROI_HEADS.SCORE_THRESH."
             )
-        ground = hotcoco.COCO(_ground_truth(truth, iou_type))
         self.evaluator: Any = hotcoco.COCOeval(ground, ground.loadRes(self.detections), iou_type)
-        self.evaluator.params.maxDets = [1, 10, limit]
+        if iou_type != "keypoints":
+            self.evaluator.params.maxDets = [1, 10, limit]
+        elif sigmas or len(truth.keypoint_names) != len(COCO_KEYPOINTS):
+            self.evaluator.params.kpt_oks_sigmas = list(sigmas) or [0.05] * len(
+                truth.keypoint_names
+            )
         self.evaluator.evaluate()
         self.evaluator.accumulate()
         # [IoU threshold, (recall step,) class, size range, detection limit]
@@ -46,17 +63,30 @@ class Scoring:
         self.precision, self.recall = np.asarray(tables["precision"]), np.asarray(tables["recall"])
 
     def metrics(self) -> Metrics:
-        precision, recall = self.precision[..., -1], self.recall
-        by_size, names = list(enumerate("sml", 1)), self.truth.names
+        precision, recall, poses = (
+            self.precision[..., -1],
+            self.recall,
+            self.iou_type == "keypoints",
+        )
+        by_size, names = list(enumerate("ml" if poses else "sml", 1)), self.truth.names
+        if poses:
+            recalls = {"AR": recall[..., 0, 0], "AR50": recall[0, :, 0], "AR75": recall[5, :, 0]}
+        else:
+            recalls = {f"AR{x}": recall[..., 0, i] for i, x in enumerate((1, 10, self.limit))}
         return {
             "AP": _mean(precision[..., 0]),
             "AP50": _mean(precision[0, ..., 0]),
             "AP75": _mean(precision[5, ..., 0]),
             **{f"AP{name}": _mean(precision[..., size]) for size, name in by_size},
-            **{f"AR{x}": _mean(recall[..., 0, i]) for i, x in enumerate((1, 10, self.limit))},
+            **{name: _mean(values) for name, values in recalls.items()},
             **{f"AR{name}": _mean(recall[..., size, -1]) for size, name in by_size},
             "per_class": {name: _mean(precision[:, :, i, 0]) for i, name in enumerate(names)},
         }
+
+
+def can_score(truth: Annotations, iou_type: str) -> bool:
+    labels = {"segm": truth.masks.present(), "keypoints": truth.keypoints}
+    return iou_type not in labels or bool(labels[iou_type].any())
 
 
 def _mean(values: Any) -> float:
@@ -81,8 +111,10 @@ def _with_sizes(truth: Annotations, results: list[Result]) -> Annotations:
 
 def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
     has_mask, objects = truth.masks.present(), []
-    if iou_type == "segm" and not has_mask.any():
-        raise InputError(f"{truth.path} has no masks to score against. Use --iou-type bbox.")
+    if not can_score(truth, iou_type):
+        raise InputError(
+            f"{truth.path} has no {_NOUNS[iou_type]} to score against. Use --iou-type bbox."
+        )
     for index, image in enumerate(truth.image_of_object.tolist()):
         x, y, width, height = box = truth.boxes[index].tolist()
         record = {
@@ -100,6 +132,12 @@ def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
         elif iou_type == "segm":  # Without a mask, an object can be neither found nor missed.
             outline = [x, y, x + width, y, x + width, y + height, x, y + height]
             record |= {"segmentation": [outline], "iscrowd": 1}
+        elif iou_type == "keypoints":
+            points = truth.keypoints[index]
+            record |= {
+                "keypoints": points.ravel().tolist(),
+                "num_keypoints": int((points[:, 2] > 0).sum()),
+            }
         objects.append(record)
     return {
         "info": {},
@@ -164,9 +202,19 @@ def _detections(truth: Annotations, results: list[Result], iou_type: str) -> lis
                 ) from None
         elif (box := as_box(result.get("bbox"))) is not None:
             detection["bbox"] = box
-        else:
+        elif iou_type == "bbox":
             raise InputError(
                 f"Result {place} has no bbox of four numbers. For masks, use --iou-type segm."
             )
+        if iou_type == "keypoints":
+            points = result.get("keypoints")
+            detection["keypoints"] = (
+                list(map(as_number, points)) if isinstance(points, list) else []
+            )
+            if np.isfinite(detection["keypoints"]).sum() != 3 * len(truth.keypoint_names):
+                raise InputError(
+                    f"Result {place} does not have the {len(truth.keypoint_names)} keypoints of "
+                    f"{truth.path}."
+                )
         detections.append(detection)
     return detections

@@ -3,6 +3,7 @@
 import torch
 from yacs.config import CfgNode
 
+from detbench.inference.augmented import AugmentedDetector, Unresized
 from detbench.inference.detect import Detector, Resizer
 from detbench.modeling.detector import GeneralizedRCNN
 
@@ -13,5 +14,12 @@ def build_resizer(cfg: CfgNode) -> Resizer:
 
 
 def build_inference(cfg: CfgNode, model: GeneralizedRCNN, dtype: torch.dtype) -> Detector:
-    threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
-    return Detector(model, build_resizer(cfg), dtype, threshold)
+    threshold, resizer = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD, build_resizer(cfg)
+    if not (node := cfg.TEST.BBOX_AUG).ENABLED:
+        return Detector(model, resizer, dtype, threshold)
+    scales = [(resizer, node.H_FLIP)]
+    scales += [
+        (Resizer(x, node.MAX_SIZE, resizer.multiple), node.SCALE_H_FLIP) for x in node.SCALES
+    ]
+    views = [(own, mirrored) for own, both in scales for mirrored in (False, True)[: 1 + both]]
+    return AugmentedDetector(model, Unresized(0, 0, 1), dtype, threshold, views)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from detbench.data.images import Pixels, Size, padded_size, resize, resized_size, stack
@@ -11,6 +12,7 @@ from detbench.inference.masks import encode_masks
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import in_mode
 from detbench.ops.boxes import sides
+from detbench.structures import Detections
 
 
 class Instance(NamedTuple):
@@ -20,6 +22,7 @@ class Instance(NamedTuple):
     score: float
     bbox: list[float]  # xywh
     segmentation: dict[str, Any] | None  # compressed RLE
+    extras: dict[str, Any]  # `keypoints`, as x, y, 1, x, y, 1, ...; and what plug-ins' heads say
 
 
 class Prepared(NamedTuple):
@@ -59,21 +62,30 @@ class Detector:
     def __call__(self, batch: Prepared) -> list[list[Instance]]:
         """Return each image's objects, best first."""
         device, geometry = self.model.device, self.model.geometry
-        images, sizes, originals = (x.to(device, non_blocking=True) for x in batch)
         autocast = torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
-        with in_mode(self.model, training=False), autocast:
-            found = self.model.detect(images, sizes)
-        sizes, originals = sizes[found.images], originals[found.images]
-        boxes, masks = geometry.rescale(found.boxes, sizes, originals), found.extras.get("masks")
-        columns = [
-            found.labels.tolist(),
-            found.scores.tolist(),
-            torch.cat([boxes[:, :2], sides(boxes)], 1).tolist(),
-            [None] * len(boxes)
-            if masks is None
-            else encode_masks(masks.float(), boxes, originals, geometry, self.mask_threshold),
-        ]
-        instances: list[list[Instance]] = [[] for _ in images]
-        for image, *fields in zip(found.images.tolist(), *columns, strict=True):
-            instances[image].append(Instance(*fields))
+        with in_mode(self.model, training=False), autocast, torch.no_grad():
+            found, sizes = self._find(batch)
+        sizes, originals = sizes[found.images], batch.original_sizes.to(device)[found.images]
+        boxes, extras = geometry.rescale(found.boxes, sizes, originals), dict(found.extras)
+        masks: Any = [None] * len(boxes)
+        if "masks" in extras:
+            masks = encode_masks(
+                extras.pop("masks").float(), boxes, originals, geometry, self.mask_threshold
+            )
+        if "keypoints" in extras:
+            zoom = F.pad((originals / sizes).flip(1), (0, 1), value=1)
+            extras["keypoints"] = (extras["keypoints"] * zoom[:, None]).flatten(1)
+        lists = {name: x.tolist() for name, x in extras.items()}
+        xywh = torch.cat([boxes[:, :2], sides(boxes)], 1)
+        columns = (x.tolist() for x in (found.images, found.labels, found.scores, xywh))
+        instances: list[list[Instance]] = [[] for _ in batch.images]
+        for i, (image, label, score, bbox) in enumerate(zip(*columns, strict=True)):
+            instances[image].append(
+                Instance(label, score, bbox, masks[i], {k: x[i] for k, x in lists.items()})
+            )
         return instances
+
+    def _find(self, batch: Prepared) -> tuple[Detections, Tensor]:
+        """Return the detections, and the [B, 2] sizes of the images that they refer to."""
+        images, sizes = (x.to(self.model.device, non_blocking=True) for x in batch[:2])
+        return self.model.detect(images, sizes), sizes

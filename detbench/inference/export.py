@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from detbench.config.node import Config
+from detbench.config.plugins import plugins_of
 from detbench.console import log
 from detbench.data import rle
 from detbench.data.images import Pixels, Size, resize
@@ -24,7 +25,7 @@ from detbench.weights.checkpoints import portable_state
 
 def export_safetensors(cfg: Config, model: GeneralizedRCNN, classes: list[str], path: Path) -> None:
     """Its header holds the config and the classes, so it predicts as the checkpoint does."""
-    content = portable_state(model, cfg, classes)
+    content = portable_state(model, cfg, classes, plugins_of(cfg))
     tensors = {name: tensor.clone() for name, tensor in content.pop("model").items()}
     with replacing(path) as file:
         file.write(safetensors.torch.save(tensors, {"detbench": json.dumps(content)}))
@@ -33,6 +34,17 @@ def export_safetensors(cfg: Config, model: GeneralizedRCNN, classes: list[str], 
 def export_onnx(cfg: Config, model: GeneralizedRCNN, classes: list[str], path: Path) -> None:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError('ONNX needs an extra. In detbench\'s folder, run pip install ".[onnx]".')
+    obstacles = {
+        "deformable convolutions, which torch cannot write as valid ONNX": any(
+            cfg.MODEL.RESNETS.STAGE_WITH_DCN
+        ),
+        "keypoints; --set MODEL.KEYPOINT_ON False exports the rest": cfg.MODEL.KEYPOINT_ON,
+        "test-time augmentation; add --set TEST.BBOX_AUG.ENABLED False": cfg.TEST.BBOX_AUG.ENABLED,
+    }
+    if found := next((name for name, present in obstacles.items() if present), None):
+        raise InputError(
+            f"The ONNX export does not cover {found}. A .safetensors file takes any model."
+        )
     from detbench.inference.onnx_graph import build_graph
 
     detector = build_inference(cfg, model.requires_grad_(False), torch.float32)

@@ -86,7 +86,7 @@ class _Network(nn.Module):
         model, pyramid = self.model, self.model.features(canvas[None], size[None])
         found = model.keep(model.candidates(pyramid, size[None], least, PORTABLE), 1)
         outputs = model.geometry.rescale(found.boxes, size, original), found.scores, found.labels
-        if model.roi_heads.mask is None:
+        if "mask" not in model.heads:
             return outputs
         # Runtimes stumble over empty tensors, so a blank detection goes along until the end.
         padded = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in found[:4])
@@ -102,7 +102,7 @@ class _Network(nn.Module):
 
 
 def build_graph(detector: Detector) -> onnx.ModelProto:
-    resizer, masks = detector.resizer, detector.model.roi_heads.mask is not None
+    resizer, masks = detector.resizer, "mask" in detector.model.heads
     start = _parse(
         _RESIZE,
         short=resizer.short_side,

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from detbench.console import log
 from detbench.data import rle
-from detbench.data.images import Pixels, examine_image, read_image
+from detbench.data.images import Pixels, examine_image, read_image, to_8_bits
 from detbench.device import choose_device, choose_dtype
-from detbench.errors import InputError
+from detbench.errors import InputError, some
 from detbench.files import missing_file
 from detbench.inference.build import build_inference
 from detbench.inference.detect import Instance
@@ -21,7 +22,8 @@ from detbench.inference.loading import load_standalone
 from detbench.report.drawing import Mark, draw
 
 Source = str | os.PathLike[str] | NDArray[np.uint8] | Image.Image
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".pgm"}
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".gif"}
+_UNREADABLE = {".heic", ".heif", ".avif", ".jxl", ".dng", ".dcm"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +60,18 @@ class Prediction:
         masks = [rle.decode(x.segmentation) for x in self._instances if x.segmentation]
         return np.array(masks, bool).reshape(-1, *self.size)
 
+    @property
+    def extras(self) -> dict[str, NDArray[Any]]:
+        """`keypoints` as [D, K, 3] x, y and 1, and what plug-ins' heads say. Empty if D is 0."""
+        names = self._instances[0].extras if self._instances else ()
+        arrays = {name: np.array([x.extras[name] for x in self._instances]) for name in names}
+        return {k: x.reshape(len(x), -1, 3) if k == "keypoints" else x for k, x in arrays.items()}
+
     def to_json(self) -> list[dict[str, Any]]:
         """Return this image's rows of `predictions.json`."""
         return [
             {"file": self.file, "category_name": name, "score": x.score, "bbox": x.bbox}
-            | {"segmentation": x.segmentation}
+            | {"segmentation": x.segmentation, **x.extras}
             for name, x in zip(self.names, self._instances, strict=True)
         ]
 
@@ -71,7 +80,8 @@ class Prediction:
         pixels = read_image(Path(self.file or "")) if self._pixels is None else self._pixels
         pairs = zip(self.names, self._instances, strict=True)
         return draw(
-            pixels, [Mark(x.label, name, x.score, x.bbox, x.segmentation) for name, x in pairs]
+            pixels,
+            [Mark(x.label, name, *x[1:4], x.extras.get("keypoints", ())) for name, x in pairs],
         )
 
 
@@ -116,7 +126,10 @@ class Predictor:
 def expand(source: Any) -> Iterator[str | Pixels]:
     """Yield each image's path or pixels. A folder gives all images in and below it."""
     if isinstance(source, Image.Image):
-        yield np.asarray(ImageOps.exif_transpose(source).convert("RGB"))
+        image, deep = ImageOps.exif_transpose(source), source.mode.startswith(("I", "F"))
+        yield from _arrays(
+            to_8_bits(np.array(image if deep else image.convert("RGB")), "An image", [])
+        )
     elif isinstance(source, str | os.PathLike):
         yield from _files(os.fspath(source))
     elif hasattr(source, "shape"):
@@ -134,10 +147,13 @@ def _files(given: str) -> list[str]:
         raise missing_file(Path(given), "image or folder")
     if not os.path.isdir(given):
         return [given]
-    inner = sorted(x.relative_to(given) for x in Path(given).rglob("*") if x.is_file())
-    images = [x for x in inner if x.suffix.lower() in _SUFFIXES]
-    if shown := [x for x in images if not any(part.startswith(".") for part in x.parts)]:
-        return [os.path.join(given, x) for x in shown]
+    paths = (Path(x, name) for x, _, names in os.walk(given, followlinks=True) for name in names)
+    inner = sorted(x.relative_to(given) for x in paths)
+    shown = [x for x in inner if not any(part.startswith(".") for part in x.parts)]
+    if others := [x for x in shown if x.suffix.lower() in _UNREADABLE]:
+        log.warning(f"{len(others)} images in {given} are skipped: {some(others)}. Convert them.")
+    if images := [x for x in shown if x.suffix.lower() in _SUFFIXES]:
+        return [os.path.join(given, x) for x in images]
     raise InputError(f"The folder {given} has no images ({', '.join(sorted(_SUFFIXES))}).")
 
 

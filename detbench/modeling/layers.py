@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -91,3 +92,21 @@ def layer_then_norm(
         kernel = layer.weight * scale[:, None, None, None]
         return F.conv2d(x, kernel, shift, layer.stride, layer.padding, layer.dilation, layer.groups)
     return norm(layer(x)) if valid is None else norm(layer(x), valid)
+
+
+class Tower(nn.Module):
+    """3x3 convolutions for RoIs, each with a ReLU, named `prefix` and a number from 1."""
+
+    def __init__(
+        self, prefix: str, widths: tuple[int, ...], dilation: int, norm: NormFactory | None
+    ) -> None:
+        super().__init__()
+        self.out_channels = widths[-1]
+        for number, (c_in, c_out) in enumerate(pairwise(widths), 1):
+            layer = conv(c_in, c_out, 3, dilation=dilation, init=MSRA)
+            self.add_module(f"{prefix}{number}", with_norm(layer, norm))
+
+    def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
+        for block in self.children():
+            x = run(block, x, valid).relu()
+        return x

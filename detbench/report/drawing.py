@@ -23,6 +23,7 @@ class Mark(NamedTuple):
     score: float | None
     bbox: Sequence[float]  # xywh
     segmentation: dict[str, Any] | None  # RLE
+    keypoints: Sequence[float] = ()  # x, y, and above 0 if there is one; and so on
 
 
 def draw(pixels: Pixels, marks: Sequence[Mark], *, longest: int | None = None) -> Image.Image:
@@ -42,6 +43,9 @@ def draw(pixels: Pixels, marks: Sequence[Mark], *, longest: int | None = None) -
         x, y, w, h = (value * zoom for value in mark.bbox)
         outline = (x, y, x + max(w, 0), y + max(h, 0))
         pen.rectangle(outline, outline=colour, width=round(1.5 * unit))
+        for x, y, present in np.reshape(mark.keypoints, (-1, 3)).tolist():
+            if present > 0:
+                pen.circle((x * zoom, y * zoom), 2.5 * unit, fill=colour, outline="black")
     for mark, colour in painted:
         name, font = _lettering(" ".join(mark.name.split())[:40], mark.label, round(9 * unit) + 3)
         caption = name if mark.score is None else f"{name} {mark.score:.2f}"

@@ -28,7 +28,11 @@ def write_report(folder: Path, tested: list[str], model: str) -> None:
         steps=max(steps, default=0),
         model=model,
         curves=_curves([steps[x] for x in sorted(steps)], [tests[x] for x in sorted(tests)]),
-        results=[_results(folder / "inference" / name) for name in tested],
+        results=[
+            _results(folder / "inference" / name)
+            for name in tested
+            if (folder / "inference" / name / "analysis.json").is_file()
+        ],
         samples=[_inline(x) for x in sorted(folder.glob("samples/sample_*.jpg"))],
         config=read_text(config, "config") if config.is_file() else "",
     )
@@ -45,7 +49,7 @@ def _curves(steps: list[dict[str, Any]], tests: list[dict[str, Any]]) -> list[Ch
         f"{name} " * (len(by_set) > 1) + key.replace("_", " "): series(rows, key, 100)
         for name, rows in by_set.items()
         for key in rows[-1]
-        if key.endswith(("_AP", "_AP50", "_AR"))
+        if key.endswith(("_AP", "_AP50", "_AR@100", "_AR@1000"))
     }
     plots = {
         "Loss": {"training": series(steps, "loss")}
@@ -92,7 +96,8 @@ def _results(folder: Path) -> dict[str, Any]:
 
 
 def _inline(picture: Path) -> str:
-    return "data:image/jpeg;base64," + base64.b64encode(picture.read_bytes()).decode()
+    content = picture.read_bytes() if picture.is_file() else b""
+    return "data:image/jpeg;base64," + base64.b64encode(content).decode()
 
 
 @cache

@@ -45,4 +45,6 @@ def _mark(batch: Batch, slot: int, label: int, name: str) -> Mark:
         x, y = np.nonzero(np.diff(patch.T, prepend=False, append=False))
         runs = rle.runs_between((x + left) * height + y + top, (height, width))
         mask = rle.compress(runs, (height, width))
-    return Mark(label, name, None, (x1, y1, x2 - x1, y2 - y1), mask)
+    return Mark(
+        label, name, None, (x1, y1, x2 - x1, y2 - y1), mask, batch.keypoints[0, slot].tolist()
+    )

@@ -5,8 +5,6 @@ from typing import Any
 
 from rich.cells import cell_len
 
-_HEADLINE = ("AP", "AP50", "AP75", "APs", "APm", "APl")
-
 
 def table(rows: Sequence[Sequence[str]], *, left: int = 1) -> str:
     """Align the first `left` columns to the left, and the others to the right."""
@@ -21,17 +19,23 @@ def table(rows: Sequence[Sequence[str]], *, left: int = 1) -> str:
 
 def ap_table(metrics: dict[str, dict[str, Any]]) -> str:
     """Show the figures of each task, and then AP for each class, in percent."""
-    tasks = list(metrics.values())
-    names = [name for name in tasks[0] if name != "per_class"]
-    overall = [
-        [task, *(percent(figures[name]) for name in names)] for task, figures in metrics.items()
-    ]
-    per_class = [
-        [_printable(name), *(percent(figures["per_class"][name]) for figures in tasks)]
-        for name in tasks[0]["per_class"]
-    ]
-    heading = ["class", *(f"{task} AP" for task in metrics)]
-    return f"{table([['', *names], *overall])}\n\n{table([heading, *per_class])}"
+    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    for task, figures in metrics.items():
+        names = tuple(name for name in figures if name != "per_class")
+        groups.setdefault(names, [["", *names]]).append(
+            [task, *(percent(figures[x]) for x in names)]
+        )
+    tables, classes = (
+        list(groups.values()),
+        {k: x["per_class"] for k, x in metrics.items() if "per_class" in x},
+    )
+    if classes:
+        rows = [
+            [_printable(name), *(percent(x[name]) for x in classes.values())]
+            for name in next(iter(classes.values()))
+        ]
+        tables.append([["class", *(f"{task} AP" for task in classes)], *rows])
+    return "\n\n".join(map(table, tables))
 
 
 def data_summary(found: dict[str, Any]) -> str:
@@ -65,10 +69,11 @@ def data_summary(found: dict[str, Any]) -> str:
 
 def legacy_summary(metrics: dict[str, dict[str, Any]]) -> str:
     """Write the three lines for each task that scripts look for in maskrcnn-benchmark's log."""
-    return "\n".join(
-        f"Task: {task}\n{', '.join(_HEADLINE)}\n{', '.join(f'{figures[x]:.4f}' for x in _HEADLINE)}"
-        for task, figures in metrics.items()
-    )
+    lines = []
+    for task, figures in metrics.items():
+        names = [name for name in figures if name.startswith("AP") or "@" in name]
+        lines += [f"Task: {task}", ", ".join(names), ", ".join(f"{figures[x]:.4f}" for x in names)]
+    return "\n".join(lines)
 
 
 def percent(value: float) -> str:

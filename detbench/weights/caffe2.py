@@ -48,6 +48,11 @@ _RULES: list[Rule] = [
         lambda m: f"roi_heads.mask.feature_extractor.mask_{m[1]}.{_KINDS[m[2]]}",
     ),
     (
+        r"(conv_fcn\d+)_([wb])",
+        lambda m: f"roi_heads.keypoint.feature_extractor.{m[1]}.{_KINDS[m[2]]}",
+    ),
+    (r"(kps_score_lowres)_([wb])", lambda m: f"roi_heads.keypoint.predictor.{m[1]}.{_KINDS[m[2]]}"),
+    (
         r"(conv5_mask|mask_fcn_logits)_([wb])",
         lambda m: f"roi_heads.mask.predictor.{m[1]}.{_KINDS[m[2]]}",
     ),
@@ -68,7 +73,7 @@ def read(source: str, blobs: dict[str, Tensor]) -> Weights | None:
     kernel = blobs.get("res2_0_branch2b_w")
     grouped = kernel is not None and kernel.shape[0] != kernel.shape[1]
     suggests = {"MODEL.RESNETS.STRIDE_IN_1X1": bool(scales) and not grouped}
-    expects = _EXPECTS | ({"MODEL.GEOMETRY": "legacy"} if "cls_score_w" in blobs else {})
+    expects = _EXPECTS | ({"MODEL.GEOMETRY": "legacy"} if "rpn.head.conv.weight" in tensors else {})
     unused = [name for name in unused if not name.endswith("_momentum")]
     eps = norm_eps | dict.fromkeys(folded, 0)
     weights = Weights(

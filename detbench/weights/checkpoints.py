@@ -10,13 +10,29 @@ from detbench.errors import InputError
 from detbench.norms.frozen import FrozenBatchNorm
 from detbench.norms.kinds import has_statistics
 from detbench.weights.keymap import rename
-from detbench.weights.record import BODY, CONVENTIONS, PREFERENCES, Weights, untracked_norms
+from detbench.weights.record import (
+    BODY,
+    CONVENTIONS,
+    PREFERENCES,
+    RETINA_TOWER,
+    Weights,
+    untracked_norms,
+)
 
 FORMAT_VERSION = 1
-_WITHOUT_MASKS = [name for name in PREFERENCES if "ROI_MASK_HEAD" not in name]
+# A section's settings mean something only if the file has a tensor with this start.
+_READERS = {
+    "RPN": "rpn.head.conv.",
+    "RETINANET": RETINA_TOWER,
+    "FPN": "backbone.fpn.",
+    "ROI_HEADS": "roi_heads.",
+    **{f"ROI_{x.upper()}_HEAD": f"roi_heads.{x}." for x in ("box", "mask", "keypoint")},
+}
 
 
-def portable_state(model: nn.Module, cfg: Any, classes: list[str]) -> dict[str, Any]:
+def portable_state(
+    model: nn.Module, cfg: Any, classes: list[str], plugins: list[str]
+) -> dict[str, Any]:
     """Return the entries of a checkpoint that prediction needs."""
     state = model.state_dict()
     for name, tensor in state.items():
@@ -28,6 +44,7 @@ def portable_state(model: nn.Module, cfg: Any, classes: list[str]) -> dict[str, 
         "config": cfg.to_dict(),
         "derived": list(cfg.derived),
         "classes": classes,
+        "plugins": plugins,
         "norm_eps": {name: float(getattr(x, "eps", 1e-5)) for name, x in norms.items()},
     }
 
@@ -38,14 +55,16 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
             f"{source} has checkpoint format {checkpoint['format_version']}, but this detbench "
             f"reads up to {FORMAT_VERSION}. Upgrade detbench."
         )
-    masks = any(name.startswith("roi_heads.mask.") for name in tensors)
+    starts = {name: _READERS.get(name.split(".")[1], "") for name in PREFERENCES}
+    used = [name for name, start in starts.items() if any(x.startswith(start) for x in tensors)]
     try:
         expects, suggests = (
             {name: reduce(getitem, name.split("."), checkpoint["config"]) for name in names}
-            for names in (CONVENTIONS, PREFERENCES if masks else _WITHOUT_MASKS)
+            for names in (CONVENTIONS, used)
         )
         classes, norm_eps = list(checkpoint["classes"]), dict(checkpoint["norm_eps"])
         stored = {name: checkpoint[name] for name in ("config", "derived")}
+        stored["plugins"] = checkpoint.get("plugins", [])
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{source} is a detbench checkpoint without its {error}. Use the file that training "
@@ -89,7 +108,7 @@ def read_state_dict(source: str, tensors: dict[str, Tensor], metadata: Any) -> W
             frozen_norms=frozen,
             doubt=doubt,
         )
-    geometry = {"MODEL.GEOMETRY": "legacy"} if "rpn.head.conv.weight" in renamed else {}
+    geometry = {"MODEL.GEOMETRY": "legacy"} if "rpn.head.cls_logits.weight" in renamed else {}
     no_eps = dict.fromkeys(frozen, 0.0)
     return Weights(
         source,

@@ -1,5 +1,6 @@
 """Copies weights into a model. Anything that would leave it silently half random is an error."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,12 +9,19 @@ from torch import Tensor, nn
 from detbench.console import log
 from detbench.errors import InputError, some
 from detbench.weights.norm_state import adapt_norms
-from detbench.weights.record import BODY, Weights
+from detbench.weights.placement import placed
+from detbench.weights.record import (
+    BODY,
+    KEYPOINTS,
+    RETINA_TOWER,
+    Weights,
+    class_count,
+    resnet_depth,
+)
 
-# A file may lack any of these but the first. One that it has must be whole.
-_PARTS = (BODY, "backbone.fpn.", "rpn.", "roi_heads.box.", "roi_heads.mask.")
 # Layers with one block of output rows for each class, background first.
 _PER_CLASS = ("predictor.cls_score.", "predictor.bbox_pred.", "predictor.mask_fcn_logits.")
+_KEYPOINTS = "roi_heads.keypoint.predictor."
 _ANCHORS = "rpn.anchor_generator."
 
 
@@ -40,12 +48,18 @@ def load_into(
         whole: every layer must come from the file, as for testing.
         check: if False, a norm of another kind than the file's only gets a warning.
     """
-    state = model.state_dict()
+    weights, state = placed(weights, model), model.state_dict(keep_vars=True)
+    # A shared head's tensors have two names, and are loaded under the first.
+    firsts = {id(x): name for name, x in reversed(state.items())}
+    aliases = {name for name, x in state.items() if firsts[id(x)] != name}
+    state = {name: x.detach() for name, x in state.items() if name not in aliases}
     tensors, optional = adapt_norms(model, weights, check=check)
-    optional |= {name for name in state if name.startswith(_ANCHORS) or ".context." in name}
+    tensors = {name: x for name, x in tensors.items() if name not in aliases}
+    additions = (".context.", ".conv2.offset.")  # These start as the identity.
+    optional |= {x for x in state if x.startswith(_ANCHORS) or any(y in x for y in additions)}
     report = LoadReport(unused=list(weights.unused))
     _move_class_rows(state, tensors, weights, classes, report)
-    for part in _PARTS:
+    for part in _parts(state):
         ours, theirs = (
             {k: x for k, x in side.items() if k.startswith(part)} for side in (state, tensors)
         )
@@ -76,9 +90,15 @@ def load_into(
             f"The anchors stored in {weights.source} replace those of MODEL.RPN.ANCHOR_SIZES and "
             "ASPECT_RATIOS, which differ: its RPN was trained with them."
         )
-    model.load_state_dict({name: tensors.get(name, x) for name, x in state.items()})
-    _log(weights, report)
+    model.load_state_dict({name: tensors.get(name, x) for name, x in state.items()}, strict=False)
+    _log(weights, _parts(state), report)
     return report
+
+
+def _parts(names: Iterable[str]) -> list[str]:
+    """A file may lack any part but the body. One that it has must be whole."""
+    depths = ((name, 1 if name.startswith("rpn.") else 2) for name in names)
+    return list(dict.fromkeys(".".join(name.split(".")[:depth]) + "." for name, depth in depths))
 
 
 def _move_class_rows(
@@ -89,25 +109,33 @@ def _move_class_rows(
     report: LoadReport,
 ) -> None:
     """Where the classes differ, keep the model's own rows except for classes of the same name."""
-    score = "roi_heads.box.predictor.cls_score.bias"
-    if score not in tensors or score not in state:
-        return
-    old_count, new_count = len(tensors[score]), len(state[score])
-    if old_count == new_count and (
-        None in (classes, weights.classes) or classes == weights.classes
+    if KEYPOINTS in state and len(tensors.get(KEYPOINTS, state[KEYPOINTS])) != len(
+        state[KEYPOINTS]
     ):
+        for name in (x for x in state if x.startswith(_KEYPOINTS)):
+            tensors[name] = state[name].cpu()
+            report.reset.append(name)
+    old_count, new_count, dense = weights.class_count, class_count(state), RETINA_TOWER in state
+    same_names = None in (classes, weights.classes) or classes == weights.classes
+    if old_count is None or new_count is None or (old_count == new_count and same_names):
         return
     old_label = {name: label for label, name in enumerate(weights.classes or [], 1)}
-    moves = {
-        label: old_label[name] for label, name in enumerate(classes or [], 1) if name in old_label
-    }
+    moves = {label: old_label[x] for label, x in enumerate(classes or [], 1) if x in old_label}
     report.kept_classes = [name for name in classes or [] if name in old_label]
-    for name in [x for x in state if x in tensors and any(layer in x for layer in _PER_CLASS)]:
+    # RetinaNet has no background, and a row of classes for each anchor of a cell.
+    layers, first = (("rpn.head.cls_logits.",), 1) if dense else (_PER_CLASS, 0)
+    moves |= {0: 0} if moves and not dense else {}
+    for name in [x for x in state if x in tensors and any(layer in x for layer in layers)]:
         old, new, rows = tensors[name], state[name].cpu().clone(), 4 if "bbox_pred" in name else 1
-        fits = (len(old), len(new)) == (rows * old_count, rows * new_count)
-        if fits and old.shape[1:] == new.shape[1:]:
-            for target, origin in ({0: 0} | moves if moves else {}).items():
-                new.unflatten(0, (-1, rows))[target] = old.unflatten(0, (-1, rows))[origin]
+        blocks = [(-1, count + 1 - first, rows) for count in (old_count, new_count)]
+        if (
+            len(old) * blocks[1][1] == len(new) * blocks[0][1]
+            and len(old) % (blocks[0][1] * rows) == 0
+            and old.shape[1:] == new.shape[1:]
+        ):
+            source, target = old.unflatten(0, blocks[0]), new.unflatten(0, blocks[1])
+            for label, origin in moves.items():
+                target[:, label - first] = source[:, origin - first]
             tensors[name] = new
             report.reset.append(name)
 
@@ -140,10 +168,12 @@ def _check_fit(
             "The file has no norm in that part, and a trained part cannot gain one: unset its "
             "NORM_FUNC, or start from backbone weights."
         )
-    if part == BODY and _depth(theirs) != _depth(ours) and _depth(theirs) in (18, 34, 50, 101, 152):
+    if part == BODY and 0 != resnet_depth(theirs) != resnet_depth(ours) != 0:
         fix = (
-            f"The file is a ResNet-{_depth(theirs)} and the model a ResNet-{_depth(ours)}: set "
-            f"MODEL.BACKBONE.CONV_BODY R-{_depth(theirs)}-FPN, or use other weights."
+            f"The file is a ResNet-{resnet_depth(theirs)} and the model a "
+            f"ResNet-{resnet_depth(ours)}: set "
+            f"MODEL.BACKBONE.CONV_BODY R-{resnet_depth(theirs)}-FPN or the like, or use other "
+            "weights."
         )
     raise InputError(
         f"The weights {weights.source} ({weights.format}) do not fit the model: "
@@ -151,17 +181,13 @@ def _check_fit(
     )
 
 
-def _depth(body: dict[str, Tensor]) -> int:
-    return 1 + sum(name.endswith(("conv1.weight", "conv2.weight", "conv3.weight")) for name in body)
-
-
 def _layers(names: list[str]) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
 
 
-def _log(weights: Weights, report: LoadReport) -> None:
+def _log(weights: Weights, parts: list[str], report: LoadReport) -> None:
     log.info(f"Loaded {len(report.loaded)} tensors from {weights.source} ({weights.format})")
-    new = [part for part in _PARTS if not any(name.startswith(part) for name in report.loaded)]
+    new = [part for part in parts if not any(name.startswith(part) for name in report.loaded)]
     reset = (next((x for x in new if name.startswith(x)), name) for name in report.reset)
     if layers := _layers(list(reset)):
         log.info(f"Reset, to be trained from their initial values: {some(layers, 8)}")

@@ -11,6 +11,7 @@ from detbench.weights import (
     caffe2,
     checkpoints,
     detectron2_resnet,
+    imported,
     torchvision_resnet,
     transformers_resnet,
 )
@@ -38,6 +39,8 @@ def interpret(source: str, content: Any) -> Weights:
     weights = (
         caffe2.read(source, tensors)
         or checkpoints.read_state_dict(source, tensors, getattr(state, "_metadata", None))
+        or imported.read_torchvision(source, tensors)
+        or imported.read_detectron2(source, tensors, content.get("__author__"))
         or torchvision_resnet.read(source, tensors)
         or transformers_resnet.read(source, tensors)
         or detectron2_resnet.read(source, tensors, content.get("__author__"))
@@ -46,8 +49,8 @@ def interpret(source: str, content: Any) -> Weights:
         found = f"Its tensors are {some(tensors, 3)}" if tensors else "It has no named tensors"
         raise InputError(
             f"{source} holds no ResNet backbone that detbench knows. {found}. Use a ResNet from "
-            "torchvision, timm, transformers or Caffe2, or a checkpoint of detbench or "
-            "maskrcnn-benchmark."
+            "torchvision, timm, transformers or Caffe2, or a detector of detbench, "
+            "maskrcnn-benchmark, torchvision or detectron2."
         )
     return weights
 

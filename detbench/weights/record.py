@@ -10,6 +10,8 @@ from detbench.norms.kinds import is_folded
 
 BODY = "backbone.body."
 CLASSIFIER = "roi_heads.box.predictor.cls_score.weight"
+KEYPOINTS = "roi_heads.keypoint.predictor.kps_score_lowres.bias"
+RETINA_TOWER = "rpn.head.cls_tower.0.weight"
 
 # Weights compute something else under any other value of these keys.
 CONVENTIONS = (
@@ -20,7 +22,13 @@ CONVENTIONS = (
     "MODEL.GEOMETRY",
 )
 # Our checkpoints remember these too, but a new run may well change them.
-ANCHOR_KEYS = ("MODEL.RPN.ANCHOR_SIZES", "MODEL.RPN.ASPECT_RATIOS")
+ANCHOR_KEYS = (
+    *(f"MODEL.RPN.{x}" for x in ("ANCHOR_SIZES", "ASPECT_RATIOS")),
+    *(
+        f"MODEL.RETINANET.{x}"
+        for x in ("ANCHOR_SIZES", "ASPECT_RATIOS", "OCTAVE", "SCALES_PER_OCTAVE")
+    ),
+)
 NORM_KEYS = tuple(
     f"MODEL.{x}.NORM_FUNC" for x in ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
 )
@@ -29,10 +37,11 @@ PREFERENCES = (
     *NORM_KEYS,
     *(f"MODEL.GROUP_NORM.{name}" for name in ("NUM_GROUPS", "DIM_PER_GP", "EPSILON")),
     *(
-        f"MODEL.{head}.{name}"
-        for head in ("ROI_BOX_HEAD", "ROI_MASK_HEAD")
-        for name in ("POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO", "POOLER_SCALES", "DILATION")
+        f"MODEL.ROI_{head}_HEAD.POOLER_{name}"
+        for head in ("BOX", "MASK", "KEYPOINT")
+        for name in ("RESOLUTION", "SAMPLING_RATIO", "SCALES")
     ),
+    *(f"MODEL.{x}DILATION" for x in ("ROI_BOX_HEAD.", "ROI_MASK_HEAD.", "RESNETS.RES5_")),
     "MODEL.BATCH_NORM.EPSILON",
     "MODEL.CLS_AGNOSTIC_BBOX_REG",
     "MODEL.FPN.USE_RELU",
@@ -61,17 +70,39 @@ class Weights:
     classes: list[str] | None = None  # the names of labels 1, 2, ...
     norm_eps: dict[str, float] = field(default_factory=dict)  # of the batch norms where it is known
     frozen_norms: Collection[str] = ()  # batch norms whose statistics stood still in training
-    stored: dict[str, Any] | None = None  # our own files' `config` and `derived` entries
+    stored: dict[str, Any] | None = None  # our own files' `config`, `derived` and `plugins`
+    recipe: dict[str, Any] | None = None  # what makes base/rcnn_fpn.yaml an imported detector
     doubt: str = ""  # what the file leaves open, for a warning if the config does too
 
     @property
     def class_count(self) -> int | None:
-        """Return the number of classes that a detector predicts, or None for a backbone."""
-        return len(self.tensors[CLASSIFIER]) - 1 if CLASSIFIER in self.tensors else None
+        """Return the number of classes that it predicts, or None for a backbone or an RPN."""
+        return class_count(self.tensors)
+
+    @property
+    def is_detector(self) -> bool:
+        return "rpn.head.cls_logits.weight" in self.tensors
 
     def uncalibrated_norms(self) -> set[str]:
         """Return the batch norms whose stored statistics are not those of their input."""
         return {*self.frozen_norms, *folded_norms(self.tensors)}
+
+
+def class_count(tensors: Mapping[str, Tensor]) -> int | None:
+    if RETINA_TOWER in tensors:
+        return (
+            len(tensors["rpn.head.cls_logits.bias"]) * 4 // len(tensors["rpn.head.bbox_pred.bias"])
+        )
+    return len(tensors[CLASSIFIER]) - 1 if CLASSIFIER in tensors else None
+
+
+def resnet_depth(body: Mapping[str, Tensor]) -> int:
+    """Tell the depth by the third stage, which every ResNet body has; or return 0."""
+    blocks = sum(
+        name.startswith(f"{BODY}layer3.") and name.endswith("conv1.weight") for name in body
+    )
+    bottlenecks = f"{BODY}layer3.0.conv3.weight" in body
+    return {2: 18, 6: 50 if bottlenecks else 34, 23: 101, 36: 152}.get(blocks, 0)
 
 
 def batch_norms(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -13,6 +13,7 @@ from filelock import FileLock
 from detbench.console import ProgressBar, log
 from detbench.errors import InputError, first_line, suggest
 from detbench.files import missing_file, replacing
+from detbench.registry import LEGACY_CATALOG
 from detbench.weights.catalog import MODEL_URLS
 
 
@@ -28,6 +29,8 @@ def fetch(source: str) -> Path:
     if scheme == "hf":
         return _from_hub(source, name)
     if scheme == "catalog":
+        if own := LEGACY_CATALOG.get("ModelCatalog", name):
+            return fetch(own)
         if name not in MODEL_URLS:
             near = suggest(source, (f"catalog://{known}" for known in MODEL_URLS))
             raise InputError(f"{source} is not in the catalog.{near or ' Give a path or a URL.'}")
@@ -110,12 +113,14 @@ def _torchvision_url(name: str) -> str:
     architecture, _, version = name.partition("/")
     urls = {
         f"{model}/{weights.name}": weights.url
-        for model in models.list_models(models, include="*resne*")
+        for model in models.list_models(include=["resne*", "wide_resnet*", "*rcnn_resnet50_fpn"])
         for weights in models.get_model_weights(model)
     }
-    wanted = f"{architecture}/{version or 'IMAGENET1K_V1'}"
+    wanted = f"{architecture}/{version or ('COCO_V1' if 'rcnn' in name else 'IMAGENET1K_V1')}"
     if wanted not in urls:
-        raise InputError(f"torchvision has no ResNet weights called {name}.{suggest(wanted, urls)}")
+        raise InputError(
+            f"torchvision has no ResNet or R-CNN weights called {name}.{suggest(wanted, urls)}"
+        )
     return urls[wanted]
 
 

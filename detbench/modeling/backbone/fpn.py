@@ -10,28 +10,49 @@ from detbench.norms.registry import NormFactory
 
 
 class FPN(nn.Module):
-    """Turns C2-C5 into P2-P6."""
+    """Turns C2-C5 into P2-P6 or, with RetinaNet's `top`, C3-C5 into P3-P7."""
 
     def __init__(
-        self, in_channels: list[int], channels: int, *, norm: NormFactory | None, relu: bool
+        self,
+        in_channels: list[int],
+        channels: int,
+        *,
+        norm: NormFactory | None,
+        relu: bool,
+        top: "P6P7 | None",
     ) -> None:
         super().__init__()
-        for level, c_in in enumerate(in_channels, 1):
-            lateral, output = conv(c_in, channels, 1), conv(channels, channels, 3)
+        self.levels = list(range(2 if top else 1, len(in_channels) + 1))
+        for level in self.levels:
+            lateral, output = conv(in_channels[level - 1], channels, 1), conv(channels, channels, 3)
             for name, layer in (("inner", lateral), ("layer", output)):
                 block = with_norm(layer, norm)
                 if relu:  # Legacy checkpoints number the convolution 0, and its norm 1.
                     block = nn.Sequential(*(list(block.children()) or [block]), nn.ReLU())
                 self.add_module(f"fpn_{name}{level}", block)
+        self.top_blocks = top
 
     def forward(self, stages: list[Tensor]) -> list[Tensor]:
         outputs: list[Tensor] = []
         coarser = None
-        for level in range(len(stages), 0, -1):
+        for level in reversed(self.levels):
             x = getattr(self, f"fpn_inner{level}")(stages[level - 1])
             coarser = x if coarser is None else x + _upsample(coarser, x)
             outputs.insert(0, getattr(self, f"fpn_layer{level}")(coarser))
-        return [*outputs, outputs[-1][:, :, ::2, ::2]]
+        if self.top_blocks is None:
+            return [*outputs, outputs[-1][:, :, ::2, ::2]]
+        return outputs + self.top_blocks(stages[-1], outputs[-1])
+
+
+class P6P7(nn.Module):
+    def __init__(self, c5_channels: int, channels: int, *, from_c5: bool) -> None:
+        super().__init__()
+        self.p6 = conv(c5_channels if from_c5 else channels, channels, 3, stride=2)
+        self.p7, self.from_c5 = conv(channels, channels, 3, stride=2), from_c5
+
+    def forward(self, c5: Tensor, p5: Tensor) -> list[Tensor]:
+        p6 = self.p6(c5 if self.from_c5 else p5)
+        return [p6, self.p7(p6.relu())]
 
 
 def _upsample(x: Tensor, like: Tensor) -> Tensor:
@@ -43,9 +64,12 @@ def _upsample(x: Tensor, like: Tensor) -> Tensor:
 
 
 class Backbone(nn.Module):
-    def __init__(self, body: ResNet, fpn: FPN) -> None:
+    """A body's pyramid or, without one, its last stage. Each level has `channels`."""
+
+    def __init__(self, body: nn.Module, fpn: FPN | None, channels: int) -> None:
         super().__init__()
-        self.body, self.fpn = body, fpn
+        self.body, self.fpn, self.channels = body, fpn, channels
 
     def forward(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
-        return self.fpn(self.body(images, sizes))
+        stages = self.body(images, sizes) if isinstance(self.body, ResNet) else self.body(images)
+        return [stages[-1]] if self.fpn is None else self.fpn(stages)

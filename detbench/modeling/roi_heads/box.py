@@ -1,5 +1,7 @@
 """The box head: a class and a refined box for each RoI. R: RoIs. K: classes, background first."""
 
+from typing import NamedTuple
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -60,8 +62,18 @@ class BoxPredictor(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return [R, K] logits and [R, K, 4] deltas, in fp32."""
+        x = x.mean((2, 3)) if x.dim() == 4 else x
         logits, deltas = self.cls_score(x).float(), self.bbox_pred(x).float().unflatten(1, (-1, 4))
         return logits, deltas[:, 1:].expand(*logits.shape, 4) if self.class_agnostic else deltas
+
+
+class BoxPass(NamedTuple):
+    """What the box head computed for R rows of the [B, S] slots. Other heads may reuse it."""
+
+    rows: Tensor
+    real: Tensor | None
+    pooled: Tensor
+    features: Tensor
 
 
 class BoxHead(nn.Module):
@@ -78,10 +90,13 @@ class BoxHead(nn.Module):
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
         self.coder, self.beta = coder, beta
 
-    def forward(
-        self, pyramid: Pyramid, samples: Samples, batch: Batch, way: Way
-    ) -> dict[str, Tally]:
-        rows, logits, deltas = self._run(pyramid, samples.boxes, samples.valid, way)
+    def extract(self, pyramid: Pyramid, boxes: Tensor, valid: Tensor, way: Way) -> BoxPass:
+        rows, real = way.rows(valid)
+        pooled = self.pooler(pyramid, boxes.flatten(0, 1)[rows], rows // valid.shape[1], way)
+        return BoxPass(rows, real, pooled, self.feature_extractor(pooled, real))
+
+    def forward(self, seen: BoxPass, samples: Samples, batch: Batch) -> dict[str, Tally]:
+        rows, (logits, deltas) = seen.rows, self.predictor(seen.features)
         labels, valid = samples.labels.flatten()[rows], samples.valid.flatten()[rows]
         target = self.coder.encode(take(batch.boxes, samples.objects), samples.boxes)
         own_deltas, target = take(deltas, labels[:, None])[:, 0], target.flatten(0, 1)[rows]
@@ -96,18 +111,11 @@ class BoxHead(nn.Module):
         self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, least: Tensor | float, way: Way
     ) -> Detections:
         """Return each class's box for each proposal, where it scores above `least`."""
-        rows, logits, deltas = self._run(pyramid, proposals.boxes, proposals.valid, way)
+        rows, _, _, features = self.extract(pyramid, proposals.boxes, proposals.valid, way)
+        logits, deltas = self.predictor(features)
         scores = logits.softmax(1)[:, 1:] * proposals.valid.flatten()[rows, None]
         roi, label = (scores > least).nonzero(as_tuple=True)
         images = rows[roi] // proposals.valid.shape[1]
         boxes = self.coder.decode(deltas[roi, label + 1], proposals.boxes.flatten(0, 1)[rows[roi]])
         boxes = self.pooler.geometry.clip(boxes, sizes[images])
         return Detections(images, boxes, scores[roi, label], label + 1, {})
-
-    def _run(
-        self, pyramid: Pyramid, boxes: Tensor, valid: Tensor, way: Way
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        rows, real = way.rows(valid)
-        pooled = self.pooler(pyramid, boxes.flatten(0, 1)[rows], rows // valid.shape[1], way)
-        logits, deltas = self.predictor(self.feature_extractor(pooled, real))
-        return rows, logits, deltas

@@ -1,44 +1,95 @@
 """Samples RoIs from the proposals, and runs each head on them."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from detbench.errors import InputError
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.roi_heads.box import BoxHead
+from detbench.modeling.roi_heads.keypoint import KeypointHead
 from detbench.modeling.roi_heads.mask import MaskHead
 from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.boxes import take
 from detbench.ops.ways import Way
-from detbench.structures import Batch, Detections, Proposals, Pyramid, Samples, Tally
+from detbench.structures import Batch, Detections, PooledRoIs, Proposals, Pyramid, Samples, Tally
 
 _CHUNK = 256
 
 
 class RoIHeads(nn.Module):
     def __init__(
-        self, box: BoxHead, mask: MaskHead | None, *, matcher: Matcher, sampler: Sampler
+        self,
+        box: BoxHead,
+        mask: MaskHead | None,
+        keypoint: KeypointHead | None,
+        plugins: dict[str, nn.Module],
+        *,
+        matcher: Matcher,
+        sampler: Sampler,
+        fields: tuple[str, ...],
     ) -> None:
+        """`fields` names the last axis of `Batch.fields`, for the plug-ins' heads."""
         super().__init__()
-        self.box, self.mask, self.matcher, self.sampler = box, mask, matcher, sampler
+        self.box, self.mask, self.keypoint = box, mask, keypoint
+        self.matcher, self.sampler, self.fields = matcher, sampler, fields
+        self.shares = mask is not None and mask.feature_extractor is box.feature_extractor
+        for name, head in plugins.items():
+            if hasattr(self, name) or not name.isidentifier():
+                raise InputError(
+                    f"A RoI head cannot be called {name!r}. Use another, of letters and _."
+                )
+            self.add_module(name, head)
+        self.plugins = list(plugins)
 
     def forward(
         self, pyramid: Pyramid, proposals: Proposals, batch: Batch, way: Way
     ) -> dict[str, Tally]:
         samples = self._sample(proposals, batch)
-        losses = self.box(pyramid, samples, batch, way)
+        seen = self.box.extract(pyramid, samples.boxes, samples.valid, way)
+        losses = self.box(seen, samples, batch)
+        leading = Samples(*[field[:, : self.sampler.most_positives] for field in samples])
+
+        def shared(images: Tensor, slots: Tensor) -> Tensor:
+            return seen.features[
+                torch.searchsorted(seen.rows, images * samples.valid.shape[1] + slots)
+            ]
+
         if self.mask is not None:
-            leading = Samples(*[field[:, : self.sampler.most_positives] for field in samples])
-            losses.update(self.mask(pyramid, leading, batch, way))
+            losses.update(self.mask(pyramid, leading, batch, way, shared if self.shares else None))
+        if self.keypoint is not None:
+            losses.update(self.keypoint(pyramid, leading, batch, way))
+        if self.plugins:
+            values = take(batch.fields, samples.objects).masked_fill(
+                samples.labels[..., None] == 0, -1
+            )
+            boxes, labels, values = (x.flatten(0, 1)[seen.rows] for x in (*samples[:2], values))
+            rois = PooledRoIs(
+                seen.pooled,
+                boxes,
+                labels,
+                seen.real,
+                {x: values[:, i] for i, x in enumerate(self.fields)},
+            )
+            for name in self.plugins:
+                losses.update({k: Tally(*x) for k, x in getattr(self, name)(rois).items()})
         return losses
 
     def describe(self, pyramid: Pyramid, found: Detections, way: Way) -> Detections:
         """Add what the heads after the box head say, a few hundred detections at a time."""
-        if self.mask is None:
-            return found
         starts = range(0, 1 if torch.compiler.is_exporting() else len(found.boxes) or 1, _CHUNK)
         chunks = [found.rows(slice(i, i + _CHUNK)) for i in starts] if starts[1:] else [found]
-        parts = [self.mask.detect(pyramid, chunk, way) for chunk in chunks]
+        parts = [self._extras(pyramid, chunk, way) for chunk in chunks]
         return found._replace(extras={k: torch.cat([x[k] for x in parts]) for k in parts[0]})
+
+    def _extras(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
+        extras: dict[str, Tensor] = {}
+        for head in (self.mask, self.keypoint):
+            extras |= {} if head is None else head.detect(pyramid, found, way)
+        for own in (getattr(self, name) for name in self.plugins):
+            if hasattr(own, "detect"):
+                pooled = self.box.pooler(pyramid, found.boxes, found.images, way)
+                extras |= own.detect(PooledRoIs(pooled, found.boxes, found.labels, None, {}))
+        return extras
 
     def _sample(self, proposals: Proposals, batch: Batch) -> Samples:
         """Sample from the proposals and the objects' own boxes, whose identities are negative."""

@@ -1,44 +1,30 @@
 """The mask head: a small bitmap for each foreground RoI. R: RoIs."""
 
 import math
-from itertools import pairwise
+from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.modeling.layers import MSRA, conv, gaussian, initialise, run, with_norm
+from detbench.modeling.layers import MSRA, conv, gaussian, initialise
 from detbench.modeling.losses import masked_sum
 from detbench.modeling.pooler import Pooler
-from detbench.norms.registry import NormFactory
 from detbench.ops.boxes import area
 from detbench.ops.masks import crop_masks
 from detbench.ops.ways import Way
 from detbench.structures import Batch, Detections, Pyramid, Samples, Tally
 
 
-class MaskTower(nn.Module):
-    def __init__(self, widths: tuple[int, ...], *, dilation: int, norm: NormFactory | None) -> None:
-        super().__init__()
-        for number, (c_in, c_out) in enumerate(pairwise(widths), 1):
-            layer = conv(c_in, c_out, 3, dilation=dilation, init=MSRA)
-            self.add_module(f"mask_fcn{number}", with_norm(layer, norm))
-
-    def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
-        for block in self.children():
-            x = run(block, x, valid).relu()
-        return x
-
-
 class MaskPredictor(nn.Module):
-    def __init__(self, channels: int, classes: int, *, upsample: bool) -> None:
+    def __init__(self, c_in: int, classes: int, *, upsampled: int | None) -> None:
+        """With `upsampled`, the resolution is first doubled, to that many channels."""
         super().__init__()
-        self.conv5_mask = nn.ConvTranspose2d(channels, channels, 2, 2) if upsample else None
+        self.conv5_mask = nn.ConvTranspose2d(c_in, upsampled, 2, 2) if upsampled else None
         if self.conv5_mask is not None:
             initialise(self.conv5_mask, MSRA)
         # MSRA's scale for COCO's 81 classes. Its scale for 2 would give logits six times as large.
-        self.mask_fcn_logits = conv(
-            channels, classes, 1, init=gaussian(math.sqrt(2 / max(classes, 81)))
-        )
+        init = gaussian(math.sqrt(2 / max(classes, 81)))
+        self.mask_fcn_logits = conv(upsampled or c_in, classes, 1, init=init)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """Return [R, M, M] fp32 logits for each RoI's own class; the others are never needed."""
@@ -53,19 +39,30 @@ class MaskPredictor(nn.Module):
 
 class MaskHead(nn.Module):
     def __init__(
-        self, pooler: Pooler, feature_extractor: MaskTower, predictor: MaskPredictor
+        self, pooler: Pooler, feature_extractor: nn.Module, predictor: MaskPredictor
     ) -> None:
         super().__init__()
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
 
     def forward(
-        self, pyramid: Pyramid, samples: Samples, batch: Batch, way: Way
+        self,
+        pyramid: Pyramid,
+        samples: Samples,
+        batch: Batch,
+        way: Way,
+        shared: Callable[[Tensor, Tensor], Tensor] | None,
     ) -> dict[str, Tally]:
-        """Train on the positive samples whose object has a mask."""
+        """Train on the positive samples whose object has a mask.
+
+        `shared` gives the features for images and slots, where the box head has computed them.
+        """
         wanted = (samples.labels > 0) & (area(batch.mask_windows) > 0).gather(1, samples.objects)
         rows, real = way.rows(wanted)
         images, boxes = rows // wanted.shape[1], samples.boxes.flatten(0, 1)[rows]
-        features = self.feature_extractor(self.pooler(pyramid, boxes, images, way), real)
+        if shared is None:
+            features = self.feature_extractor(self.pooler(pyramid, boxes, images, way), real)
+        else:
+            features = shared(images, rows % wanted.shape[1])
         logits = self.predictor(features, samples.labels.flatten()[rows])
         targets = crop_masks(
             batch.masks.flatten(0, 1),

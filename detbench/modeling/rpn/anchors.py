@@ -44,7 +44,11 @@ class AnchorGenerator(nn.Module):
             row = torch.arange(height, device=device)[:, None, None].expand(height, width, 1)
             column = torch.arange(width, device=device)[:, None].expand(height, width, 1)
             cell = self.geometry.continuous(getattr(self.cell_anchors, str(level)))
-            boxes.append((torch.stack([column, row, column, row], -1) * stride + cell).view(-1, 4))
+            down = across = stride
+            if self.geometry.name == "torchvision":  # It spreads a level's cells over the canvas.
+                canvas = [side * self.strides[0] for side in levels[0].shape[2:]]
+                down, across = canvas[0] // height, canvas[1] // width
+            boxes.append((torch.stack([column * across, row * down] * 2, -1) + cell).view(-1, 4))
             kind = torch.arange(self.per_cell, device=device) + level * self.per_cell
             ids.append(((kind * _SIDE + row) * _SIDE + column).flatten())
         return Anchors(torch.cat(boxes), torch.cat(ids))

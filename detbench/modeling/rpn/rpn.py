@@ -12,7 +12,7 @@ from detbench.modeling.rpn.selector import ProposalSelector
 from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.boxes import BoxCoder, pairwise_iou, take
 from detbench.ops.ways import Way
-from detbench.structures import Batch, Proposals, Pyramid, Tally
+from detbench.structures import Batch, Detections, Proposals, Pyramid, Tally
 
 
 class RPN(nn.Module):
@@ -45,6 +45,16 @@ class RPN(nn.Module):
     def propose(self, pyramid: Pyramid, sizes: Tensor, way: Way) -> Proposals:
         outputs = [self.head(level) for level in pyramid.levels]
         return self.select_test(outputs, self.anchor_generator(pyramid.levels), sizes, way)
+
+    def candidates(
+        self, pyramid: Pyramid, sizes: Tensor, least: Tensor | float, way: Way
+    ) -> Detections:
+        """Return the proposals as detections of one class."""
+        boxes, logits, _, valid = self.propose(pyramid, sizes, way)
+        kept = (valid & (logits.sigmoid() >= least)).nonzero(as_tuple=True)
+        return Detections(
+            kept[0], boxes[kept], logits[kept].sigmoid(), torch.ones_like(kept[0]), {}
+        )
 
     def _losses(self, pyramid: Pyramid, anchors: Anchors, batch: Batch) -> dict[str, Tally]:
         slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None])

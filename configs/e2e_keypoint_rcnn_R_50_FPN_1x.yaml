@@ -1,0 +1,11 @@
+_BASE_: e2e_faster_rcnn_R_50_FPN_1x.yaml
+MODEL:
+  KEYPOINT_ON: True
+  ROI_KEYPOINT_HEAD:
+    SHARE_BOX_FEATURE_EXTRACTOR: False
+    POOLER_SCALES: [0.25, 0.125, 0.0625, 0.03125]
+    POOLER_SAMPLING_RATIO: 2
+    RESOLUTION: 56
+DATASETS:
+  TRAIN: keypoints_coco_2017_train
+  TEST: keypoints_coco_2017_val

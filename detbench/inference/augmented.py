@@ -1,0 +1,42 @@
+"""Test-time augmentation: the boxes from several views of an image go through one NMS."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from detbench.data.images import Size
+from detbench.inference.detect import Detector, Prepared, Resizer
+from detbench.ops.ways import PLAIN
+from detbench.structures import Detections
+
+
+class Unresized(Resizer):
+    """Each view is resized from the original."""
+
+    def size(self, original: Size) -> Size:
+        return original
+
+
+@dataclass(frozen=True)
+class AugmentedDetector(Detector):
+    views: list[tuple[Resizer, bool]]  # and whether it is mirrored. The first gives the masks.
+
+    def _find(self, batch: Prepared) -> tuple[Detections, Tensor]:
+        model, parts = self.model, list[Detections]()
+        for resizer, mirrored in self.views:
+            images, sizes, _ = (x.to(model.device) for x in resizer(list(batch.images.numpy())))
+            width = int(sizes[0, 1])  # A batch has one size.
+            if mirrored:
+                images[:, :, :width] = images[:, :, :width].flip(2)
+            pyramid = model.features(images, sizes)
+            if not parts:
+                first, first_sizes = pyramid, sizes
+            found = model.candidates(pyramid, sizes, model.keep.min_score, PLAIN)
+            if mirrored:
+                found.boxes[:, [0, 2]] = width - found.boxes[:, [2, 0]]
+            parts.append(
+                found._replace(boxes=model.geometry.rescale(found.boxes, sizes[0], first_sizes[0]))
+            )
+        joined = Detections._make([*(torch.cat([x[i] for x in parts]) for i in range(4)), {}])
+        return model.describe(first, model.keep(joined, len(sizes)), PLAIN), first_sizes

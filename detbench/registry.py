@@ -1,0 +1,76 @@
+"""Tables of named factories, to which plug-ins add."""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, TypeVar
+
+from detbench.errors import InputError, suggest
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+class Registry(Mapping[str, Callable[..., Any]]):
+    def __init__(self, title: str, kind: str, **factories: Callable[..., Any]) -> None:
+        self._title, self._kind, self._factories = title, kind, factories
+
+    def register(self, name: str) -> Callable[[Factory], Factory]:
+        """Decorate a class or a function, so that configs can name it."""
+        if not isinstance(name, str):
+            raise InputError(f'A {self._kind} needs a name: write @{self._title}.register("Mine").')
+
+        def add(factory: Factory) -> Factory:
+            if self._factories.setdefault(name, factory) is not factory:
+                raise InputError(
+                    f"A {self._kind} named {name!r} is registered already. Pick another name."
+                )
+            return factory
+
+        return add
+
+    def lookup(self, name: str, *, key: str) -> Callable[..., Any]:
+        """Return the factory that the setting `key` names."""
+        if name not in self:
+            choose = f"Choose from {', '.join(self)}, or register" if self else "Register"
+            raise InputError(
+                f"{key} is {name!r}, but no {self._kind} has that name.{suggest(name, self)} "
+                f"{choose} "
+                f"yours with @{self._title}.register({name!r}) in a file that PLUGINS lists."
+            )
+        return self[name]
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name not in self._factories:
+            raise KeyError(f"No {self._kind} is named {name!r}.{suggest(str(name), self)}")
+        return self._factories[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._factories)
+
+    def __len__(self) -> int:
+        return len(self._factories)
+
+
+BACKBONES = Registry("BACKBONES", "backbone")
+"""`(cfg, norm) -> nn.Module`, which gives features at strides 4 to 32 and has `out_channels`."""
+
+ROI_HEADS = Registry("ROI_HEADS", "RoI head")
+"""`(cfg, channels) -> nn.Module`, whose `forward` and `detect` each take the pooled RoIs."""
+
+DATASETS = Registry("DATASETS", "data set")
+"""`() -> (annotations, image folder)`; the first is a COCO file's path, or its content."""
+
+
+class LegacyCatalog:
+    """The `PATHS_CATALOG` file of the config that was resolved last. It comes before our names."""
+
+    module: ModuleType | None = None
+
+    def get(self, catalog: str, name: str) -> Any:
+        """Ask its `DatasetCatalog` or `ModelCatalog`, which raise for a name that they lack."""
+        try:
+            return getattr(self.module, catalog).get(name)
+        except (AttributeError, KeyError, RuntimeError):
+            return None
+
+
+LEGACY_CATALOG = LegacyCatalog()
