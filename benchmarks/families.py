@@ -1,4 +1,4 @@
-"""Trains each model family from scratch on drawn shapes, at the demo's widths, and prints its AP."""
+"""Trains each model family from scratch on drawn shapes, at the demo's widths."""
 
 import argparse
 import contextlib
@@ -58,6 +58,7 @@ FAMILIES = {
     "RetinaNet": BOXES
     | {
         "MODEL.RETINANET_ON": True,
+        "SOLVER.CLIP_GRAD_NORM": 1,  # From scratch, one spike of the focal loss kills the towers.
         "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET",
         "MODEL.RETINANET": {
             "NUM_CONVS": 1,

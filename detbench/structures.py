@@ -4,6 +4,7 @@ B: images. G: ground-truth slots. P: proposal slots. S: sampled RoI slots. D: de
 Boxes are continuous xyxy, in pixels of the resized image. Padded slots hold finite values.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,4 +85,12 @@ class Detections(NamedTuple):
 
     def rows(self, index: Tensor | slice) -> "Detections":
         extras = {name: x[index] for name, x in self.extras.items()}
-        return self._make([*(x[index] for x in self[:4]), extras])
+        return Detections(
+            self.images[index], self.boxes[index], self.scores[index], self.labels[index], extras
+        )
+
+    @staticmethod
+    def joined(parts: "Sequence[Detections]") -> "Detections":
+        images, boxes, scores, labels = map(torch.cat, zip(*(x[:4] for x in parts), strict=True))
+        extras = {name: torch.cat([x.extras[name] for x in parts]) for name in parts[0].extras}
+        return Detections(images, boxes, scores, labels, extras)

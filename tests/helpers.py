@@ -10,10 +10,8 @@ import pytest
 import torch
 
 import detbench
-from detbench.data.build import build_batch_maker, build_planner
+from detbench.data.build import build_batch_maker, build_examples, build_planner
 from detbench.data.dataset import open_datasets
-from detbench.data.training_set import TrainingSet
-from detbench.ops.geometry import GEOMETRIES
 
 ROOT = Path(__file__).parents[1]
 TINY = ROOT / "tests" / "tiny.yaml"
@@ -62,8 +60,7 @@ def pipeline(file, settings=None, config=TINY):
     """Return the planner and the batch maker that training would use."""
     cfg = detbench.load_config(config, settings or {})
     (dataset,) = open_datasets((str(file),))
-    geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
-    examples = TrainingSet([dataset], dataset.annotations.names, geometry, masks=cfg.MODEL.MASK_ON)
+    examples = build_examples(cfg, [dataset], dataset.annotations.names)
     return build_planner(cfg, examples), build_batch_maker(cfg, examples)
 
 

@@ -1,4 +1,4 @@
-"""Weights and an image that any library's detector can be given, and that give it objects to find."""
+"""Weights and an image with which any library's detector finds objects."""
 
 import zlib
 

@@ -1,4 +1,4 @@
-"""Whole detectors from torchvision, run beside it, and from detectron2, against its recorded output."""
+"""Imported detectors, against torchvision itself and against detectron2's recorded output."""
 
 import pickle
 import re
@@ -18,8 +18,8 @@ from detbench.weights.sources import _torchvision_url
 
 FEWER = {
     "INPUT.MIN_SIZE_TEST": 150,
-    "MODEL.RPN.FPN_POST_NMS_TOP_N_TEST": 100,
-    "MODEL.ROI_HEADS.DETECTIONS_PER_IMG": 20,
+    "MODEL.RPN.FPN_POST_NMS_TOP_N_TEST": 30,
+    "MODEL.ROI_HEADS.DETECTIONS_PER_IMG": 35,
 }
 
 
@@ -36,7 +36,7 @@ def assert_same(file, boxes, scores, labels, masks):
 
 
 def from_torchvision(kind, classes=6):
-    options = {"min_size": 150, "rpn_post_nms_top_n_test": 100, "box_detections_per_img": 20}
+    options = {"min_size": 150, "rpn_post_nms_top_n_test": 30, "box_detections_per_img": 35}
     with torch.device("meta"):
         model = getattr(detection, f"{kind}_resnet50_fpn")(
             weights_backbone=None, num_classes=classes, **options

@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
         if named or not fresh or (fresh != files and not (output / "predictions.json").exists()):
             raise InputError(f"--output {args.output} holds the images. Choose another folder.")
         options = {"threshold": args.threshold, "config": args.config, "overrides": args.set}
-        predictor, rows, failed = detbench.Predictor(args.checkpoint, **options), [], []
+        predictor = detbench.Predictor(args.checkpoint, **options)
+        rows, failed = list[dict[str, object]](), []
         args.output.mkdir(parents=True, exist_ok=True)
         write_json(args.output / "predictions.json", rows)  # It marks the folder as ours.
         with ProgressBar("predicting", len(fresh)) as bar:

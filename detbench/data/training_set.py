@@ -61,7 +61,7 @@ class _Source:
         labelled = np.bincount(owner, (self.keypoints[..., 2] > 0).sum(1), len(dataset))
         if keypoints == len(COCO_KEYPOINTS) and (labelled >= 10).any():
             wanted &= labelled >= 10
-        self.images = np.flatnonzero(wanted)
+        self.images, self.usable = np.flatnonzero(wanted), self.usable & wanted[owner]
 
 
 class TrainingSet:

@@ -47,7 +47,7 @@ def transform(
     zoom = np.divide(view.size, old)[::-1]
     windows, points = (
         example.mask_windows * np.tile(zoom, 2),
-        example.keypoints * np.float32([*zoom, 1]),
+        example.keypoints * np.append(zoom, 1).astype(np.float32),
     )
     for axis, flip in enumerate((view.flip_y, view.flip_x)):
         if flip:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from detbench.data.images import Size
@@ -38,5 +37,5 @@ class AugmentedDetector(Detector):
             parts.append(
                 found._replace(boxes=model.geometry.rescale(found.boxes, sizes[0], first_sizes[0]))
             )
-        joined = Detections._make([*(torch.cat([x[i] for x in parts]) for i in range(4)), {}])
-        return model.describe(first, model.keep(joined, len(sizes)), PLAIN), first_sizes
+        kept = model.keep(Detections.joined(parts), len(sizes))
+        return model.describe(first, kept, PLAIN), first_sizes

@@ -14,8 +14,8 @@ from detbench.norms.kinds import live_norms
 
 def fixed_shape_obstacle(model: nn.Module) -> str | None:
     assert isinstance(model, GeneralizedRCNN)
-    for name, part in plugin_parts(model).items():
-        if not getattr(part, "fixed_shapes", False):
+    for name, module in plugin_parts(model).items():
+        if not getattr(module, "fixed_shapes", False):
             return f"the plug-in's {name} does not set `fixed_shapes = True`"
     for module in model.modules():
         if (

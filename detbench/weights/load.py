@@ -1,6 +1,5 @@
 """Copies weights into a model. Anything that would leave it silently half random is an error."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -59,9 +58,9 @@ def load_into(
     optional |= {x for x in state if x.startswith(_ANCHORS) or any(y in x for y in additions)}
     report = LoadReport(unused=list(weights.unused))
     _move_class_rows(state, tensors, weights, classes, report)
-    for part in _parts(state):
+    for part in dict.fromkeys(map(_part_of, state)):
         ours, theirs = (
-            {k: x for k, x in side.items() if k.startswith(part)} for side in (state, tensors)
+            {k: x for k, x in side.items() if _part_of(k) == part} for side in (state, tensors)
         )
         if ours and (theirs or part == BODY):
             _check_fit(weights, part, ours, theirs, optional)
@@ -91,14 +90,14 @@ def load_into(
             "ASPECT_RATIOS, which differ: its RPN was trained with them."
         )
     model.load_state_dict({name: tensors.get(name, x) for name, x in state.items()}, strict=False)
-    _log(weights, _parts(state), report)
+    _log(weights, report)
     return report
 
 
-def _parts(names: Iterable[str]) -> list[str]:
+def _part_of(name: str) -> str:
     """A file may lack any part but the body. One that it has must be whole."""
-    depths = ((name, 1 if name.startswith("rpn.") else 2) for name in names)
-    return list(dict.fromkeys(".".join(name.split(".")[:depth]) + "." for name, depth in depths))
+    depth = 1 if name.startswith("rpn.") else 5 if ".head.layer4." in name else 2
+    return ".".join(name.split(".")[:depth]) + "."
 
 
 def _move_class_rows(
@@ -185,10 +184,10 @@ def _layers(names: list[str]) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
 
 
-def _log(weights: Weights, parts: list[str], report: LoadReport) -> None:
+def _log(weights: Weights, report: LoadReport) -> None:
     log.info(f"Loaded {len(report.loaded)} tensors from {weights.source} ({weights.format})")
-    new = [part for part in parts if not any(name.startswith(part) for name in report.loaded)]
-    reset = (next((x for x in new if name.startswith(x)), name) for name in report.reset)
+    begun = set(map(_part_of, report.loaded))
+    reset = (name if _part_of(name) in begun else _part_of(name) for name in report.reset)
     if layers := _layers(list(reset)):
         log.info(f"Reset, to be trained from their initial values: {some(layers, 8)}")
     if report.kept_classes:

@@ -1,4 +1,4 @@
-"""Records what detectron2 detects with seeded weights, into tests/imported/. Run it with detectron2."""
+"""Records what detectron2 detects with seeded weights, into tests/imported/."""
 
 import json
 import sys
@@ -22,7 +22,7 @@ CASES = {
 for name, recipe in CASES.items():
     cfg = model_zoo.get_config(recipe)
     cfg.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.ROI_HEADS.NUM_CLASSES", 5])
-    cfg.merge_from_list(["MODEL.RPN.POST_NMS_TOPK_TEST", 100, "TEST.DETECTIONS_PER_IMAGE", 20])
+    cfg.merge_from_list(["MODEL.RPN.POST_NMS_TOPK_TEST", 30, "TEST.DETECTIONS_PER_IMAGE", 35])
     model = build_model(cfg).eval()
     shapes = {key: list(x.shape) for key, x in model.state_dict().items()}
     model.load_state_dict(seeded_state(shapes, pixel_scale=60))

@@ -78,8 +78,7 @@ class RoIHeads(nn.Module):
         """Add what the heads after the box head say, a few hundred detections at a time."""
         starts = range(0, 1 if torch.compiler.is_exporting() else len(found.boxes) or 1, _CHUNK)
         chunks = [found.rows(slice(i, i + _CHUNK)) for i in starts] if starts[1:] else [found]
-        parts = [self._extras(pyramid, chunk, way) for chunk in chunks]
-        return found._replace(extras={k: torch.cat([x[k] for x in parts]) for k in parts[0]})
+        return Detections.joined([x._replace(extras=self._extras(pyramid, x, way)) for x in chunks])
 
     def _extras(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
         extras: dict[str, Tensor] = {}
