@@ -1,4 +1,6 @@
 import math
+import re
+import runpy
 
 import pytest
 import yaml
@@ -242,3 +244,9 @@ def test_a_saved_config_repeats_the_run_and_derives_again(train, cli, folder, tm
     edited = (folder / "config.yml").read_text().replace("  NUM_CLASSES: 4", "  NUM_CLASSES: 9")
     (folder / "config.yml").write_text(edited)
     assert load_config(folder / "config.yml").chosen()["MODEL.ROI_BOX_HEAD.NUM_CLASSES"] == 9
+
+
+def test_the_reference_page_is_current_and_has_a_line_on_every_key():
+    page = (ROOT / "docs/keys.md").read_text()
+    assert page == runpy.run_path(str(ROOT / "docs/write_keys.py"))["render"]()
+    assert len(re.findall(r"(?m)^\| `\w+` \| `.+` \| .+\. \|$", page)) == len(KEYS)

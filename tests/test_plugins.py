@@ -188,7 +188,7 @@ def test_person_search_learns_alike_on_one_and_two_ranks_and_resumes(tmp_path, m
     monkeypatch.syspath_prepend(EXAMPLES / "person_search")
     import figures
 
-    figures.draw(tmp_path / "runs/figures/train.json", 200, 100, strangers=0.2, seed=0)
+    figures.draw(tmp_path / "runs/figures/train.json", 200, 30, strangers=0.2, seed=0)
     figures.draw(gallery := tmp_path / "runs/figures/gallery.json", 20, 10, strangers=0, seed=1)
     # Each rank reports its own table and queue, which DDP's broadcast would otherwise hide.
     (spy := tmp_path / "spy.py").write_text(SPY)
@@ -224,7 +224,7 @@ def test_person_search_learns_alike_on_one_and_two_ranks_and_resumes(tmp_path, m
     assert min(one, two) > 0.6 and abs(one - two) < 0.1, (one, two)
 
 
-STEPS = 120
+STEPS = 200  # Without its loss, the head reaches an mAP of about 0.2.
 SPY = """
 import os, torch, detbench
 

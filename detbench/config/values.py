@@ -41,6 +41,7 @@ def one_of(*choices: str) -> Rule:
             return None
         return f"detbench does not have that.{suggest(value, choices)} Use {', '.join(choices)}."
 
+    vars(rule)["choices"] = choices  # for the reference page
     return rule
 
 

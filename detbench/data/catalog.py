@@ -78,11 +78,12 @@ def locate(spec: str) -> Location:
     file = Path(name).expanduser()
     if file.suffix.lower() != ".json" and not file.is_file():
         if entry or re.fullmatch(r"voc_20\d\d_[a-z]+|cityscapes_(poly|mask)_instance_[a-z]+", spec):
-            near = suggest(spec + "_cocostyle", [x for x in CATALOG if x[:3] == spec[:3]])
+            style = re.sub("(poly|mask)_instance", "fine_instanceonly_seg", spec) + "_cocostyle"
+            near = f" Use {style}, or" if style in CATALOG else " Convert it, or"
             raise InputError(
                 f"The data set {spec} needs a native loader, such as VOC's or Cityscapes', and "
-                f"detbench reads only COCO's format.{near} Convert it, or register a reader with "
-                "@DATASETS.register in a plug-in."
+                f"detbench reads only COCO's format.{near} register a reader with "
+                "@DATASETS.register."
             )
         raise InputError(
             f"The data set {spec!r} is neither in the catalog nor a COCO file."

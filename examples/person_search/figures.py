@@ -31,7 +31,7 @@ def draw(file: Path, images: int, identities: int, *, strangers: float, seed: in
             identity = -1 if random.random() < strangers else int(random.integers(identities))
             hat, shoes = looks[identity] if identity >= 0 else random.integers(70, 256, (2, 3))
             figure = pixels[y : y + height, x : x + width]
-            figure[:], figure[:7], figure[-7:] = random.integers(70, 256, 3), hat, shoes
+            figure[:], figure[:10], figure[-10:] = random.integers(70, 256, 3), hat, shoes
             record = {
                 "image_id": image,
                 "category_id": 1,
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("checkpoint", nargs="?", type=Path, default=Path("runs/person_search"))
     args, folder = parser.parse_args(), Path("runs/figures")
     if args.action == "draw":
-        draw(folder / "train.json", 400, 100, strangers=0.2, seed=0)
+        draw(folder / "train.json", 400, 30, strangers=0.2, seed=0)
         draw(folder / "gallery.json", 40, 20, strangers=0, seed=1)  # None of them is trained on.
     else:
         print(f"mAP {100 * search(args.checkpoint, folder / 'gallery.json'):.1f}")
