@@ -1,9 +1,10 @@
 """Reading users' text files, and writing ours whole or not at all."""
 
+import gc
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -30,8 +31,12 @@ def read_text(path: Path, what: str) -> str:
 
 
 def read_json(path: Path, what: str) -> Any:
+    return parse_json(read_text(path, what), path, what)
+
+
+def parse_json(text: str, path: Path, what: str, hook: Callable[[Any], Any] | None = None) -> Any:
     try:
-        return json.loads(read_text(path, what))
+        return json.loads(text, object_hook=hook)
     except json.JSONDecodeError as error:
         raise InputError(
             f"The {what} {path} is not valid JSON: {error.msg} at line {error.lineno}, column "
@@ -42,10 +47,20 @@ def read_json(path: Path, what: str) -> Any:
             f"The {what} {path} nests too deeply: about 1,000 levels or more, where COCO's format "
             "has five. Check that it is the right file."
         ) from None
-    except InputError:
-        raise
     except ValueError as error:  # Python reads no whole number of over 4,300 digits.
         raise InputError(f"The {what} {path} is unreadable: {first_line(error)}.") from None
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """While millions of records are made, the collector would search them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def missing_file(path: Path, what: str) -> InputError:

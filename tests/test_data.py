@@ -124,7 +124,8 @@ def test_masks_stay_on_their_boxes_and_pixels(xywh, size, flips, geometry, polyg
     pixels[y : y + h // 2, x : x + w // 2] = 0  # A notch shows which way round it is.
     a, b = x + w // 2, y + h // 2
     outline = [[a, y, x + w, y, x + w, y + h, x, y + h, x, b, a, b]]
-    masks.add(outline if polygon else encode(pixels[..., 0] > 0))
+    packed = masks.pack({"segmentation": outline if polygon else encode(pixels[..., 0] > 0)})
+    masks, _ = masks.finish([packed["segmentation"]])
     bitmap, window = masks.bitmap(0, 112)
     box = np.array([[x, y, x + w, y + h]], np.float32)
     points = np.float32([[[x, y + h / 2, 2], [x + w, y + h / 2, 2]]])  # left and right

@@ -144,6 +144,23 @@ def test_a_shared_res5_gives_the_masks_what_running_it_again_would(shapes):
     assert reused.item() == pytest.approx(model(batch)["loss_mask"].total.item(), rel=1e-5)
 
 
+def test_a_mask_heads_own_res5_is_not_dropped_for_the_shared_one(train, cli, arguments):
+    train(
+        C4
+        | {
+            "MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR": False,
+            "MODEL.ROI_MASK_HEAD.RESOLUTION": 14,
+        }
+    )
+    assert "differs from the box head's" in cli("test", *arguments(C4), status=2).err
+
+
+def test_a_legacy_run_with_spare_outputs_resumes(train, folder):
+    train(RETINANET | {"MODEL.RETINANET.NUM_CLASSES": 81, "SOLVER.MAX_ITER": 1})
+    torch.save({"model": saved(folder)["model"], "iteration": 1}, folder / "model_final.pth")
+    assert "Resuming" in train(RETINANET).out
+
+
 def test_a_resnets_last_stage_fills_a_c4_head_and_its_3x3s_deformable_ones(tmp_path):
     network, x = torchvision.models.resnet18().eval(), torch.randn(2, 256, 6, 6)
     for layer in network.modules():

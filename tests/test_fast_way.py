@@ -9,7 +9,7 @@ from helpers import everywhere, first_batch, logged, pipeline, saved, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from detbench.engine import accelerate
+from detbench.engine import accelerate, costs
 from detbench.engine.accelerate import Effort, choose_effort
 from detbench.engine.graphs import Graphed
 from detbench.engine.objective import Objective, compute_terms, shape_of
@@ -131,10 +131,8 @@ def uncompiled(monkeypatch):
     """Take the whole route of a GPU run, with stand-ins for the compiler and the graphs."""
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(accelerate, "CudaRecorder", Rerun)
-    monkeypatch.setattr(
-        "detbench.engine.setup.choose_effort",
-        lambda setting, *_: None if setting == "off" else Effort(True, True),
-    )
+    monkeypatch.setattr("detbench.engine.setup.is_wanted", lambda setting, _: setting != "off")
+    monkeypatch.setattr("detbench.engine.setup.choose_effort", lambda *_: Effort(True, True))
 
 
 def test_training_fast_and_plain_agree_and_trial_steps_leave_no_trace(uncompiled, train, tmp_path):
@@ -215,19 +213,20 @@ def test_adaptive_pooling_cannot_be_fast(train):
     assert "POOLER_SAMPLING_RATIO" in train(settings, status=2).err
 
 
-@pytest.mark.parametrize(
-    ("device", "steps", "expected"),
-    [
-        ("cpu", 90000, None),
-        ("cuda", 20, None),
-        ("cuda", 2000, Effort(False, True)),
-        ("cuda", 90000, Effort(True, True)),
-    ],
-)
-def test_auto_spends_only_what_the_schedule_repays(device, steps, expected, shapes):
-    plan = next(pipeline(shapes)[0].plans())._replace(canvas=(800, 1344))
-    objective = Objective(tiny_model(), torch.device(device), torch.float32)
-    assert choose_effort("auto", objective, [plan], 2, steps) == expected
+def test_auto_spends_only_what_the_schedule_repays(shapes, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    objective = Objective(tiny_model(LIVE_NORMS), torch.device("cpu"), torch.float32)
+    examples, before = [first_batch(shapes)], copy.deepcopy(objective.state_dict())
+    assert choose_effort("auto", objective, examples, 20) is None
+    assert choose_effort("auto", objective, examples, 10**7) == Effort(True, True)
+    torch.testing.assert_close(objective.state_dict(), before, atol=0, rtol=0)
+
+    monkeypatch.setattr(costs, "_plain_seconds", lambda *_: 0.1)  # 1,000 passes then save 25 s.
+    assert choose_effort("auto", objective, examples, 1000) == Effort(False, True)
+    for seconds, pays in ((80, True), (30, False)):  # The first time is that of a cold cache.
+        costs.record_cost(objective, examples, seconds)
+        assert choose_effort("auto", objective, examples, 1000).compile == pays
+    assert not accelerate.is_wanted("auto", objective.device)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -128,3 +128,6 @@ def test_of_a_variant_with_other_layers_only_the_backbone_is_taken():
         shapes = {k: x.shape for k, x in detection.maskrcnn_resnet50_fpn_v2().state_dict().items()}
     weights = interpret("a", {name: torch.ones(()).expand(x) for name, x in shapes.items()})
     assert all(name.startswith("backbone.body.") for name in weights.tensors)
+    shapes = read(ROOT / "tests/imported/detectron2_mask_r50.json")["shapes"]
+    shapes["backbone.bottom_up.res3.0.conv2_offset.weight"] = [18, 128, 3, 3]
+    assert not interpret("a", {k: torch.ones(()).expand(x) for k, x in shapes.items()}).is_detector

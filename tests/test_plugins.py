@@ -39,6 +39,7 @@ class Area(nn.Linear):
 
     def __init__(self, cfg, channels):
         super().__init__(channels, 1)
+        self.register_buffer("pattern", self.weight.new_zeros(2, 3, 4, 4))
 
     def detect(self, rois):
         return {{"area": super().forward(rois.features.mean((2, 3)))[:, 0]}}
@@ -108,6 +109,31 @@ def test_a_backbone_a_head_a_data_set_and_a_key(plugin, train, folder, shapes, f
     assert "Slim" not in detbench.BACKBONES
     predictor = Predictor(folder, threshold=0, overrides={"PLUGINS": plugin})
     assert predictor(shapes.with_suffix("") / "0001.jpg")[0].extras["area"].shape == (10,)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("[(3, 4),", "[(3, 2),", "stride) are [(6, 2), (6, 4)"),
+        ("= [width] * 4", "= width", "needs `out_channels`"),
+        ("((error * known).sum(), known.sum())", "error.mean()", "(sum, count)"),
+        ('"loss_area"', '"loss_objectness"', "which is taken"),
+        ('fields["area"] >=', 'fields["age"] >=', "'age'. If that is a field"),
+        ("(2, 3)))[:, 0]}", '(2, 3)))[:, 0], "score": rois.labels}', "'score', which is taken"),
+        ("return json.load(", "return 1, json.load(", "(annotations, image folder)"),
+    ],
+)
+def test_the_usual_mistakes_are_explained(right, wrong, message, plugin, train):
+    plugin.write_text(plugin.read_text().replace(right, wrong))
+    assert (
+        message in train(USING | {"PLUGINS": plugin, "SOLVER.MAX_ITER": 1}, test=True, status=2).err
+    )
+
+
+def test_a_file_can_import_its_neighbour(plugin, tmp_path):
+    (tmp_path / "first.py").write_text("import slim_parts")
+    (tmp_path / "a.yaml").write_text("PLUGINS: first.py")
+    assert load_config(tmp_path / "a.yaml").MODEL.SLIM.WIDTH == 4
 
 
 def test_an_installed_package_needs_no_setting(

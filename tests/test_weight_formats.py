@@ -154,7 +154,17 @@ def test_caffe2_group_norm(agree):
 
 
 @pytest.mark.parametrize(
-    "name", ["R-50", "R-101", "R-50-GN", "X-101-32x8d", "e2e_mask_rcnn_R-50-FPN"]
+    "name",
+    [
+        "R-50-GN",
+        "X-101-32x8d",
+        *(
+            f"e2e_{x}"
+            for x in ("mask_rcnn_R-50-FPN", "mask_rcnn_R-50-C4", "keypoint_rcnn_R-50-FPN")
+        ),
+        "R-50",
+        "R-101",
+    ],
 )
 def test_caffe2_blobs_go_where_the_original_put_them(name, tmp_path):
     listing = read(shared("reference", "caffe2", f"{name}.keys.json"))

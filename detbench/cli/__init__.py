@@ -5,6 +5,7 @@ They import torch only inside `run`, so that `--help` and usage errors come at o
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -43,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         words.pop(0)
     name = parser.parse_args(words[:1] or ["--help"]).command
 
+    # torch would keep compiled code in /tmp, which a reboot clears. It reads this on import.
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if os.access(cache, os.W_OK):
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(cache, "detbench"))
     command = importlib.import_module(f"detbench.cli.{name}")
     parser = argparse.ArgumentParser(prog=f"detbench {name}", description=COMMANDS[name])
     command.add_arguments(parser)

@@ -316,7 +316,12 @@ KEYS: dict[str, Key] = {
     ),
     **_section(
         "DATALOADER",
-        NUM_WORKERS=Key(4, "Loading processes per rank, as far as there are cores.", NOT_NEGATIVE),
+        NUM_WORKERS=Key(
+            4,
+            "Loading processes per rank, at most its cores. Unset, on a GPU: all but one, up to "
+            "16.",
+            NOT_NEGATIVE,
+        ),
         ASPECT_RATIO_GROUPING=Key(True, "Keep wide and tall images in separate batches."),
         SIZE_DIVISIBILITY=Key(0, "Pad batches to a multiple of this.", NOT_NEGATIVE),
         CANVASES=Key(

@@ -50,8 +50,16 @@ def add_config_keys(defaults: Mapping[str, Any]) -> None:
 def import_plugins(names: tuple[str, ...]) -> None:
     installed_plugins()
     for name in names:
-        with _explained(f"PLUGINS lists {name}"):
-            _import_file(Path(name).expanduser()) if name.endswith(".py") else _import_module(name)
+        # `python -m detbench` looks in the working directory and a script does not; both should.
+        file = Path(name).expanduser()
+        sys.path.append(
+            folder := str(file.resolve().parent if name.endswith(".py") else Path.cwd())
+        )
+        try:
+            with _explained(f"PLUGINS lists {name}"):
+                _import_file(file) if name.endswith(".py") else importlib.import_module(name)
+        finally:
+            sys.path.remove(folder)
 
 
 @cache
@@ -94,15 +102,6 @@ def _explained(origin: str) -> Iterator[None]:
             f"{origin}, which fails to import: {type(error).__name__}: {error}{place}. Repair or "
             "install it; a file's name must end in .py."
         ) from error
-
-
-def _import_module(name: str) -> None:
-    # `python -m detbench` looks in the working directory and a script does not; both should.
-    sys.path.append(str(Path.cwd()))
-    try:
-        importlib.import_module(name)
-    finally:
-        sys.path.remove(str(Path.cwd()))
 
 
 def _import_file(path: Path) -> ModuleType:

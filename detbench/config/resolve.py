@@ -25,7 +25,10 @@ def resolve(cfg: Config) -> Config:
     """Check a config, and derive what needs neither weights nor data. Always the first step."""
     import_plugins(KEYS["PLUGINS"].convert(cfg.PLUGINS))
     # Listing these keys keeps them unset in a saved config.yml, whatever it is used with.
-    derived = {name: KEYS[name].default for name in (*CONVENTIONS, *CLASS_KEYS, KEYPOINTS_KEY)}
+    derived = {
+        name: KEYS[name].default
+        for name in (*CONVENTIONS, *CLASS_KEYS, KEYPOINTS_KEY, "DATALOADER.NUM_WORKERS")
+    }
     chosen = checked(cfg.chosen().items(), "the config")
     if chosen.get("DATALOADER.CANVASES") == -1:  # which asks for it to be derived
         del chosen["DATALOADER.CANVASES"]
@@ -91,12 +94,12 @@ def check_plugins(cfg: Config, weights: Weights) -> None:
         )
 
 
-def follow_classes(cfg: Config, count: int, origin: str) -> Config:
-    """Size the predictors for `count` classes, which `origin` has."""
+def follow_classes(cfg: Config, count: int, origin: str, outputs: int = 0) -> Config:
+    """Size the predictors for `count` classes, which `origin` has, or for more `outputs`."""
     if cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON:
         return cfg
     key = CLASS_KEYS[cfg.MODEL.RETINANET_ON]
-    cfg = cfg.deriving({key: count + 1})
+    cfg = cfg.deriving({key: max(count, outputs) + 1})
     if cfg.at(key) != count + 1:
         message = (
             f"{key} is {cfg.at(key)}, but {origin} has {count} classes, which makes {count + 1} "

@@ -58,7 +58,9 @@ class Location(NamedTuple):
 def locate(spec: str) -> Location:
     """Read a catalog name, `FILE.json` or `FILE.json::IMAGE_DIR`."""
     if spec in DATASETS:
-        source, folder = DATASETS[spec]()
+        if not isinstance(pair := DATASETS[spec](), tuple) or len(pair) != 2:
+            raise InputError(f"The data set {spec} must return (annotations, image folder).")
+        source, folder = pair
         content = source if isinstance(source, dict) else None
         return Location(spec, Path(source if content is None else spec), Path(folder), content)
     entry = None if ".json" in spec.lower() else LEGACY_CATALOG.get("DatasetCatalog", spec)
@@ -88,7 +90,7 @@ def locate(spec: str) -> Location:
         raise InputError(
             f"The data set {spec!r} is neither in the catalog nor a COCO file."
             f"{suggest(spec, [*CATALOG, *DATASETS])} Give your own as FILE.json or "
-            "FILE.json::IMAGE_DIR."
+            "FILE.json::IMAGE_DIR, or list its plug-in in PLUGINS."
         )
     return Location(file.stem, file, Path(image_dir).expanduser() if image_dir else None)
 

@@ -3,10 +3,12 @@
 It repairs what has one sensible reading, records each repair, and refuses the rest.
 """
 
+import json
 import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from detbench.data.keypoints import read_keypoints
 from detbench.data.limits import MOST_OBJECTS, size_problem
 from detbench.data.segmentations import Segmentations
 from detbench.errors import InputError, some
-from detbench.files import read_json
+from detbench.files import parse_json, read_text, without_gc
 
 Id = int | str
 Problems = dict[str, list[Any]]
@@ -97,7 +99,9 @@ class Annotations:
 
 def canonical_id(value: Any) -> Id:
     """Make 7, 7.0 and "7" the same id."""
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
         return int(value)
     whole = re.fullmatch(r"\s*(-?\d{1,99})(\.0*)?\s*", str(value))
     return int(whole[1]) if whole else str(value)
@@ -116,9 +120,22 @@ def as_box(value: Any) -> list[float] | None:
     return box if len(box) == 4 and sum(map(abs, box)) < 1e9 else None  # NaN fails that too.
 
 
+def _plain(value: Any) -> Any:
+    return value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
+
+
+@without_gc()
 def read_coco(path: Path, content: Any = None, fields: tuple[str, ...] = ()) -> Annotations:
     """Read a file, or `content` in its place. `fields` are further numbers of each annotation."""
-    tree = read_json(path, "annotation file") if content is None else content
+    masks = Segmentations()
+    # Packed as they are parsed, the polygons never exist all at once as Python objects.
+    text = (
+        read_text(path, "annotation file")
+        if content is None
+        else json.dumps(content, default=_plain)
+    )
+    tree = parse_json(text, path, "annotation file", masks.pack)
+    del text
     problems: Problems = defaultdict(list)
     images = _unique_images(path, _records(path, tree, "images", ("id",)), problems)
     entries = _records(path, tree, "categories", ("id", "name"))
@@ -129,7 +146,7 @@ def read_coco(path: Path, content: Any = None, fields: tuple[str, ...] = ()) -> 
     by_image = _group(path, objects, images, class_of_id, problems)
     sizes = [_size(path, image, problems) for image in images]
     records = [record for group in by_image for record in group]
-    masks, boxes = _shapes(records, problems)
+    masks, boxes = _shapes(records, masks, problems)
     keypoints, keypoint_names = read_keypoints(entries, records, problems)
     listed = (class_of_id.get(canonical_id(entry["id"])) for entry in entries)
     data = Annotations(
@@ -142,7 +159,7 @@ def read_coco(path: Path, content: Any = None, fields: tuple[str, ...] = ()) -> 
         file_names=[_file_name(image) for image in images],
         sizes=np.array(sizes, np.int64),
         first_object=np.cumsum([0, *map(len, by_image)]),
-        boxes=np.array(boxes, np.float64).reshape(-1, 4),
+        boxes=boxes,
         classes=np.array([class_of_id[canonical_id(x["category_id"])] for x in records], np.int64),
         crowd=np.array([_flag(x.get("iscrowd")) for x in records], bool),
         areas=np.array([as_number(x.get("area")) for x in records], np.float64),
@@ -270,18 +287,26 @@ def _group(
     return list(groups.values())
 
 
-def _shapes(records: list[Record], problems: Problems) -> tuple[Segmentations, list[list[float]]]:
-    masks, boxes = Segmentations(), list[list[float]]()
-    for record in records:
-        if problem := masks.add(record.get("segmentation")):
-            problems[problem].append(record["id"])
+def _shapes(
+    records: list[Record], packed: Segmentations, problems: Problems
+) -> tuple[Segmentations, NDArray[np.float64]]:
+    places = [record.get("segmentation", 0) for record in records]
+    masks, faults = packed.finish(places)
+    for index, problem in faults:
+        problems[problem].append(records[index]["id"])
+    boxes = np.full((len(records), 4), math.nan)
+    with suppress(ValueError):  # Nearly every file has four numbers throughout.
+        if (plain := np.array([x.get("bbox") for x in records])).dtype.kind in "if":
+            boxes = plain.astype(np.float64).reshape(boxes.shape)
+    for index in np.flatnonzero(~(np.abs(boxes).sum(1) < 1e9)).tolist():
+        record = records[index]
         if (box := as_box(record.get("bbox"))) is None:
             problems["a bbox is not four numbers; the mask's is used"].append(record["id"])
-            x1, y1, x2, y2 = masks.extent(len(boxes)).tolist()
+            x1, y1, x2, y2 = masks.extent(index).tolist()
             box = [x1, y1, x2 - x1, y2 - y1]
         elif str in map(type, record["bbox"]):
             problems["a bbox holds text; it is read as numbers"].append(record["id"])
-        boxes.append(box)
+        boxes[index] = box
     return masks, boxes
 
 

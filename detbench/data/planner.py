@@ -65,6 +65,12 @@ class Planner:
             )
             yield Plan(views, canvas, max(self.least_slots, int(self.object_counts[images].max())))
 
+    def padding(self) -> float:
+        """Return the share of padding in the first batches' pixels."""
+        pairs = [(x.size, plan.canvas) for plan in islice(self.plans(), 200) for x in plan.views]
+        own, padded = np.prod(pairs, axis=2).sum(0)
+        return 1 - own / padded
+
     def with_canvases(self, most: int) -> "Planner":
         """Pad to a few fixed sizes: one that holds each aspect group, then those that save most."""
         if most == 0:

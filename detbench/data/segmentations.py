@@ -4,7 +4,6 @@ Python objects would be copied into each loader worker as their reference counts
 """
 
 import copy
-import math
 from array import array
 from typing import Any
 
@@ -16,6 +15,7 @@ from detbench.data import rle
 from detbench.data.limits import FARTHEST_POINT
 
 NONE, POLYGONS = 0, -1
+_BAD_POLYGON = "a polygon is not three or more points near the image; it is left out"
 
 
 class Segmentations:
@@ -23,46 +23,96 @@ class Segmentations:
 
     def __init__(self) -> None:
         # For each mask: NONE, POLYGONS or an RLE's height; its first part; and its last plus 1.
-        self._rows: Any = array("q")
-        self._first_value = array("q", [0])
-        # Doubles, since pycocotools rounds 40.3 and its nearest float32 to different pixels.
-        self._values = array("d")
+        self._rows: Any = array("q", [NONE, 0, 0])  # The first is for records without a mask.
+        self._first_value: Any = array("q", [0])
+        # Not float32, since pycocotools rounds 40.3 and its nearest float32 to different pixels.
+        self._values: Any = array("d")
+        self._unit, self._faults = 1, dict[int, str]()
 
-    def add(self, segmentation: Any) -> str | None:
-        """Append a COCO `segmentation`, and return what it lost."""
-        kind, parts, problem = NONE, [], None
-        if isinstance(segmentation, list) and [type(x) for x in segmentation[:2]] == [dict]:
+    def pack(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Take over a record's `segmentation`, and leave its place here instead."""
+        if "segmentation" in record:
+            place, first = len(self._rows) // 3, len(self._first_value) - 1
+            kind, problem = self._add(record["segmentation"])
+            last = len(self._first_value) - 1
+            self._rows.extend((kind if last > first else NONE, first, last))
+            record["segmentation"] = place
+            if problem:
+                self._faults[place] = problem
+        return record
+
+    def _add(self, segmentation: Any) -> tuple[int, str | None]:
+        if (
+            isinstance(segmentation, list)
+            and len(segmentation) == 1
+            and type(segmentation[0]) is dict
+        ):
             (segmentation,) = segmentation
         if isinstance(segmentation, dict) and segmentation:
             try:
-                runs, own_size = rle.parse_runs(segmentation)
-                kind, parts = own_size[0], [array("d", runs.tolist())]
+                runs, (height, _) = rle.parse_runs(segmentation)
             except ValueError as error:
-                problem = f"a mask {error}; only the box is used"
-        elif isinstance(segmentation, list) and segmentation:
-            polygons = _polygons(segmentation)
-            parts = [part for polygon in polygons if (part := _points(polygon))]
-            kind = POLYGONS if parts else NONE
-            if len(parts) < sum(polygon != [] for polygon in polygons):
-                problem = "a polygon is not three or more points near the image; it is left out"
-        elif segmentation and segmentation != "None":
-            problem = "a mask is neither polygons nor an RLE; only the box is used"
-        first = len(self._first_value) - 1
-        for part in parts:
-            self._values.extend(part)
+                return NONE, f"a mask {error}; only the box is used"
+            self._values.fromlist(runs.tolist())
             self._first_value.append(len(self._values))
-        self._rows.extend((kind, first, first + len(parts)))
-        return problem
+            return height, None
+        if isinstance(segmentation, list) and segmentation:
+            added = [self._add_polygon(x) for x in _polygons(segmentation) if x != []]
+            return POLYGONS, None if all(added) else _BAD_POLYGON
+        strange = segmentation and segmentation != "None"
+        return (
+            NONE,
+            "a mask is neither polygons nor an RLE; only the box is used" if strange else None,
+        )
 
-    def __getitem__(self, chosen: NDArray[np.bool_]) -> "Segmentations":
+    def _add_polygon(self, points: Any) -> bool:
+        """Read [x, y, x, y, ...] or [[x, y], ...]."""
+        try:
+            if type(points[0]) not in (int, float) or type(points[-1]) is str:
+                points = np.array(points, np.float64).ravel().tolist()
+            if len(points) < 6 or len(points) % 2:
+                return False
+            try:
+                self._values.fromlist(points)
+            except TypeError:  # Some are text.
+                self._values.fromlist(list(map(float, points)))
+        except (TypeError, ValueError, LookupError, OverflowError):
+            return False
+        self._first_value.append(len(self._values))
+        return True
+
+    def finish(self, places: list[int]) -> "tuple[Segmentations, list[tuple[int, str]]]":
+        """Return the masks at these places, and what was lost of any, by index."""
+        values, rows = np.frombuffer(self._values), np.reshape(self._rows, (-1, 3))
+        self._rows, self._first_value = rows.ravel(), np.array(self._first_value)
+        starts = self._first_value[:-1]
+        far = ~(
+            np.maximum(np.maximum.reduceat(values, starts), -np.minimum.reduceat(values, starts))
+            < FARTHEST_POINT
+        )
+        for place in np.unique(rows[:, 2].searchsorted(np.flatnonzero(far), "right")).tolist():
+            if rows[place, 0] == POLYGONS:
+                rows[place], self._faults[place] = NONE, _BAD_POLYGON
+        # Most files have two decimals. Whole hundredths then say the same, in half the memory.
+        hundredths, self._values = np.empty(len(values), np.int32), values
+        for part in (slice(i, i + 2**20) for i in range(0, len(values), 2**20)):
+            hundredths[part] = np.rint(np.nan_to_num(values[part]).clip(-2e7, 2e7) * 100)
+            if not np.array_equal(hundredths[part] / 100, values[part]):
+                break
+        else:
+            self._values, self._unit = hundredths, 100
+        faults = [(i, self._faults[x]) for i, x in enumerate(places) if x in self._faults]
+        return self[np.array(places, np.int64)], faults
+
+    def __getitem__(self, chosen: NDArray[Any]) -> "Segmentations":
         part = copy.copy(self)
-        part._rows = np.reshape(self._rows, (-1, 3))[chosen].ravel()
+        part._rows = self._rows.reshape(-1, 3)[chosen].ravel()
         return part
 
     def drop_misfits(self, sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Forget the RLEs that are not of their image's size, where that is known; return which."""
         misfits = np.zeros(len(sizes), bool)
-        for index in np.flatnonzero((np.array(self._rows[::3]) > 0) & sizes.all(1)).tolist():
+        for index in np.flatnonzero((self._rows[::3] > 0) & sizes.all(1)).tolist():
             height, (runs,) = self._mask(index)
             if (height, runs.sum()) != (sizes[index, 0], sizes[index].prod()):
                 self._rows[3 * index] = self._rows[3 * index + 2] = NONE
@@ -70,7 +120,7 @@ class Segmentations:
         return misfits
 
     def present(self) -> NDArray[np.bool_]:
-        return np.array(self._rows[::3]) != NONE
+        return self._rows[::3] != NONE
 
     def to_coco(self, index: int, size: tuple[int, int]) -> Any:
         kind, parts = self._mask(index)
@@ -117,29 +167,10 @@ class Segmentations:
         kind, first, end = map(int, self._rows[3 * index : 3 * index + 3])
         bounds = (self._first_value[i : i + 2] for i in range(first, end))
         dtype = np.float64 if kind == POLYGONS else np.int64
-        return kind, [np.array(self._values[a:b]).astype(dtype) for a, b in bounds]
+        return kind, [(self._values[a:b] / self._unit).astype(dtype) for a, b in bounds]
 
 
 def _polygons(segmentation: list[Any]) -> list[Any]:
     """Some tools write a lone polygon without the list around it."""
-    first = segmentation[0]
-    lone = not isinstance(first, list) or (len(first) == 2 and _is_pairs(segmentation))
-    return [segmentation] if lone else segmentation
-
-
-def _is_pairs(points: list[Any]) -> bool:
-    return all(isinstance(x, list) and len(x) == 2 for x in points)
-
-
-def _points(polygon: Any) -> "array[float] | None":
-    """Read [x, y, x, y, ...] or [[x, y], ...]."""
-    if not isinstance(polygon, list):
-        return None
-    try:
-        flat = (x for pair in polygon for x in pair) if _is_pairs(polygon) else polygon
-        values = array("d", map(float, flat))
-    except (TypeError, ValueError, OverflowError):
-        return None
-    if len(values) < 6 or len(values) % 2 or math.isnan(sum(values)):
-        return None
-    return values if min(values) > -FARTHEST_POINT and max(values) < FARTHEST_POINT else None
+    pairs = all(isinstance(x, list) and len(x) == 2 for x in segmentation)
+    return [segmentation] if pairs or not isinstance(segmentation[0], list) else segmentation

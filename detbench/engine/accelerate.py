@@ -17,6 +17,7 @@ from detbench.console import log
 from detbench.data.planner import Plan
 from detbench.device import forget_peak_memory
 from detbench.engine import selfcheck
+from detbench.engine.costs import compiling_pays, record_cost
 from detbench.engine.graphs import CudaRecorder, Graphed
 from detbench.engine.objective import Forward, Objective, Shape, Terms, compute_terms, shape_of
 from detbench.engine.solver import trainable
@@ -27,8 +28,6 @@ from detbench.norms.kinds import is_synchronised
 from detbench.ops.ways import FAST
 from detbench.structures import Batch
 
-# From a prototype of this step on an H200: what compiling one canvas costs, and what it saves.
-_COMPILE_SECONDS, _SAVED_SECONDS_PER_MEGAPIXEL = 90, 0.005
 _STEPS_WORTH_A_GRAPH = 200
 
 
@@ -41,24 +40,23 @@ class Effort:
         return " and ".join(["compiled"] * self.compile + ["in CUDA graphs"] * self.capture)
 
 
+def is_wanted(setting: str, device: torch.device) -> bool:
+    return setting == "on" or (setting == "auto" and device.type == "cuda")
+
+
 def choose_effort(
-    setting: str, objective: Objective, upcoming: list[Plan], shapes: int, steps: int
+    setting: str, objective: Objective, examples: list[Batch], passes: int
 ) -> Effort | None:
-    """Return what `ACCELERATE` asks for over `steps` more steps, or None for the plain way."""
-    on_gpu = objective.device.type == "cuda"
-    if setting == "off" or (setting == "auto" and not on_gpu):
-        return None
+    """Return what `ACCELERATE` asks for over so many forward passes, or None for the plain way."""
     if obstacle := fixed_shape_obstacle(objective.model):
         _give_up(setting, obstacle)
         return None
     if setting == "on":
-        return Effort(compile=True, capture=on_gpu)
-    pixels = np.mean([len(x.views) * x.canvas[0] * x.canvas[1] for x in upcoming])
-    saved = steps * pixels / distributed.world_size() / 1e6 * _SAVED_SECONDS_PER_MEGAPIXEL
+        return Effort(compile=True, capture=objective.device.type == "cuda")
     # Collectives inside a graph are untried on real hardware, so only `on` captures them.
     syncs = distributed.world_size() > 1 and any(map(is_synchronised, objective.modules()))
     effort = Effort(
-        bool(saved > _COMPILE_SECONDS * shapes), steps >= _STEPS_WORTH_A_GRAPH and not syncs
+        compiling_pays(objective, examples, passes), passes >= _STEPS_WORTH_A_GRAPH and not syncs
     )
     return effort if effort.compile or effort.capture else None
 
@@ -92,10 +90,10 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
     if failure:
         _give_up(setting, failure)
         return
-    objective.fast, objective.effort = fast, str(effort)
-    log.info(
-        f"The fast path agrees with the plain one; ready in {time.perf_counter() - started:.0f} s"
-    )
+    objective.fast, objective.effort, seconds = fast, str(effort), time.perf_counter() - started
+    log.info(f"The fast path agrees with the plain one; ready in {seconds:.0f} s")
+    if effort.compile:
+        record_cost(objective, examples, seconds)
 
 
 def _failure(work: Callable[[], None]) -> str | None:

@@ -51,7 +51,9 @@ class NormState:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for layer, name in self._places:
             buffer = getattr(layer, name).detach()
-            by_dtype.setdefault(buffer.dtype, []).append(buffer.view(-1))
+            by_dtype.setdefault(buffer.dtype, []).append(
+                buffer.as_strided([buffer.numel()], [1])
+            )  # in any layout
         return list(by_dtype.values())
 
 

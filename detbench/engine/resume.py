@@ -29,7 +29,7 @@ def resumed_config(cfg: Config, checkpoint: Checkpoint, classes: list[str]) -> C
     stored = checkpoint.config
     if stored is None:
         return follow_weights(cfg, checkpoint.weights)
-    cfg = cfg.deriving(stored.derived)
+    cfg = cfg.deriving({k: x for k, x in stored.derived.items() if k != "DATALOADER.NUM_WORKERS"})
     changes = {
         name: f"{name} {stored.at(name)!r} -> {value!r}"
         for name, value in flatten(cfg)

@@ -36,6 +36,10 @@ def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Sessio
         try:
             cfg = resolve(cfg)
             device = choose_device(cfg.MODEL.DEVICE)
+            if device.type == "cuda":  # The step leaves the cores idle, and needs many images.
+                cfg = cfg.deriving(
+                    {"DATALOADER.NUM_WORKERS": min(max(distributed.cores() - 1, 1), 16)}
+                )
             with _ranks_joined(device, cfg.DISTRIBUTED.TIMEOUT), _shortages_explained():
                 check_same_config(cfg)
                 yield Session(cfg, device, record)

@@ -17,7 +17,13 @@ from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader import Feed
 from detbench.data.survey import anchor_fit, note_shared_images
 from detbench.device import choose_dtype
-from detbench.engine.accelerate import accelerate, choose_effort, commonest_shapes, object_slots
+from detbench.engine.accelerate import (
+    accelerate,
+    choose_effort,
+    commonest_shapes,
+    is_wanted,
+    object_slots,
+)
 from detbench.engine.agreement import check_same_data, check_same_start
 from detbench.engine.checkpoint import Checkpoint
 from detbench.engine.health import Health
@@ -66,7 +72,9 @@ def set_up(
     warn_of_idle_keys(cfg)
     train_sets, test_sets, classes = _open_data(cfg, testing=testing)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)
-    cfg = follow_classes(cfg, len(classes), "the training data")
+    # A legacy run may have had more outputs than classes.
+    outputs = (checkpoint.weights.class_count or 0) if checkpoint else 0
+    cfg = follow_classes(cfg, len(classes), "the training data", outputs)
     if cfg.DATALOADER.CANVASES < 0:
         cfg = cfg.deriving({"DATALOADER.CANVASES": _CANVASES_ON_GPU * (device.type == "cuda")})
     examples = build_examples(cfg, train_sets, classes)
@@ -75,6 +83,8 @@ def set_up(
     cfg = follow_epochs(cfg, len(examples))
     log.info(f"Training data: {examples.summary()}")
     feed = build_feed(cfg, examples, pin=device.type == "cuda")
+    canvases = ", ".join(f"{h}x{w}" for h, w in feed.planner.canvases) or "their largest image"
+    log.info(f"Batches are padded to {canvases}: {feed.planner.padding():.0%} of their pixels")
 
     model, start, loaded = build_detector(cfg), checkpoint.iteration if checkpoint else 0, []
     if weights:
@@ -140,13 +150,13 @@ def _follow_start(
 def _speed_up(cfg: Config, objective: Objective, feed: Feed, start: int) -> Feed:
     """Prepare the fast way if it is wanted, and return a feed whose batches fit it."""
     planner, steps = feed.planner, cfg.SOLVER.MAX_ITER - start
-    if steps <= 0:
+    if steps <= 0 or not is_wanted(cfg.ACCELERATE, objective.device):
         return feed
     slotted = replace(planner, least_slots=object_slots(planner.object_counts))
     upcoming = list(islice(slotted.plans(start), min(steps, 1000)))
     plans = commonest_shapes(upcoming, len(planner.canvases) or 2)
-    if effort := choose_effort(cfg.ACCELERATE, objective, upcoming, len(plans), steps):
-        examples = [feed.example(plan).to(objective.device) for plan in plans]
+    examples = [feed.example(plan).to(objective.device) for plan in plans]
+    if effort := choose_effort(cfg.ACCELERATE, objective, examples, steps * feed.parts):
         accelerate(objective, examples, effort, cfg.ACCELERATE)
     if not objective.fast:
         return feed

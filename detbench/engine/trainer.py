@@ -21,7 +21,7 @@ from detbench.engine.tester import Scores
 from detbench.engine.validation import Validation
 from detbench.errors import Stopped
 
-_STEPS_UNREAD_ON_GPU = 20  # Reading a step's figures makes the host wait for it.
+_STEPS_UNREAD_ON_GPU = 20  # Reading a step's figures, or asking the other ranks, takes a wait.
 
 
 def train(cfg: Config, *, skip_test: bool = False) -> Scores:
@@ -72,7 +72,7 @@ def _loop(run: Run, saver: Saver, validate: Validation, stop: StopRequest) -> in
         for iteration, batch in enumerate(batches, run.start + 1):
             run.step(batch, schedule(iteration - 1))
             bar.advance()
-            signal, late = stop.agreed()
+            signal, late = stop.agreed() if iteration % read_period == 0 else (0, False)
             finished, testing = iteration == last or late, _is_due(run, iteration)
             reading, logging, saving = (finished or (x and iteration % x == 0) for x in periods)
             if not (reading or logging or saving or testing or signal):

@@ -86,11 +86,16 @@ def run(block: nn.Module, x: Tensor, valid: Tensor | None) -> Tensor:
 def layer_then_norm(
     layer: nn.Module, norm: nn.Module, x: Tensor, valid: Tensor | None = None
 ) -> Tensor:
-    if type(layer) is nn.Conv2d and isinstance(norm, FrozenBatchNorm):
-        # Scaling the kernel saves a pass over the activations, forward and backward.
-        scale, shift = norm.scale_and_shift()
-        kernel = layer.weight * scale[:, None, None, None]
-        return F.conv2d(x, kernel, shift, layer.stride, layer.padding, layer.dilation, layer.groups)
+    if type(layer) is nn.Conv2d:
+        if layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels % 8:
+            # With AVX2, oneDNN's backward pass of such a layer writes past its buffer (torch 2.14).
+            x = F.conv2d(x[:, :, :: layer.stride[0], :: layer.stride[1]], layer.weight)
+            return norm(x) if valid is None else norm(x, valid)
+        if isinstance(norm, FrozenBatchNorm):
+            # Scaling the kernel saves a pass over the activations, forward and backward.
+            scale, shift = norm.scale_and_shift()
+            geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+            return F.conv2d(x, layer.weight * scale[:, None, None, None], shift, *geometry)
     return norm(layer(x)) if valid is None else norm(layer(x), valid)
 
 

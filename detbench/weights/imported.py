@@ -129,7 +129,7 @@ def _with_heads(
 ) -> Weights | None:
     """Return None for a variant that has other layers, of which only the body can be used."""
     heads, unused = rename({name: tensors[name] for name in body.unused} if body else {}, rules)
-    foreign = r"backbone\.|rpn\.|proposal_generator\.rpn_head|roi_heads\.(box|mask)_"
+    foreign = r"backbone\.|stem\.|res\d\.|rpn\.|proposal_generator\.rpn_head|roi_heads\.(box|mask)_"
     if body is None or CLASSIFIER not in heads or any(re.match(foreign, x) for x in unused):
         return None
     masks = any(name.startswith(_MASK) for name in heads)

@@ -50,11 +50,17 @@ def load_into(
     weights, state = placed(weights, model), model.state_dict(keep_vars=True)
     # A shared head's tensors have two names, and are loaded under the first.
     firsts = {id(x): name for name, x in reversed(state.items())}
-    aliases = {name for name, x in state.items() if firsts[id(x)] != name}
+    aliases = {name: firsts[id(x)] for name, x in state.items() if firsts[id(x)] != name}
+    for alias, first in aliases.items():
+        if alias in weights.tensors and not weights.tensors[alias].equal(weights.tensors[first]):
+            raise InputError(
+                f"In {weights.source}, {alias} differs from the box head's. Set "
+                "MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR False."
+            )
     state = {name: x.detach() for name, x in state.items() if name not in aliases}
     tensors, optional = adapt_norms(model, weights, check=check)
     tensors = {name: x for name, x in tensors.items() if name not in aliases}
-    additions = (".context.", ".conv2.offset.")  # These start as the identity.
+    additions = (".context.", ".conv2.offset.")  # These may join pretrained layers.
     optional |= {x for x in state if x.startswith(_ANCHORS) or any(y in x for y in additions)}
     report = LoadReport(unused=list(weights.unused))
     _move_class_rows(state, tensors, weights, classes, report)

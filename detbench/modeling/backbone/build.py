@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from typing import Any
 
 from torch import nn
 from yacs.config import CfgNode
@@ -39,18 +40,16 @@ def split_body(name: str) -> tuple[str, str]:
 
 
 def build_backbone(cfg: CfgNode) -> Backbone:
-    (network, neck), channels = (
-        split_body(cfg.MODEL.BACKBONE.CONV_BODY),
-        cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS,
-    )
+    network, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
+    channels = cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
     if network in RESNETS:
         body: nn.Module = _build_resnet(cfg, stages=3 if neck == "C4" else 4)
     else:
         body = BACKBONES[network](cfg, _norm(cfg, "TRANS_FUNC"))
-    widths = list(getattr(body, "out_channels", ()))
+    widths: Any = getattr(body, "out_channels", None)
     if "FPN" not in neck:
-        return Backbone(body, None, widths[-1])
-    if len(widths) != 4:
+        return Backbone(body, None, widths, widths[-1])
+    if not isinstance(widths, list | tuple) or len(widths) != 4:
         raise InputError(
             f"The backbone {network} needs `out_channels`: its widths at strides 4, 8, 16 and 32."
         )
@@ -58,7 +57,9 @@ def build_backbone(cfg: CfgNode) -> Backbone:
         P6P7(widths[-1], channels, from_c5=cfg.MODEL.RETINANET.USE_C5) if "RETINA" in neck else None
     )
     norm, relu = build_optional_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
-    return Backbone(body, FPN(widths, channels, norm=norm, relu=relu, top=top), channels)
+    return Backbone(
+        body, FPN(list(widths), channels, norm=norm, relu=relu, top=top), list(widths), channels
+    )
 
 
 def build_res5(cfg: CfgNode) -> Res5:

@@ -10,7 +10,7 @@ from detbench.modeling.layers import conv
 
 
 class DeformableConv(nn.Module):
-    """Its offsets start at zero, so that pretrained kernels read the pixels that they used to."""
+    """Offsets start at zero, so pretrained kernels read their old pixels; gates start at a half."""
 
     bias = None
 

@@ -8,6 +8,7 @@ from detbench.modeling.matcher import Matcher
 from detbench.modeling.roi_heads.box import BoxHead
 from detbench.modeling.roi_heads.keypoint import KeypointHead
 from detbench.modeling.roi_heads.mask import MaskHead
+from detbench.modeling.roi_heads.plugin import plugin_extras, plugin_terms
 from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.boxes import take
 from detbench.ops.ways import Way
@@ -59,19 +60,13 @@ class RoIHeads(nn.Module):
         if self.keypoint is not None:
             losses.update(self.keypoint(pyramid, leading, batch, way))
         if self.plugins:
-            values = take(batch.fields, samples.objects).masked_fill(
-                samples.labels[..., None] == 0, -1
-            )
+            background = samples.labels[..., None] == 0
+            values = take(batch.fields, samples.objects).masked_fill(background, -1)
             boxes, labels, values = (x.flatten(0, 1)[seen.rows] for x in (*samples[:2], values))
-            rois = PooledRoIs(
-                seen.pooled,
-                boxes,
-                labels,
-                seen.real,
-                {x: values[:, i] for i, x in enumerate(self.fields)},
-            )
+            fields = {name: values[:, i] for i, name in enumerate(self.fields)}
             for name in self.plugins:
-                losses.update({k: Tally(*x) for k, x in getattr(self, name)(rois).items()})
+                rois = PooledRoIs(seen.pooled, boxes, labels, seen.real, fields)
+                losses.update(plugin_terms(name, getattr(self, name), rois, taken=losses))
         return losses
 
     def describe(self, pyramid: Pyramid, found: Detections, way: Way) -> Detections:
@@ -84,10 +79,10 @@ class RoIHeads(nn.Module):
         extras: dict[str, Tensor] = {}
         for head in (self.mask, self.keypoint):
             extras |= {} if head is None else head.detect(pyramid, found, way)
-        for own in (getattr(self, name) for name in self.plugins):
-            if hasattr(own, "detect"):
-                pooled = self.box.pooler(pyramid, found.boxes, found.images, way)
-                extras |= own.detect(PooledRoIs(pooled, found.boxes, found.labels, None, {}))
+        for name in (x for x in self.plugins if hasattr(getattr(self, x), "detect")):
+            pooled = self.box.pooler(pyramid, found.boxes, found.images, way)
+            rois = PooledRoIs(pooled, found.boxes, found.labels, None, {})
+            extras |= plugin_extras(name, getattr(self, name), rois, taken=extras)
         return extras
 
     def _sample(self, proposals: Proposals, batch: Batch) -> Samples:

@@ -1,0 +1,64 @@
+"""Counts the collective calls and bytes of one training step of R-50-FPN, on two CPU ranks.
+
+torchrun --nproc-per-node 2 benchmarks/collectives.py
+"""
+
+import math
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from detbench import distributed, load_config
+from detbench.data.shapes import draw_shapes
+from detbench.engine.session import open_session
+from detbench.engine.setup import set_up
+
+PARTS = ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
+CASES = {"FrozenBN": (), "SyncBN in the backbone": PARTS[:1], "SyncBN everywhere": PARTS}
+SMALL = {
+    "MODEL.WEIGHT": "",
+    "MODEL.DEVICE": "cpu",
+    "SOLVER.IMS_PER_BATCH": 2,
+    "INPUT.MIN_SIZE_TRAIN": 64,
+}
+SMALL |= {
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 8,
+    "MODEL.ROI_BOX_HEAD.NUM_CLASSES": 81,
+    "DATALOADER.NUM_WORKERS": 0,
+}
+
+
+def count(name: str, settings: dict[str, object]) -> None:
+    with open_session(
+        load_config("e2e_mask_rcnn_R_50_FPN_1x.yaml", settings), log_to_stderr=True
+    ) as session:
+        run = set_up(session.cfg, session.device, None, testing=False)
+        *first, last = run.feed.steps(0, 3)
+        for batch in first:  # DDP lays out its buckets anew in its second step.
+            run.step(batch, lr=0)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            run.step(last, lr=0)
+        sizes = defaultdict(list)
+        for event in (x for x in profile.events() if x.name.startswith("gloo:")):
+            width = 8 if event.input_dtypes[0] in ("double", "long int") else 4
+            size = width * math.prod(event.input_shapes[0])
+            sizes["large" if size > 1e5 else "small"].append(size)
+        if distributed.rank() == 0:
+            print(
+                name,
+                *(f"{len(x)} {kind} calls, {sum(x):,} bytes" for kind, x in sizes.items()),
+                sep="; ",
+            )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        data = {"DATASETS.TRAIN": draw_shapes(Path(folder, "shapes.json"), 8, seed=0)}
+        for name, parts in CASES.items():
+            count(name, SMALL | data | {f"MODEL.{part}.NORM_FUNC": "SyncBN" for part in parts})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""The work that stays on the host however fast the GPU is, in CPU time on one core.
+
+That is making training batches at 800/1333; and in evaluation, encoding 100 masks for each image,
+scoring them and writing the results. The detections are the objects' own boxes, moved at random.
+"""
+
+import argparse
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+from detbench import load_config
+from detbench.data.build import build_datasets, build_examples, build_feed
+from detbench.data.dataset import Dataset
+from detbench.evaluation.loop import Evaluator
+from detbench.inference.detect import Instance
+from detbench.inference.masks import encode_masks
+from detbench.ops.geometry import GEOMETRIES
+
+
+def detections(dataset: Dataset, image: int) -> tuple[torch.Tensor, ...]:
+    data, size = dataset.annotations, torch.tensor(dataset.annotations.size(image))
+    own = data.objects(image) if len(data.objects(image)) else [0]
+    chosen = torch.as_tensor(own)[torch.randint(len(own), (100,))]
+    corner, sides = torch.from_numpy(data.boxes[chosen]).float().split(2, 1)
+    boxes = torch.cat([corner, corner + sides], 1) + torch.randn(100, 4) * sides.repeat(1, 2) / 10
+    blobs = F.interpolate(F.pad(torch.rand(100, 1, 3, 3) + 0.4, (1, 1, 1, 1)), 28, mode="bilinear")
+    return (
+        blobs[:, 0],
+        GEOMETRIES["legacy"].clip(boxes, size),
+        size.expand(100, 2),
+        torch.from_numpy(data.classes[chosen] + 1),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="FILE.json or FILE.json::IMAGE_DIR")
+    data = parser.parse_args().data
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    settings = {"DATASETS.TRAIN": data, "DATALOADER": {"CANVASES": 3, "NUM_WORKERS": 0}}
+    for name, more in {
+        "800": {},
+        "640-800": {"INPUT.MIN_SIZE_TRAIN": tuple(range(640, 801, 32))},
+    }.items():
+        for batch in (2, 16):
+            cfg = load_config(
+                "e2e_mask_rcnn_R_50_FPN_1x.yaml", settings | more | {"SOLVER.IMS_PER_BATCH": batch}
+            )
+            (dataset,), _ = build_datasets(cfg, train=True, test=False)
+            feed = build_feed(
+                cfg, build_examples(cfg, [dataset], dataset.annotations.names), pin=False
+            )
+            started = time.process_time()
+            for plan in islice(feed.planner.plans(), 128 // batch):
+                for tensor in feed.make_batch(plan):
+                    tensor.share_memory_()
+            rate = 128 / (time.process_time() - started)
+            print(
+                f"Loading at {name}, batch {batch}: {rate:.0f} images/s; "
+                f"{feed.planner.padding():.0%} padding"
+            )
+
+    found, encoding = {}, 0.0
+    for image in range(len(dataset)):
+        masks, boxes, sizes, labels = detections(dataset, image)
+        started = time.process_time()
+        encoded = encode_masks(masks, boxes, sizes, GEOMETRIES["legacy"], 0.5)
+        encoding += time.process_time() - started
+        xywh = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1).tolist()
+        found[image] = list(
+            map(Instance, labels.tolist(), torch.rand(100).tolist(), xywh, encoded, [{}] * 100)
+        )
+    detector = SimpleNamespace(model=SimpleNamespace(heads={"mask"}, only_proposes=False))
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.process_time()
+        Evaluator(detector, dataset.annotations.names, 1, 0, 100, ())._score(
+            dataset, found, Path(folder)
+        )
+        scoring = time.process_time() - started
+    print(
+        "Pasting and encoding 100 masks, which a GPU shares in: "
+        f"{1000 * encoding / len(dataset):.1f} ms an image"
+    )
+    print(f"Scoring, analysing and writing: {1000 * scoring / len(dataset):.1f} ms an image")
+
+
+if __name__ == "__main__":
+    main()

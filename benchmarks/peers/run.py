@@ -1,0 +1,213 @@
+"""Runs detbench, torchvision and detectron2 on the same work, one after the other.
+
+All get the same images, layers, weights, proposal counts and image sizes, which come from a
+detbench config, and a learning rate of 0. Each peer is run in each of its settings, and shown at
+its best. With the defaults, on a GPU, this measures every figure of docs/performance.md.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import datetime
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from detbench import distributed
+from detbench.data.dataset import open_datasets
+from detbench.report.tables import table
+
+HERE, GPU = Path(__file__).parent, torch.cuda.is_available()
+SETTINGS = {
+    "detbench": ["default", "under DDP"] if GPU else ["default"],
+    "torchvision": ["fp32", "bf16", "bf16, compiled backbone"]
+    if GPU
+    else ["fp32", "fp32, channels last"],
+    "detectron2": ["fp32", "bf16"] if GPU else ["fp32"],
+}
+ROWS = {
+    "step": "step alone, images/s",
+    "training": "training end to end, images/s",
+    "waiting": "  waiting for data, %",
+    "memory": "  peak memory, GiB",
+    "start": "  first step, s",
+    "evaluation": "evaluation end to end, images/s",
+    "latency": "one image, ms",
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="FILE.json or FILE.json::IMAGE_DIR, with polygon masks")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE")
+    parser.add_argument("--config", default="e2e_mask_rcnn_R_50_FPN_1x.yaml")
+    parser.add_argument(
+        "--weights",
+        default="torchvision://maskrcnn_resnet50_fpn",
+        help="random heads find nothing, and so save work",
+    )
+    parser.add_argument("--batches", type=int, nargs="+", default=[2, 16] if GPU else [2])
+    parser.add_argument(
+        "--steps", type=int, default=20 if GPU else 2, help="in each of five timings"
+    )
+    parser.add_argument(
+        "--images", type=int, default=600 if GPU else 20, help="to evaluate; 0 skips it"
+    )
+    parser.add_argument("--workers", type=int, default=distributed.cores() - 1 if GPU else 0)
+    parser.add_argument(
+        "--detectron2", default=sys.executable, metavar="PYTHON", help="one that has it"
+    )
+    parser.add_argument("--beside", metavar="SCRIPT", help="also run SCRIPT --batch N --compile")
+    return parser.parse_intermixed_args()
+
+
+def repeated(spec: str, images: int, file: Path) -> str:
+    """Write a plain COCO file of so many images, by repeating a data set's."""
+    (dataset,) = open_datasets((spec,))
+    data, tree = dataset.annotations, {"info": {}, "images": [], "annotations": []}
+    for number in range(1, images + 1):
+        image = (number - 1) % len(dataset)
+        height, width = size = data.size(image)
+        tree["images"].append(
+            {
+                "id": number,
+                "file_name": str(dataset.path(image).resolve()),
+                "height": height,
+                "width": width,
+            }
+        )
+        for index in data.objects(image):
+            mask = data.masks.to_coco(index, size)
+            if isinstance(mask, list) and data.boxes[index, 2:].min() > 1:
+                record = {
+                    "id": len(tree["annotations"]) + 1,
+                    "image_id": number,
+                    "iscrowd": 0,
+                    "segmentation": mask,
+                }
+                record |= {
+                    "category_id": int(data.classes[index]) + 1,
+                    "bbox": data.boxes[index].tolist(),
+                }
+                tree["annotations"].append(record | {"area": data.masks.area(index, size)})
+    tree["categories"] = [{"id": i, "name": name} for i, name in enumerate(data.names, 1)]
+    file.write_text(json.dumps(tree))
+    return str(file)
+
+
+def train_net(
+    config: str, settings: list[Any], folder: Path
+) -> tuple[float, list[dict[str, float]]]:
+    """Run the real command. Return the seconds to its first step, and its logged periods."""
+    words = [HERE.parents[1] / "tools/train_net.py", "--config", config, "--skip-test", *settings]
+    started = time.time()
+    subprocess.run(
+        [sys.executable, *map(str, words), "OUTPUT_DIR", str(folder)],
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
+    periods = [json.loads(x) for x in (folder / "metrics.jsonl").read_text().splitlines()]
+    first = next(x for x in (folder / "log.txt").read_text().splitlines() if " iter: " in x)
+    logged = datetime.strptime(first[:23], "%Y-%m-%d %H:%M:%S,%f").timestamp()
+    return logged - started - (periods[0]["iteration"] - 1) * periods[-1]["time"], periods
+
+
+def measure(python: str, library: str, job: dict[str, Any], folder: Path) -> dict[str, Any]:
+    (folder / "job.json").write_text(json.dumps(job | {"started": time.time()}))
+    done = subprocess.run(
+        [python, HERE / f"with_{library}.py", folder / "job.json"], capture_output=True, text=True
+    )
+    if done.returncode:
+        print(
+            f"{library} ({job['setting']}) did not run: {done.stderr.splitlines()[-1]}", flush=True
+        )
+        return {}
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def show(batch: int, found: dict[tuple[str, str], dict[str, Any]]) -> None:
+    rows, libraries = [], list(dict.fromkeys(library for library, _ in found))
+    for key, title in ROWS.items():
+        rated, cells, best = "images/s" in title, [], []
+        for library in libraries:
+            runs = {
+                s: x
+                for (name, s), x in found.items()
+                if name == library and key in x and "DDP" not in s
+            }
+            if not runs:
+                cells.append("")
+                continue
+            by = "training" if title.startswith(" ") else key
+            setting = (min if key == "latency" else max)(
+                runs, key=lambda s, runs=runs, by=by: median(runs[s][by])
+            )
+            values = runs[setting][key]
+            best.append(median(values))
+            spread = f" ({min(values):.3g}-{max(values):.3g})" * (len(values) > 1)
+            cells.append(f"{best[-1]:.3g}{spread}" + f", {setting}" * (rated and len(runs) > 1))
+        rows.append([title, *cells, f"{best[0] / max(best[1:]):.2f}" if rated and best[1:] else ""])
+    print(
+        f"\nBatch {batch}: median (least-most)\n{table([['', *libraries, 'ratio'], *rows], left=9)}"
+    )
+    if under := found.get(("detbench", "under DDP")):
+        print(
+            "Under DDP with one rank: "
+            f"{median(under['step']) / median(found['detbench', 'default']['step']):.2f} of the "
+            "step's speed"
+        )
+    print(*dict.fromkeys(x["versions"] for x in found.values()), sep="\n", flush=True)
+
+
+def main() -> None:
+    args = parse()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "cache")
+        data = {"train": repeated(args.data, 2000, folder / "train.json")}
+        data["test"] = repeated(args.data, args.images or 1, folder / "test.json")
+        common = [*args.overrides, "DATASETS.TRAIN", data["train"], "DATASETS.TEST", data["test"]]
+        common += ["SOLVER.BASE_LR", 0, "SOLVER.TEST_PERIOD", 0, "SOLVER.DEAD_RUN_PATIENCE", 0]
+        common += ["MODEL.RESNETS.NORM_FUNC", "FrozenBN", "DATALOADER.NUM_WORKERS", args.workers]
+        # One step that changes nothing gives the weights the data's classes, and our names.
+        once = ["MODEL.WEIGHT", args.weights, "SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 1]
+        train_net(args.config, [*common, *once], folder / "start")
+        weights = str(folder / "start/model_final.pth")
+        common += ["MODEL.WEIGHT", weights, "ACCELERATE", "on" if GPU else "off"]
+        for batch in args.batches:
+            settings = [*common, "SOLVER.IMS_PER_BATCH", batch]
+            job = vars(args) | data | {"batch": batch, "weights": weights, "overrides": settings}
+            job["images"] *= batch == args.batches[0]
+            found = {}
+            for library, choices in SETTINGS.items():
+                python = args.detectron2 if library == "detectron2" else sys.executable
+                for setting in choices:
+                    if figures := measure(python, library, job | {"setting": setting}, folder):
+                        found[library, setting] = figures
+            # The cache is warm by now. The first periods use up what the workers made ahead.
+            lead = 1 + 2 * args.workers // args.steps
+            settings += [
+                "SOLVER.LOG_PERIOD",
+                args.steps,
+                "SOLVER.MAX_ITER",
+                (lead + 5) * args.steps,
+            ]
+            start, periods = train_net(args.config, settings, folder / str(batch))
+            found["detbench", "default"] |= {
+                "training": [batch / x["time"] for x in periods[lead:]],
+                "waiting": [100 * x["data"] / x["time"] for x in periods[lead:]],
+                "start": [start],
+            }
+            show(batch, found)
+            if args.beside:
+                subprocess.run([sys.executable, args.beside, "--batch", str(batch), "--compile"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Times one library in a process of its own, which need not have detbench, and prints JSON."""
+
+import contextlib
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+
+
+class Library(Protocol):
+    version: str
+
+    def batches(self) -> Iterator[Any]:
+        """Yield training batches from its own loader, on the device."""
+
+    def step(self, batch: Any) -> None: ...
+
+    def evaluate(self) -> None:
+        """Go from the test file to box and mask AP."""
+
+    def predict(self, image: np.ndarray) -> object:
+        """Go from an RGB array to boxes and masks on the host."""
+
+
+def clock() -> float:
+    if GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], object], times: int) -> list[float]:
+    marks = [clock()]
+    for _ in range(times):
+        work()
+        marks.append(clock())
+    return np.diff(marks).tolist()
+
+
+def rates(
+    library: Library, batches: Iterator[Any], job: Any, lead: int
+) -> tuple[list[float], list[float]]:
+    """Return five timings: in images per second, and the percentage spent waiting for data."""
+    waited = []
+
+    def take(steps: int) -> None:
+        waited.append(0.0)
+        for _ in range(steps):
+            asked = time.perf_counter()
+            batch = next(batches)
+            waited[-1] += time.perf_counter() - asked
+            library.step(batch)
+
+    take(lead)
+    taken = np.array(seconds(lambda: take(job.steps), 5))
+    return (job.steps * job.batch / taken).tolist(), (100 * np.array(waited[1:]) / taken).tolist()
+
+
+def main(make: Callable[[Any], Library], *, own_loop: bool = False) -> None:
+    """With `own_loop`, training end to end is left to the library's real command."""
+    job, found = SimpleNamespace(**json.loads(Path(sys.argv[1]).read_text())), {}
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        library = make(job)
+        stream = library.batches()
+        held = [next(stream)]
+        library.step(held[0])
+        clock()
+        found["start"] = [time.time() - job.started]
+        held += islice(stream, 3)
+        found["step"], _ = rates(library, cycle(held), job, lead=8 if GPU else 0)
+        if not own_loop:
+            found["training"], found["waiting"] = rates(library, stream, job, 2 * job.workers)
+        rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        found["memory"] = [(torch.cuda.max_memory_allocated() if GPU else rss) / 2**30]
+        if job.images:
+            file = json.loads(Path(job.test).read_text())["images"][0]["file_name"]
+            image = np.array(Image.open(file).convert("RGB"))
+            found["latency"] = [1000 * x for x in seconds(lambda: library.predict(image), 6)[1:]]
+            found["evaluation"] = [
+                job.images / x for x in seconds(library.evaluate, 3 if GPU else 1)
+            ]
+    name = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
+    print(json.dumps(found | {"versions": f"{library.version}, torch {torch.__version__}, {name}"}))
+
+
+def load_checkpoint(job: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """Return detbench's tensors and config, from which a peer builds the same model."""
+    content = torch.load(job.weights, weights_only=True)
+    config = json.loads(json.dumps(content["config"]), object_hook=lambda x: SimpleNamespace(**x))
+    return {k: x for k, x in content["model"].items() if "cell_anchors" not in k}, config
