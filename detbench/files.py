@@ -1,6 +1,5 @@
 """Reading users' text files, and writing ours whole or not at all."""
 
-import gc
 import json
 import math
 import os
@@ -49,18 +48,6 @@ def parse_json(text: str, path: Path, what: str, hook: Callable[[Any], Any] | No
         ) from None
     except ValueError as error:  # Python reads no whole number of over 4,300 digits.
         raise InputError(f"The {what} {path} is unreadable: {first_line(error)}.") from None
-
-
-@contextmanager
-def without_gc() -> Iterator[None]:
-    """While millions of records are made, the collector would search them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def missing_file(path: Path, what: str) -> InputError:

@@ -44,7 +44,9 @@ def test_compiled_by_inductor_in_one_graph_it_gives_the_plain_result(shapes):
     planner, make = pipeline(shapes)
     plain, batch = tiny_model(settings), make(next(planner.plans())._replace(slots=8))
     fast = copy.deepcopy(plain)
-    compiled = torch.compile(partial(compute_terms, fast, way=FAST), fullgraph=True, dynamic=False)
+    scalar = {"cpp.simdlen": 1}  # Vector code takes the C++ compiler twice as long.
+    forward = partial(compute_terms, fast, way=FAST)
+    compiled = torch.compile(forward, fullgraph=True, dynamic=False, options=scalar)
     assert not batch.valid.all()
     assert_agree(
         losses_and_gradients(fast, compiled, batch),

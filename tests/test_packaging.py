@@ -43,4 +43,4 @@ def test_the_wheel_trains_a_shipped_recipe_outside_the_checkout(shapes, tmp_path
 
 
 def test_every_public_name_exists():
-    assert all(getattr(detbench, name) for name in detbench.__all__)
+    assert all(hasattr(detbench, name) for name in detbench.__all__)

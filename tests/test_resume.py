@@ -145,10 +145,10 @@ def test_changed_solver_settings_apply_and_are_printed(train, folder):
 )
 def test_another_model_in_a_used_folder_is_refused(change, train, folder):
     train({"MODEL.RESNETS.NORM_FUNC": "BN"})
-    before = {x.name: x.read_bytes() for x in folder.iterdir()}
+    before = {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()}
     message = train({"MODEL.RESNETS.NORM_FUNC": "BN", "SOLVER.MAX_ITER": 9} | change, status=2).err
     assert f"another model: {next(iter(change))}" in message
-    assert {x.name: x.read_bytes() for x in folder.iterdir()} == before
+    assert {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()} == before
 
 
 def test_a_checkpoint_of_format_1_loads_and_resumes(cli, shapes, folder):

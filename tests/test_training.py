@@ -214,7 +214,14 @@ def test_bench_reports_speed_and_memory_without_data_or_files(cli, tmp_path, mon
 
 
 def test_demo_draws_trains_and_saves_pictures(cli, folder):
-    cli("demo", "OUTPUT_DIR", folder, "SOLVER.MAX_ITER", 2, "MODEL.DEVICE", "cpu")
+    cli(
+        "demo",
+        "OUTPUT_DIR",
+        folder,
+        "SOLVER.MAX_ITER=2",
+        "MODEL.DEVICE=cpu",
+        "MODEL.ROI_HEADS.DETECTIONS_PER_IMG=5",
+    )
     assert len(list((folder / "predictions").glob("*.png"))) == 8
     assert saved(folder)["classes"] == ["disc", "square", "triangle"]
 

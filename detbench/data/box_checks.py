@@ -72,7 +72,7 @@ def _other_form(data: Annotations, overshooting: int) -> str | None:
         k: np.median(overlaps_with_masks(data, masked, np.hstack(x))) for k, x in readings.items()
     }
     best = max(fits, key=lambda form: fits[form])
-    if fits[best] < 0.1 and len(masked) > 2:
+    if fits[best] < 0.1 and len(masked) > 2 and overshooting < len(data.boxes) / 2:
         raise InputError(
             f"The masks in {data.path} do not lie on their boxes, as if on another scale. Both "
             "must "

@@ -3,13 +3,13 @@
 It repairs what has one sensible reading, records each repair, and refuses the rest.
 """
 
-import json
 import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detbench.console import log
+from detbench.data.coco_json import parse_coco, without_gc
 from detbench.data.keypoints import read_keypoints
 from detbench.data.limits import MOST_OBJECTS, size_problem
 from detbench.data.segmentations import Segmentations
 from detbench.errors import InputError, some
-from detbench.files import parse_json, read_text, without_gc
 
 Id = int | str
 Problems = dict[str, list[Any]]
@@ -120,32 +120,29 @@ def as_box(value: Any) -> list[float] | None:
     return box if len(box) == 4 and sum(map(abs, box)) < 1e9 else None  # NaN fails that too.
 
 
-def _plain(value: Any) -> Any:
-    return value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
-
-
 @without_gc()
 def read_coco(path: Path, content: Any = None, fields: tuple[str, ...] = ()) -> Annotations:
     """Read a file, or `content` in its place. `fields` are further numbers of each annotation."""
-    masks = Segmentations()
-    # Packed as they are parsed, the polygons never exist all at once as Python objects.
-    text = (
-        read_text(path, "annotation file")
-        if content is None
-        else json.dumps(content, default=_plain)
-    )
-    tree = parse_json(text, path, "annotation file", masks.pack)
-    del text
+    tree, masks = parse_coco(path, content)
     problems: Problems = defaultdict(list)
     images = _unique_images(path, _records(path, tree, "images", ("id",)), problems)
     entries = _records(path, tree, "categories", ("id", "name"))
     objects = _records(path, tree, "annotations", ())
     _name_objects(objects, problems)
-    used = {canonical_id(x.get("category_id")) for x in objects}
-    categories, class_of_id = _categories(path, entries, used, problems)
-    by_image = _group(path, objects, images, class_of_id, problems)
+    category_ids = [canonical_id(x.get("category_id")) for x in objects]
+    categories, class_of_id = _categories(path, entries, set(category_ids), problems)
+    image_of_id = {canonical_id(image["id"]): i for i, image in enumerate(images)}
+    owners = np.array([image_of_id.get(canonical_id(x.get("image_id")), -1) for x in objects], int)
+    classes = np.array([class_of_id.get(key, -1) for key in category_ids], int)
+    kept = _listed(path, objects, {"image": owners, "category": classes}, problems)
+    records, owners = list(compress(objects, kept.tolist())), owners[kept]
+    counts = np.bincount(owners, minlength=len(images))
+    if counts.max() > MOST_OBJECTS:
+        raise InputError(
+            f"In {path}, image {images[counts.argmax()]['id']} has {counts.max():,} objects, and "
+            f"the limit is {MOST_OBJECTS:,}. Cut the image into tiles."
+        )
     sizes = [_size(path, image, problems) for image in images]
-    records = [record for group in by_image for record in group]
     masks, boxes = _shapes(records, masks, problems)
     keypoints, keypoint_names = read_keypoints(entries, records, problems)
     listed = (class_of_id.get(canonical_id(entry["id"])) for entry in entries)
@@ -158,9 +155,9 @@ def read_coco(path: Path, content: Any = None, fields: tuple[str, ...] = ()) -> 
         image_ids=[image["id"] for image in images],
         file_names=[_file_name(image) for image in images],
         sizes=np.array(sizes, np.int64),
-        first_object=np.cumsum([0, *map(len, by_image)]),
+        first_object=np.cumsum([0, *counts]),
         boxes=boxes,
-        classes=np.array([class_of_id[canonical_id(x["category_id"])] for x in records], np.int64),
+        classes=classes[kept],
         crowd=np.array([_flag(x.get("iscrowd")) for x in records], bool),
         areas=np.array([as_number(x.get("area")) for x in records], np.float64),
         object_ids=np.array([str(x["id"])[:40].encode(errors="replace") for x in records], bytes),
@@ -177,7 +174,8 @@ def read_coco(path: Path, content: Any = None, fields: tuple[str, ...] = ()) -> 
         column[~np.isfinite(column)] = -1
     data.areas[~np.isfinite(data.areas) | (data.areas <= 0)] = math.nan
     data.note("an annotation has no area; its mask's or box's is used", np.isnan(data.areas))
-    return data
+    order = owners.argsort(stable=True)  # Only now, since the records lie in the file's order.
+    return replace(data, **{name: getattr(data, name)[order] for name in _PER_OBJECT})
 
 
 def _records(path: Path, tree: Any, section: str, fields: tuple[str, ...]) -> list[Record]:
@@ -193,7 +191,7 @@ def _records(path: Path, tree: Any, section: str, fields: tuple[str, ...]) -> li
             "against. Export the labelled data in COCO format."
         )
     for place, record in enumerate(records):
-        if not isinstance(record, dict):
+        if type(record) is not dict:
             raise InputError(f"In {path}, entry {place} of {section} is not an object. Remove it.")
         for field in fields:
             if not isinstance(record.get(field), int | float | str):
@@ -207,7 +205,7 @@ def _records(path: Path, tree: Any, section: str, fields: tuple[str, ...]) -> li
 def _name_objects(objects: list[Record], problems: Problems) -> None:
     """An annotation's id only serves to name it in messages."""
     for place, record in enumerate(objects):
-        if not isinstance(record.get("id"), int | float | str):
+        if type(record.get("id")) not in (int, str, float):
             record["id"] = f"#{place}"
             problems["an annotation has no id; it is named by its place"].append(record["id"])
     for repeated, times in Counter(record["id"] for record in objects).items():
@@ -258,33 +256,23 @@ def _categories(
     return list(by_name.values()), {key: index[name] for key, name in names.items()}
 
 
-def _group(
-    path: Path,
-    objects: list[Record],
-    images: list[Record],
-    class_of_id: dict[Id, int],
-    problems: Problems,
-) -> list[list[Record]]:
-    groups: dict[Id, list[Record]] = {canonical_id(image["id"]): [] for image in images}
-    for record in objects:
-        if (group := groups.get(canonical_id(record.get("image_id")))) is None:
-            problems["an annotation's image is not listed; it is dropped"].append(record["id"])
-        elif canonical_id(record.get("category_id")) not in class_of_id:
-            problems["an annotation's category is not listed; it is dropped"].append(record["id"])
-        else:
-            group.append(record)
-    if (lost := len(objects) - sum(map(len, groups.values()))) > len(objects) / 2:
+def _listed(
+    path: Path, objects: list[Record], indices: dict[str, NDArray[np.int64]], problems: Problems
+) -> NDArray[np.bool_]:
+    """Tell which annotations have an image and a category, given their index of each, or -1."""
+    kept = np.ones(len(objects), bool)
+    for name, index in indices.items():
+        for lost in np.flatnonzero(kept & (index < 0)):
+            problems[f"an annotation's {name} is not listed; it is dropped"].append(
+                objects[lost]["id"]
+            )
+        kept &= index >= 0
+    if kept.sum() < len(kept) / 2:
         raise InputError(
-            f"{lost} of the {len(objects)} annotations in {path} lack an image_id and a "
+            f"{(~kept).sum()} of the {len(kept)} annotations in {path} lack an image_id and a "
             "category_id that the file lists. Export it again, with its images and categories."
         )
-    for key, group in groups.items():
-        if len(group) > MOST_OBJECTS:
-            raise InputError(
-                f"In {path}, image {key} has {len(group):,} objects, and the limit is "
-                f"{MOST_OBJECTS:,}. Cut the image into tiles."
-            )
-    return list(groups.values())
+    return kept
 
 
 def _shapes(

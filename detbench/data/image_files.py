@@ -29,8 +29,10 @@ def find_images(location: Location, data: Annotations) -> tuple[Path, list[str]]
         return os.path.join(folder, entry) if entry else ""
 
     def attempt(root: Path, kept: int, name: str) -> str:
-        inner, literal = "/".join(_parts(name)[-kept:]), name * ("\\" in name)
-        return find(root, inner.lstrip("/") if location.image_dir else inner) or find(root, literal)
+        if name in listing(str(root))[0]:  # the usual case, or a name that has backslashes here too
+            return f"{root}{os.sep}{name}"
+        inner = "/".join(_parts(name)[-kept:])
+        return find(root, inner.lstrip("/") if location.image_dir else inner)
 
     # Leading folders may have to go. The same number of them stays in every name.
     names, probes = data.file_names, data.file_names[:: max(1, len(data.file_names) // 50)]

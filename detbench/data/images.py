@@ -130,6 +130,10 @@ def resize(pixels: Pixels, size: Size) -> Pixels:
     return np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR))
 
 
+def mirrored(pixels: Pixels, axis: int) -> Pixels:
+    return np.asarray(cv2.flip(pixels, axis), np.uint8)  # numpy would copy three bytes at a time.
+
+
 def stack(images: list[Pixels], canvas: Size) -> Pixels:
     """Put images in the top left of a [B, H, W, 3] array."""
     batch = np.zeros((len(images), *canvas, 3), np.uint8)

@@ -60,9 +60,13 @@ def rasterise(polygons: list[list[float]], size: tuple[int, int]) -> dict[str, A
 
 def runs_between(edges: Runs, size: tuple[int, int]) -> Runs:
     """Return the runs that start and end at these sorted pixels, counted down the columns."""
+    bounds = np.concatenate([[0], edges, [size[0] * size[1]]])
+    runs = bounds[1:] - bounds[:-1]
+    if runs[1:].all():
+        return runs
     # A run that leaves the foot of one column and enters the head of the next has no edge there.
-    apart = np.diff(edges, prepend=-1, append=size[0] * size[1]) > 0
-    return np.diff(edges[apart[:-1] & apart[1:]], prepend=0, append=size[0] * size[1])
+    runs[0] = 1
+    return np.diff(bounds[np.concatenate([[True], (runs[:-1] > 0) & (runs[1:] > 0), [True]])])
 
 
 def decode(rle: dict[str, Any]) -> NDArray[np.bool_]:

@@ -42,12 +42,10 @@ class Segmentations:
         return record
 
     def _add(self, segmentation: Any) -> tuple[int, str | None]:
-        if (
-            isinstance(segmentation, list)
-            and len(segmentation) == 1
-            and type(segmentation[0]) is dict
-        ):
-            (segmentation,) = segmentation
+        if type(segmentation) is list and len(segmentation) == 1:
+            if type(segmentation[0]) is list and self._add_polygon(segmentation[0]):
+                return POLYGONS, None  # the usual case
+            segmentation = segmentation[0] if type(segmentation[0]) is dict else segmentation
         if isinstance(segmentation, dict) and segmentation:
             try:
                 runs, (height, _) = rle.parse_runs(segmentation)
@@ -68,7 +66,7 @@ class Segmentations:
     def _add_polygon(self, points: Any) -> bool:
         """Read [x, y, x, y, ...] or [[x, y], ...]."""
         try:
-            if type(points[0]) not in (int, float) or type(points[-1]) is str:
+            if type(points[0]) not in (float, int):
                 points = np.array(points, np.float64).ravel().tolist()
             if len(points) < 6 or len(points) % 2:
                 return False

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional as colour
 
-from detbench.data.images import Pixels, resize
+from detbench.data.images import Pixels, mirrored, resize
 from detbench.data.planner import View
 from detbench.data.training_set import Example
 from detbench.ops.geometry import Geometry
@@ -51,7 +51,7 @@ def transform(
     )
     for axis, flip in enumerate((view.flip_y, view.flip_x)):
         if flip:
-            pixels, masks = np.flip(pixels, axis), np.flip(masks, axis + 1)
+            pixels, masks = mirrored(pixels, axis), np.flip(masks, axis + 1)
             edges = [1 - axis, 3 - axis]
             for corners in (boxes, windows):
                 corners[:, edges] = view.size[axis] - corners[:, edges[::-1]]

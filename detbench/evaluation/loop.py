@@ -89,7 +89,9 @@ class Evaluator:
         for iou_type, results in self._results(dataset, found).items():
             write_json(folder / f"{iou_type}.json", results)
             if can_score(data, iou_type):
-                scorings[iou_type] = Scoring(data, results, iou_type, self.limit, self.sigmas)
+                scorings[iou_type] = Scoring(
+                    data, results, iou_type, self.limit, self.sigmas, own=True
+                )
             else:
                 log.warning(f"{data.path} has no labels for {iou_type}, so that is not scored.")
         write_json(

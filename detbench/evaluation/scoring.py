@@ -29,7 +29,7 @@ class Scoring:
     """Matches COCO results as "bbox", "segm" or "keypoints".
 
     The first two count `limit` detections per image and class. Keypoints count 20, as COCO does,
-    and `sigmas` are their spreads in OKS.
+    and `sigmas` are their spreads in OKS. Our `own` masks need no checking.
     """
 
     def __init__(
@@ -39,11 +39,12 @@ class Scoring:
         iou_type: str,
         limit: int,
         sigmas: Sequence[float] = (),
+        own: bool = False,
     ) -> None:
         truth = _with_sizes(truth, results) if iou_type == "segm" else truth
         self.truth, self.limit, self.iou_type = truth, limit, iou_type
         ground = hotcoco.COCO(_ground_truth(truth, iou_type))
-        self.detections = _detections(truth, results, iou_type)
+        self.detections = _detections(truth, results, iou_type, own)
         if not self.detections:
             log.warning(
                 "There are no detections, so AP is 0. That is usual early in training; otherwise, "
@@ -172,7 +173,9 @@ def _as_rle(segmentation: Any, size: tuple[int, int]) -> Any:
     return rle.rasterise(polygons, size)
 
 
-def _detections(truth: Annotations, results: list[Result], iou_type: str) -> list[Result]:
+def _detections(
+    truth: Annotations, results: list[Result], iou_type: str, own: bool
+) -> list[Result]:
     """Keep only what is scored: beside a mask, a bbox would stand in for its area."""
     numbers = {
         "image_id": {canonical_id(x): i for i, x in enumerate(truth.image_ids, 1)},
@@ -195,7 +198,8 @@ def _detections(truth: Annotations, results: list[Result], iou_type: str) -> lis
         if iou_type == "segm":
             try:
                 size = truth.size(detection["image_id"] - 1)
-                detection["segmentation"] = _as_rle(result.get("segmentation"), size)
+                mask = result.get("segmentation")
+                detection["segmentation"] = mask if own else _as_rle(mask, size)
             except ValueError as error:
                 raise InputError(
                     f"The segmentation of result {place} {error}. Repair it, or score boxes."

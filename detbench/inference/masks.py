@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from detbench.data import rle
@@ -37,10 +36,12 @@ def encode_masks(
             own = torch.tensor(group, device=masks.device)
             weights = []
             for axis, length in enumerate((width, height)):
-                pixels = first[own, axis, None] + torch.arange(length, device=masks.device)
+                # One blank pixel more on each side closes every run.
+                pixels = first[own, axis, None] + torch.arange(-1, length + 1, device=masks.device)
+                inside = (pixels >= first[own, axis, None]) & (pixels < end[own, axis, None])
                 along = paste_weights(windows[own], pixels, masks.shape[-1], axis=axis)
-                weights.append(along * (pixels < end[own, axis, None])[..., None])
-            columns = F.pad(weights[0] @ masks[own].mT @ weights[1].mT > threshold, (1, 1))
+                weights.append(along * inside[..., None])
+            columns = weights[0][:, 1:-1] @ masks[own].mT @ weights[1].mT > threshold
             mask, x, y = (columns[..., 1:] ^ columns[..., :-1]).nonzero(as_tuple=True)
             edges = (x + first[own[mask], 0]) * sizes[own[mask], 0] + y + first[own[mask], 1]
             ends = mask.bincount(minlength=len(group)).cumsum(0).tolist()
