@@ -88,9 +88,8 @@ def write_json(path: Path, value: Any, *, indent: int | None = None) -> None:
 
 def append_json(path: Path, record: dict[str, Any]) -> None:
     """Add a line to a JSON Lines file. JSON has no NaN, so that becomes null."""
-    plain = {
-        k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in record.items()
-    }
+    lost = [k for k, x in record.items() if isinstance(x, float) and not math.isfinite(x)]
+    plain = record | dict.fromkeys(lost)
     with path.open("a") as file:
         file.write(json.dumps(plain) + "\n")
 

@@ -85,9 +85,8 @@ class Detections(NamedTuple):
 
     def rows(self, index: Tensor | slice) -> "Detections":
         extras = {name: x[index] for name, x in self.extras.items()}
-        return Detections(
-            self.images[index], self.boxes[index], self.scores[index], self.labels[index], extras
-        )
+        images, boxes, scores, labels = (x[index] for x in self[:4])
+        return Detections(images, boxes, scores, labels, extras)
 
     @staticmethod
     def joined(parts: "Sequence[Detections]") -> "Detections":

@@ -22,7 +22,9 @@ RECIPES = sorted(
 def test_defaults_are_the_original_ones():
     theirs = dict(flatten(yaml.safe_load(shared("reference", "default_config.yaml").read_text())))
     ours = dict(flatten(load_config().to_dict()))
-    different = {name for name, value in theirs.items() if ours[name] != value}
+    different = {
+        name for name, value in theirs.items() if "FBNET" not in name and ours[name] != value
+    }
     assert different == {"MODEL.DEVICE", "DTYPE", "MODEL.RPN.FPN_POST_NMS_PER_BATCH"}
 
 
@@ -110,7 +112,7 @@ def test_what_people_type_reads_alike_in_overrides_and_files(name, typed, value,
         (["INPUT.PIXEL_MEAN", "(1, 2)"], "takes 3 values"),
         (["INPUT.MIN_SIZE_TRAIN", "(640, wide)"], "whole number"),
         (["DTYPE", "bf16"], "Did you mean bfloat16"),
-        (["MODEL.FBNET.ARCH", "xirb16d"], "no FBNet"),
+        (["MODEL.BACKBONE.CONV_BODY", "FBNet"], "no FBNet"),
         (["AMP_VERBOSE", "True"], "Remove the key"),
         (["MODEL.RPN.ANCHOR_SIZES", "(32, 64)"], "5 levels"),
         (["MODEL.ROI_MASK_HEAD.RESOLUTION", "14"], "Set it to 28"),

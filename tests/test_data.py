@@ -210,6 +210,25 @@ def test_canvases_are_few_and_hold_every_batch(most):
     assert all(np.less_equal(view.size, plan.canvas).all() for plan in plans for view in plan.views)
 
 
+def test_the_share_of_padding_is_that_of_the_batches_pixels(shapes):
+    plan, make = pipeline(shapes, {"INPUT.MIN_SIZE_TRAIN": (40, 64), "DATALOADER.CANVASES": 2})
+    batches = [make(x) for x in islice(plan.plans(), 200)]
+    blank = sum((x.images.amax(-1) == 0).sum() for x in batches) / sum(
+        x.images[..., 0].numel() for x in batches
+    )
+    assert 0.1 < plan.padding() == pytest.approx(blank.item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("point", [40.3, 40.3001])
+def test_polygons_come_back_exactly_however_they_are_packed(point, shapes, tmp_path):
+    data = read(shapes)
+    data["annotations"][-1]["segmentation"][0][0] = point
+    found = read_coco(write(tmp_path / "a.json", data)).masks
+    assert [found.to_coco(i, (64, 96)) for i in range(len(data["annotations"]))] == [
+        x["segmentation"] for x in data["annotations"]
+    ]
+
+
 def test_workers_do_not_change_batches(shapes):
     plan, make = pipeline(shapes, {"INPUT.BRIGHTNESS": 0.3, "INPUT.MIN_SIZE_TRAIN": (48, 64)})
     alone, shared_out = (

@@ -4,9 +4,11 @@ import torch
 import torchvision
 from helpers import first_batch, tiny_model
 from test_ops import random_boxes
+from torch import nn
 from torchvision.models.detection._utils import Matcher as TheirMatcher
 
 from detbench import build_model, load_config
+from detbench.modeling.layers import layer_then_norm
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.rpn.head import RPNHead
 from detbench.modeling.sampler import Sampler, random_keys
@@ -150,6 +152,14 @@ def test_variants_train_every_parameter_and_detect(settings, shapes):
     assert ("loss_mask" in losses) == settings.get("MODEL.MASK_ON", True)
     assert all(x.grad.isfinite().all() for x in model.parameters())
     assert model.eval().detect(batch.images, batch.sizes).images.bincount().tolist() == [10, 10]
+
+
+def test_a_narrow_strided_1x1_has_torchs_gradient():
+    layer = nn.Conv2d(6, 4, 1, 2, bias=False).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 6, 15, 24).contiguous(memory_format=torch.channels_last)
+    (ours,) = torch.autograd.grad(layer_then_norm(layer, nn.Tanh(), x).sum(), layer.weight)
+    (theirs,) = torch.autograd.grad(layer.double()(x.double()).tanh().sum(), layer.weight)
+    torch.testing.assert_close(ours, theirs.float(), atol=1e-4, rtol=1e-4)
 
 
 def test_a_batch_without_objects_trains_as_background(shapes):

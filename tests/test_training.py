@@ -11,6 +11,7 @@ import sys
 import pytest
 import torch
 from helpers import TEST_NET, TINY, TRAIN_NET, logged, python, read, saved, write
+from torch._inductor.runtime.runtime_utils import cache_dir
 
 import detbench
 
@@ -224,6 +225,13 @@ def test_demo_draws_trains_and_saves_pictures(cli, folder):
     )
     assert len(list((folder / "predictions").glob("*.png"))) == 8
     assert saved(folder)["classes"] == ["disc", "square", "triangle"]
+
+
+def test_compiled_code_is_cached_where_it_outlives_a_reboot(cli, monkeypatch, tmp_path):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cli("evaluate", "a.json", "b.json", status=2)
+    assert cache_dir() == str(tmp_path / "detbench")
 
 
 def test_help_does_not_import_torch():

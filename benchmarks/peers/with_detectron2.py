@@ -120,7 +120,7 @@ class Detectron2:
             return self.model.eval()([given])[0]["instances"].to("cpu")
 
     def evaluate(self) -> None:
-        loader = build_detection_test_loader(self.cfg, "test", batch_size=8 if timing.GPU else 1)
+        loader = build_detection_test_loader(self.cfg, "test")
         with tempfile.TemporaryDirectory() as folder, self.autocast:
             inference_on_dataset(self.model, loader, COCOEvaluator("test", output_dir=folder))
 

@@ -35,9 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"detbench {detbench.__version__}")
-    parser.add_argument(
-        "command", choices=COMMANDS, metavar="COMMAND", help="see below; each has --help"
-    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has --help")
     words = list(sys.argv[1:] if argv is None else argv)
     # torch.distributed.launch puts --local-rank first. The environment says the same.
     while words and words[0].startswith(("--local-rank=", "--local_rank=")):
@@ -46,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # torch would keep compiled code in /tmp, which a reboot clears. It reads this on import.
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if os.access(cache, os.W_OK):
+    if os.access(cache if os.path.exists(cache) else os.path.dirname(cache), os.W_OK):
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(cache, "detbench"))
     command = importlib.import_module(f"detbench.cli.{name}")
     parser = argparse.ArgumentParser(prog=f"detbench {name}", description=COMMANDS[name])

@@ -1,6 +1,7 @@
 """The arguments that several commands share."""
 
 import argparse
+from typing import Any
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:
@@ -14,11 +15,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None
         + " (default: %(default)s)" * bool(default),
     )
     parser.add_argument(
-        "--nproc",
-        type=positive,
-        default=1,
-        metavar="N",
-        help="start N processes on this machine, one per GPU",
+        "--nproc", type=positive, default=1, metavar="N", help="processes, one per GPU"
     )
     # torch.distributed.launch passes this. The environment says the same, and is what is read.
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
@@ -26,9 +23,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config keys to change"
-    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY VALUE", help="to change")
 
 
 def positive(text: str) -> int:
@@ -40,11 +35,5 @@ def positive(text: str) -> int:
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a file, or a run's folder")
     parser.add_argument("--config", metavar="FILE", help="only for a checkpoint that holds none")
-    parser.add_argument(
-        "--set",
-        nargs=2,
-        action="extend",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help="a config key to change; may be repeated",
-    )
+    pairs: Any = {"nargs": 2, "action": "extend", "default": [], "metavar": ("KEY", "VALUE")}
+    parser.add_argument("--set", **pairs, help="a config key to change; may be repeated")

@@ -12,12 +12,7 @@ from detbench.cli.arguments import add_config_arguments, positive
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, default="e2e_mask_rcnn_R_50_FPN_1x.yaml")
-    parser.add_argument(
-        "--steps",
-        type=positive,
-        metavar="N",
-        help="steps to time (default: 100 on a GPU, 5 on a CPU)",
-    )
+    parser.add_argument("--steps", type=positive, metavar="N", help="default: 100; 5 on a CPU")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -38,19 +33,15 @@ def run(args: argparse.Namespace) -> None:
             )
             weight = "" if cfg.MODEL.WEIGHT.startswith("catalog://") else cfg.MODEL.WEIGHT
             cfg = Config.of(cfg.chosen() | {"DATASETS.TRAIN": (str(file),), "MODEL.WEIGHT": weight})
-            print(
-                "There is no training data here, so drawn shapes stand in, with "
-                f"{weight or 'random weights'}",
-                file=sys.stderr,
-            )
+            weights = weight or "random weights"
+            print(f"Drawn shapes stand in for the training data, with {weights}", file=sys.stderr)
         result = bench(cfg, args.steps)
     if distributed.rank() > 0:
         return
     timings = {"step": result.step, "with_loader": result.with_loader}
     if args.json:
-        print(
-            json.dumps({"setting": result.setting} | {k: x._asdict() for k, x in timings.items()})
-        )
+        figures = {name: timing._asdict() for name, timing in timings.items()}
+        print(json.dumps({"setting": result.setting, **figures}))
     else:
         names = ("step alone", "with the loader")
         rows = [

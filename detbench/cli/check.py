@@ -11,15 +11,9 @@ from detbench.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "dataset", metavar="DATASET", help="FILE.json, FILE.json::IMAGE_DIR or a name"
-    )
-    parser.add_argument(
-        "rest",
-        nargs="*",
-        metavar="VALIDATION_SET ... KEY VALUE",
-        help="data sets to compare with the first, and then config keys to change",
-    )
+    parser.add_argument("dataset", metavar="DATASET", help="FILE.json[::IMAGE_DIR], or a name")
+    rest = "data sets to compare with the first, and then config keys to change"
+    parser.add_argument("rest", nargs="*", metavar="VALIDATION_SET ... KEY VALUE", help=rest)
     parser.add_argument(
         "--config",
         "--config-file",
@@ -28,13 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for sizes, anchors and augmentation (default: %(default)s)",
     )
     parser.add_argument("--no-images", action="store_true", help="read only the annotations")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("runs/check"),
-        metavar="DIR",
-        help="for pictures of training samples (default: %(default)s)",
-    )
+    samples = "for pictures of training samples (default: %(default)s)"
+    parser.add_argument("--output", type=Path, default="runs/check", metavar="DIR", help=samples)
     parser.add_argument("--json", action="store_true", help="print JSON, with every id")
 
 

@@ -13,22 +13,11 @@ _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("truth", type=Path, metavar="GT.json", help="COCO annotations")
     parser.add_argument("results", type=Path, metavar="RESULTS.json", help="COCO results")
-    parser.add_argument(
-        "--iou-type",
-        choices=_FIELDS,
-        action="append",
-        help="may be repeated (default: all that both files have)",
-    )
-    parser.add_argument(
-        "--max-detections",
-        type=positive,
-        default=100,
-        metavar="N",
-        help="counted per image and class (default: 100)",
-    )
-    parser.add_argument(
-        "--crowds-as-objects", action="store_true", help="as DATASETS.CROWDS_AS_OBJECTS True"
-    )
+    types = "may be repeated (default: all that both files have)"
+    parser.add_argument("--iou-type", choices=_FIELDS, action="append", help=types)
+    limit = "counted per image and class (default: 100)"
+    parser.add_argument("--max-detections", type=positive, default=100, metavar="N", help=limit)
+    parser.add_argument("--crowds-as-objects", action="store_true", help="ignore iscrowd")
     parser.add_argument("--json", action="store_true", help="print JSON, on a scale of 0 to 1")
 
 

@@ -9,15 +9,9 @@ from detbench.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
-    parser.add_argument(
-        "--output", type=Path, required=True, metavar="FILE", help="ends in .onnx or .safetensors"
-    )
-    parser.add_argument(
-        "--threshold",
-        type=float,
-        metavar="T",
-        help="least score in ONNX (default: the config's for scoring AP, usually 0.05)",
-    )
+    parser.add_argument("--output", type=Path, required=True, help="FILE.onnx or FILE.safetensors")
+    least = "least score in ONNX (default: the config's for scoring AP, usually 0.05)"
+    parser.add_argument("--threshold", type=float, metavar="T", help=least)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,9 +20,8 @@ def run(args: argparse.Namespace) -> None:
     from detbench.inference.export import export_onnx, export_safetensors
     from detbench.inference.loading import load_standalone
 
-    export = {".onnx": export_onnx, ".safetensors": export_safetensors}.get(
-        args.output.suffix.lower()
-    )
+    formats = {".onnx": export_onnx, ".safetensors": export_safetensors}
+    export = formats.get(args.output.suffix.lower())
     if export is None or args.output.is_dir():
         raise InputError(f"--output is {args.output}. Name a FILE.onnx or a FILE.safetensors.")
     with transcript(to_stderr=True), writing_to(args.output):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from detbench.errors import InputError
 
@@ -24,27 +25,15 @@ def launch(ranks: int, words: Sequence[str]) -> int:
     # The store lives here, on a port that the system picks, and so outlives any rank.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        "127.0.0.1",
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    options: Any = {"is_master": True, "wait_for_workers": False}
+    store = dist.TCPStore("127.0.0.1", port, master_listen_fd=listener.detach(), **options)
     environment = {"OMP_NUM_THREADS": str(max(1, distributed.cores() // ranks))} | dict(os.environ)
-    environment |= {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(store.port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-    }
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
     command = [sys.executable, "-m", "detbench", *words]
-    processes = [
-        subprocess.Popen(
-            command, env=environment | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-        )
-        for rank in range(ranks)
-    ]
+    places = (dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks))
+    processes = [subprocess.Popen(command, env=environment | place) for place in places]
 
     def forward(number: int, _: object) -> None:
         for process in processes:
@@ -69,10 +58,8 @@ def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
             if own and not status:
                 status, deadline = own if own > 0 else 128 - own, time.monotonic() + _GRACE
                 if own < 0:
-                    print(
-                        f"detbench: rank {rank} was ended by {signal.Signals(-own).name}",
-                        file=sys.stderr,
-                    )
+                    name = signal.Signals(-own).name
+                    print(f"detbench: rank {rank} was ended by {name}", file=sys.stderr)
         if None not in statuses:
             break
         time.sleep(0.05)

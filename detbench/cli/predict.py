@@ -14,9 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_DIR")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
-    parser.add_argument(
-        "--threshold", type=float, default=0.5, metavar="T", help="least score (default: 0.5)"
-    )
+    parser.add_argument("--threshold", type=float, default=0.5, help="least score (default: 0.5)")
 
 
 def run(args: argparse.Namespace) -> None:

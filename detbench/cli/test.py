@@ -8,9 +8,7 @@ from detbench.cli.arguments import add_config_arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument(
-        "--ckpt", metavar="FILE", help="default: OUTPUT_DIR's newest, or else MODEL.WEIGHT"
-    )
+    parser.add_argument("--ckpt", metavar="FILE", help="default: the newest, or else MODEL.WEIGHT")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -26,12 +26,8 @@ def check_consistency(cfg: Config) -> None:
                 "learn. Leave that stage out, or lower MODEL.BACKBONE.FREEZE_CONV_BODY_AT."
             )
     first = "MODEL.RETINANET" if model.RETINANET_ON else "MODEL.RPN"
-    _require(
-        cfg,
-        f"{first}.ANCHOR_STRIDE{'S' * model.RETINANET_ON}",
-        strides,
-        f"{body} has other strides",
-    )
+    strides_key = f"{first}.ANCHOR_STRIDE{'S' * model.RETINANET_ON}"
+    _require(cfg, strides_key, strides, f"{body} has other strides")
     if not model.RETINANET_ON:
         _require(cfg, "MODEL.RPN.USE_FPN", len(strides) > 1, f"the body is {body}")
     if len(strides) > 1 or model.RETINANET_ON:
@@ -40,9 +36,7 @@ def check_consistency(cfg: Config) -> None:
         _check_sampling(cfg.at(section), section)
     if model.RETINANET_ON or model.RPN_ONLY:
         for name in ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.ROI_HEADS.PLUGIN_HEADS"):
-            _require(
-                cfg, name, KEYS[name].default, "RetinaNet and RPN-only models have no RoI heads"
-            )
+            _require(cfg, name, KEYS[name].default, "RetinaNet and RPNs have no RoI heads")
         if not model.RETINANET_ON:
             _require(cfg, "TEST.BBOX_AUG.ENABLED", False, "it does not apply to proposals")
     else:
@@ -92,17 +86,14 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if cfg.SOLVER.LR_DECAY == "cosine":
         idle |= dict.fromkeys(("SOLVER.STEPS", "SOLVER.GAMMA"), "SOLVER.LR_DECAY step")
     if cfg.MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR == "FPN2MLPFeatureExtractor":
-        names = (
-            f"MODEL.ROI_BOX_HEAD.{x}" for x in ("DILATION", "NUM_STACKED_CONVS", "CONV_HEAD_DIM")
-        )
+        leaves = ("DILATION", "NUM_STACKED_CONVS", "CONV_HEAD_DIM")
+        names = (f"MODEL.ROI_BOX_HEAD.{x}" for x in leaves)
         idle |= dict.fromkeys(names, "FEATURE_EXTRACTOR FPNXconv1fcFeatureExtractor")
     if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
         names = (f"MODEL.RESNETS.CONTEXT_{x}" for x in ("RATIO", "FUSION"))
         idle |= dict.fromkeys(names, "MODEL.RESNETS.STAGE_WITH_CONTEXT")
     if not cfg.MODEL.RETINANET_ON:
-        idle["TEST.DETECTIONS_PER_IMG"] = (
-            "RetinaNet; R-CNNs read MODEL.ROI_HEADS.DETECTIONS_PER_IMG"
-        )
+        idle["TEST.DETECTIONS_PER_IMG"] = "RetinaNet; R-CNNs read MODEL.ROI_HEADS' key of that name"
     if cfg.SOLVER.MAX_EPOCHS and "SOLVER.MAX_ITER" in cfg.chosen():
         log.warning("SOLVER.MAX_EPOCHS has no effect, since SOLVER.MAX_ITER is set too.")
     for name, needs in idle.items():

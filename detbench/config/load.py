@@ -62,7 +62,8 @@ def checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
     """Convert settings to their keys' types. Unknown keys and wrong values are errors."""
     values = {}
     for name, raw in pairs:
-        if raw is None and _is_section(name):
+        # A legacy config.yml lists FBNet's keys, which mean nothing without its body.
+        if name.startswith("MODEL.FBNET.") or (raw is None and _is_section(name)):
             continue
         if name not in KEYS:
             raise _unknown_key(name, where)
@@ -144,11 +145,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> list[_Layer]:
         bases = Key((), "", item=str).convert(tree.pop(_BASE, None))
     except ValueError:
         raise InputError(f"{_BASE} in {path} must be a file name, or a list of them.") from None
-    layers = [
-        x
-        for base in bases
-        for x in _read(_find(Path(base), path.parent), (*children, path.resolve()))
-    ]
+    files = [_find(Path(base), path.parent) for base in bases]
+    layers = [layer for file in files for layer in _read(file, (*children, path.resolve()))]
     derived = tree.pop(DERIVED) if isinstance(tree.get(DERIVED), dict) else {}
     names = Counter(name for name, _ in flatten(tree))
     if repeated := [name for name in names if names[name] > 1]:

@@ -52,9 +52,8 @@ def import_plugins(names: tuple[str, ...]) -> None:
     for name in names:
         # `python -m detbench` looks in the working directory and a script does not; both should.
         file = Path(name).expanduser()
-        sys.path.append(
-            folder := str(file.resolve().parent if name.endswith(".py") else Path.cwd())
-        )
+        folder = str(file.resolve().parent if name.endswith(".py") else Path.cwd())
+        sys.path.append(folder)
         try:
             with _explained(f"PLUGINS lists {name}"):
                 _import_file(file) if name.endswith(".py") else importlib.import_module(name)
@@ -75,9 +74,7 @@ def installed_plugins() -> list[str]:
 def plugins_of(cfg: Config) -> list[str]:
     """Name, for a checkpoint, whatever may have added to its model or its keys."""
     added = any(key.doc == _ADDED for key in KEYS.values())
-    return [*cfg.PLUGINS, *installed_plugins()] or [
-        "code that the training script imported"
-    ] * added
+    return [*cfg.PLUGINS, *installed_plugins()] or ["the training script's own"] * added
 
 
 def import_catalog(path: str) -> ModuleType | None:
@@ -110,9 +107,7 @@ def _import_file(path: Path) -> ModuleType:
     name = f"detbench_plugin_{zlib.crc32(bytes(path.resolve())):08x}"
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(
-        name, path, loader=SourceFileLoader(name, str(path))
-    )
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

@@ -25,10 +25,8 @@ def resolve(cfg: Config) -> Config:
     """Check a config, and derive what needs neither weights nor data. Always the first step."""
     import_plugins(KEYS["PLUGINS"].convert(cfg.PLUGINS))
     # Listing these keys keeps them unset in a saved config.yml, whatever it is used with.
-    derived = {
-        name: KEYS[name].default
-        for name in (*CONVENTIONS, *CLASS_KEYS, KEYPOINTS_KEY, "DATALOADER.NUM_WORKERS")
-    }
+    unset = (*CONVENTIONS, *CLASS_KEYS, KEYPOINTS_KEY, "DATALOADER.NUM_WORKERS")
+    derived = {name: KEYS[name].default for name in unset}
     chosen = checked(cfg.chosen().items(), "the config")
     if chosen.get("DATALOADER.CANVASES") == -1:  # which asks for it to be derived
         del chosen["DATALOADER.CANVASES"]
@@ -42,9 +40,8 @@ def resolve(cfg: Config) -> Config:
 
 def follow_weights(cfg: Config, weights: Weights) -> Config:
     """Adopt the weights' conventions. A key that the user set against them is an error."""
-    expected, suggested = (
-        checked(x.items(), weights.source) for x in (weights.expects, weights.suggests)
-    )
+    expected = checked(weights.expects.items(), weights.source)
+    suggested = checked(weights.suggests.items(), weights.source)
     conflicts = [
         f"{name} is {value!r}, but they expect {expected[name]!r}"
         for name, value in cfg.chosen().items()
@@ -70,11 +67,8 @@ def follow_weights(cfg: Config, weights: Weights) -> Config:
         log.warning(
             f"{weights.source}: {weights.doubt}. Assuming {assumed}; set those that are wrong."
         )
-    changed = [
-        f"{name} {cfg.at(name)}"
-        for name in suggested | expected
-        if name in cfg.derived and cfg.at(name) != KEYS[name].default
-    ]
+    taken = (name for name in suggested | expected if name in cfg.derived)
+    changed = [f"{name} {cfg.at(name)}" for name in taken if cfg.at(name) != KEYS[name].default]
     if changed:
         log.info(f"From the weights: {', '.join(changed)}")
     return cfg

@@ -41,10 +41,8 @@ class _Loader(yaml.SafeLoader):
             if first.value == "" and isinstance(value, yaml.MappingNode):
                 seen[str(key.value)] = key, value
             elif isinstance(first, yaml.MappingNode) and isinstance(value, yaml.MappingNode):
-                seen[str(key.value)] = (
-                    first_key,
-                    yaml.MappingNode(first.tag, first.value + value.value),
-                )
+                both = yaml.MappingNode(first.tag, first.value + value.value)
+                seen[str(key.value)] = first_key, both
             elif self.construct_object(first, True) != self.construct_object(value, True):
                 line = first_key.start_mark.line + 1
                 problem = f"{key.value}, first set at line {line}, is repeated with another value"

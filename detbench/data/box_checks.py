@@ -68,9 +68,8 @@ def _other_form(data: Annotations, overshooting: int) -> str | None:
         "[centre x, centre y, width, height]": (near - far / 2, far),
         "[y, x, height, width]": (near[:, ::-1], far[:, ::-1]),
     }
-    fits = {
-        k: np.median(overlaps_with_masks(data, masked, np.hstack(x))) for k, x in readings.items()
-    }
+    overlaps = {k: overlaps_with_masks(data, masked, np.hstack(x)) for k, x in readings.items()}
+    fits = {form: np.median(values) for form, values in overlaps.items()}
     best = max(fits, key=lambda form: fits[form])
     if fits[best] < 0.1 and len(masked) > 2 and overshooting < len(data.boxes) / 2:
         raise InputError(

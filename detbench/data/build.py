@@ -1,6 +1,7 @@
 """Builds the training data's parts from a config."""
 
 from functools import partial
+from typing import Any
 
 from yacs.config import CfgNode
 
@@ -17,9 +18,8 @@ from detbench.ops.geometry import GEOMETRIES
 def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
     """Open the training sets and the test sets, or leave either list empty."""
     node = cfg.DATASETS
-    opened = partial(
-        open_datasets, crowds_as_objects=node.CROWDS_AS_OBJECTS, fields=node.OBJECT_FIELDS
-    )
+    options: Any = {"crowds_as_objects": node.CROWDS_AS_OBJECTS, "fields": node.OBJECT_FIELDS}
+    opened = partial(open_datasets, **options)
     splitting = node.VAL_FRACTION > 0 and not node.TEST
     if train and not node.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN FILE.json, in COCO format.")
@@ -43,9 +43,7 @@ def build_examples(cfg: CfgNode, datasets: list[Dataset], classes: list[str]) ->
 
 def build_feed(cfg: CfgNode, examples: TrainingSet, *, pin: bool) -> Feed:
     parts = build_planner(cfg, examples), build_batch_maker(cfg, examples)
-    return Feed(
-        *parts, workers=cfg.DATALOADER.NUM_WORKERS, pin=pin, parts=cfg.SOLVER.ACCUMULATION_STEPS
-    )
+    return Feed(*parts, cfg.DATALOADER.NUM_WORKERS, pin, cfg.SOLVER.ACCUMULATION_STEPS)
 
 
 def build_planner(cfg: CfgNode, examples: TrainingSet) -> Planner:

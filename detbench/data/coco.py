@@ -263,9 +263,8 @@ def _listed(
     kept = np.ones(len(objects), bool)
     for name, index in indices.items():
         for lost in np.flatnonzero(kept & (index < 0)):
-            problems[f"an annotation's {name} is not listed; it is dropped"].append(
-                objects[lost]["id"]
-            )
+            problem = f"an annotation's {name} is not listed; it is dropped"
+            problems[problem].append(objects[lost]["id"])
         kept &= index >= 0
     if kept.sum() < len(kept) / 2:
         raise InputError(

@@ -22,11 +22,8 @@ class _File(msgspec.Struct):
 
 def parse_coco(path: Path, content: Any) -> tuple[Any, Segmentations]:
     """In the result, each `segmentation` is a place among the masks."""
-    text = (
-        read_text(path, "annotation file")
-        if content is None
-        else json.dumps(content, default=_plain)
-    )
+    own = content is not None
+    text = json.dumps(content, default=_plain) if own else read_text(path, "annotation file")
     try:
         file, masks = msgspec.json.decode(text, type=_File), Segmentations()
         records = map(msgspec.json.Decoder(dict).decode, file.annotations)

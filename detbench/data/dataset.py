@@ -88,9 +88,7 @@ def with_images(
     dataset = Dataset(location.name, data, np.array([os.fsencode(file) for file in files]))
     faults = []
     if missing := [i for i, file in enumerate(files) if not file]:
-        names = [
-            f"{data.file_names[i] or 'no file_name'} (id {data.image_ids[i]})" for i in missing
-        ]
+        names = [f"{data.file_names[i] or 'no name'} (id {data.image_ids[i]})" for i in missing]
         faults.append(
             f"{len(missing)} of the {len(files)} images are not in {root}: "
             f"{some(names, 100 if decode else 10)}. Put them there, or name their folder as "

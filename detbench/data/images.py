@@ -51,9 +51,7 @@ def _decode(path: Path, data: bytes, flags: int, notes: list[str]) -> Pixels:
         raise InputError(
             f"{path} cannot be decoded as an image: it is cut short or damaged. {_FIX}"
         )
-    return cv2.cvtColor(to_8_bits(pixels, str(path), notes), cv2.COLOR_BGR2RGB).astype(
-        np.uint8, copy=False
-    )
+    return np.asarray(cv2.cvtColor(to_8_bits(pixels, str(path), notes), cv2.COLOR_BGR2RGB))
 
 
 def to_8_bits(pixels: NDArray[Any], name: str, notes: list[str]) -> Pixels:

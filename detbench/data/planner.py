@@ -60,9 +60,8 @@ class Planner:
                 seed = int(random.integers(2**62))
                 views.append(View(image, self._resized(image, short), *flips, seed))
             tight = self._cover([view.size for view in views])
-            canvas = next(
-                (x for x in self.canvases if x[0] >= tight[0] and x[1] >= tight[1]), tight
-            )
+            roomy = (x for x in self.canvases if x[0] >= tight[0] and x[1] >= tight[1])
+            canvas = next(roomy, tight)
             yield Plan(views, canvas, max(self.least_slots, int(self.object_counts[images].max())))
 
     def padding(self) -> float:
@@ -89,9 +88,8 @@ class Planner:
             return float(np.where(fits, np.prod(canvases, axis=1), np.inf).min(1).sum())
 
         while len(chosen) < most:
-            best = min(
-                sorted({(h, w) for h, w in tight.tolist()}), key=lambda x: pixels([*chosen, x])
-            )
+            sizes = sorted({(h, w) for h, w in tight.tolist()})
+            best = min(sizes, key=lambda x: pixels([*chosen, x]))
             if pixels([*chosen, best]) > 0.97 * pixels(chosen):
                 break  # Too little gain to be worth compiling.
             chosen.append(best)

@@ -58,10 +58,7 @@ class Segmentations:
             added = [self._add_polygon(x) for x in _polygons(segmentation) if x != []]
             return POLYGONS, None if all(added) else _BAD_POLYGON
         strange = segmentation and segmentation != "None"
-        return (
-            NONE,
-            "a mask is neither polygons nor an RLE; only the box is used" if strange else None,
-        )
+        return NONE, "a mask is neither polygons nor an RLE, and is left out" if strange else None
 
     def _add_polygon(self, points: Any) -> bool:
         """Read [x, y, x, y, ...] or [[x, y], ...]."""
@@ -84,10 +81,8 @@ class Segmentations:
         values, rows = np.frombuffer(self._values), np.reshape(self._rows, (-1, 3))
         self._rows, self._first_value = rows.ravel(), np.array(self._first_value)
         starts = self._first_value[:-1]
-        far = ~(
-            np.maximum(np.maximum.reduceat(values, starts), -np.minimum.reduceat(values, starts))
-            < FARTHEST_POINT
-        )
+        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        far = ~(np.maximum(high, -low) < FARTHEST_POINT)  # or NaN
         for place in np.unique(rows[:, 2].searchsorted(np.flatnonzero(far), "right")).tolist():
             if rows[place, 0] == POLYGONS:
                 rows[place], self._faults[place] = NONE, _BAD_POLYGON

@@ -47,13 +47,10 @@ def draw_shapes(
         noisy = (pixels + random.normal(0, 4, pixels.shape)).clip(0, 255).astype(np.uint8)
         (folder / name).write_bytes(cv2.imencode(".jpg", noisy)[1].tobytes())
         records.append({"id": image_id, "file_name": name, "height": size[0], "width": size[1]})
-    categories = [
-        {"id": label, "name": name, "keypoints": ["left", "centre", "right"]}
-        for label, name in enumerate(_CORNERS, 1)
-    ]
-    write_json(
-        file, {"info": {}, "images": records, "annotations": objects, "categories": categories}
-    )
+    names = {"keypoints": ["left", "centre", "right"]}
+    categories = [{"id": label, "name": name, **names} for label, name in enumerate(_CORNERS, 1)]
+    tree = {"info": {}, "images": records, "annotations": objects, "categories": categories}
+    write_json(file, tree)
     return file
 
 

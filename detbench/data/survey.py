@@ -55,11 +55,8 @@ def note_shared_images(training: list[Dataset], tests: list[Dataset], *, by_cont
                 with open(file, "rb") as content:
                     identity = hashlib.file_digest(content, "sha1").digest()
             if file and identity in seen and (by_content or not trained):
-                problem = (
-                    "is a copy of another"
-                    if trained
-                    else "is trained on too, which flatters the scores"
-                )
+                flatters = "is trained on too, which flatters the scores"
+                problem = "is a copy of another" if trained else flatters
                 data.problems[f"an image {problem}"].append(image_id)
             if trained:
                 seen.add(identity)

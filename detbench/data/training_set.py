@@ -42,10 +42,8 @@ class _Source:
         boxes = geometry.clip(boxes, torch.from_numpy(data.sizes[owner]))
         label = {name: number for number, name in enumerate(classes, 1)}
         self.labels = np.array([label.get(name, 0) for name in data.names])[data.classes]
-        self.boxes, self.usable = (
-            boxes.numpy(),
-            usable_boxes(data) & ~data.crowd & (self.labels > 0),
-        )
+        self.boxes = boxes.numpy()
+        self.usable = usable_boxes(data) & ~data.crowd & (self.labels > 0)
         # maskrcnn-benchmark drops these as slips. Where they are the rule, they are meant.
         thin = self.usable & (sides(boxes) <= geometry.inset).any(1).numpy()
         if thin.sum() <= self.usable.sum() / 2:
@@ -134,18 +132,15 @@ class TrainingSet:
 
     def object_sides(self) -> NDArray[np.float32]:
         """Return the width and height of every object, image by image."""
-        return np.concatenate(
-            [x.boxes[x.usable, 2:] - x.boxes[x.usable, :2] for x in self._sources]
-        )
+        boxes = np.concatenate([x.boxes[x.usable] for x in self._sources])
+        return boxes[:, 2:] - boxes[:, :2]
 
     def image_id(self, index: int) -> Id:
         return self.datasets[self._source[index]].annotations.image_ids[self._image[index]]
 
     def names_by_id(self) -> dict[Id, str]:
         """Map category ids to names or, where data sets disagree on an id, the model's labels."""
-        pairs = dict.fromkeys(
-            x for dataset in self.datasets for x in dataset.annotations.categories
-        )
+        pairs = dict.fromkeys(x for own in self.datasets for x in own.annotations.categories)
         names = dict(list(pairs))
         return names if len(names) == len(pairs) else dict(enumerate(self.classes, 1))
 

@@ -45,10 +45,8 @@ def transform(
     pixels, masks = resize(jitter(example.pixels, view.seed), view.size), example.masks
     boxes = geometry.rescale(*map(torch.tensor, (example.boxes, old, view.size))).numpy()
     zoom = np.divide(view.size, old)[::-1]
-    windows, points = (
-        example.mask_windows * np.tile(zoom, 2),
-        example.keypoints * np.append(zoom, 1).astype(np.float32),
-    )
+    windows = example.mask_windows * np.tile(zoom, 2)
+    points = example.keypoints * np.append(zoom, 1).astype(np.float32)
     for axis, flip in enumerate((view.flip_y, view.flip_x)):
         if flip:
             pixels, masks = mirrored(pixels, axis), np.flip(masks, axis + 1)

@@ -55,9 +55,8 @@ def choose_effort(
         return Effort(compile=True, capture=objective.device.type == "cuda")
     # Collectives inside a graph are untried on real hardware, so only `on` captures them.
     syncs = distributed.world_size() > 1 and any(map(is_synchronised, objective.modules()))
-    effort = Effort(
-        compiling_pays(objective, examples, passes), passes >= _STEPS_WORTH_A_GRAPH and not syncs
-    )
+    capture = passes >= _STEPS_WORTH_A_GRAPH and not syncs
+    effort = Effort(compiling_pays(objective, examples, passes), capture)
     return effort if effort.compile or effort.capture else None
 
 
@@ -70,9 +69,7 @@ def object_slots(counts: NDArray[np.int64]) -> int:
 def commonest_shapes(upcoming: list[Plan], most: int) -> list[Plan]:
     """Return one plan of each shape that is frequent enough to be worth preparing."""
     times = Counter((plan.canvas, plan.slots) for plan in upcoming).most_common(most)
-    shapes = [
-        shape for rank, (shape, n) in enumerate(times) if not rank or n >= len(upcoming) / 100
-    ]
+    shapes = [x for rank, (x, n) in enumerate(times) if not rank or n >= len(upcoming) / 100]
     return [next(x for x in upcoming if (x.canvas, x.slots) == shape) for shape in shapes]
 
 
@@ -84,9 +81,8 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
     # The kernels go first and by themselves: a rank without a compiler then fails before any
     # other has entered SyncBN's collective calls.
     with buffers_kept(objective.model):
-        failure = _failure(lambda: selfcheck.check_kernels(objective.device)) or _failure(
-            lambda: fast.update(_build(objective, examples, effort))
-        )
+        failure = _failure(lambda: selfcheck.check_kernels(objective.device))
+        failure = failure or _failure(lambda: fast.update(_build(objective, examples, effort)))
     if failure:
         _give_up(setting, failure)
         return

@@ -13,16 +13,8 @@ from detbench.data.dataset import Dataset
 from detbench.errors import InputError
 
 # Nodes may differ in these. Of data and weights, the content is compared instead.
-_LOCAL_KEYS = {
-    "OUTPUT_DIR",
-    "PLUGINS",
-    "PATHS_CATALOG",
-    "DATASETS.TRAIN",
-    "DATASETS.TEST",
-    "MODEL.WEIGHT",
-    "MODEL.DEVICE",
-    "DATALOADER.NUM_WORKERS",
-}
+_LOCAL_KEYS = {"OUTPUT_DIR", "PLUGINS", "PATHS_CATALOG", "DATASETS.TRAIN", "DATASETS.TEST"}
+_LOCAL_KEYS |= {"MODEL.WEIGHT", "MODEL.DEVICE", "DATALOADER.NUM_WORKERS"}
 
 
 def check_same_config(cfg: Config) -> None:
@@ -32,9 +24,7 @@ def check_same_config(cfg: Config) -> None:
 
 def check_same_data(**groups: list[Dataset]) -> None:
     if distributed.world_size() > 1:
-        found = {
-            f"the {name} data": [_describe(x) for x in group] for name, group in groups.items()
-        }
+        found = {f"the {name} data": list(map(_describe, x)) for name, x in groups.items()}
         check_same(found, "Give every node the same annotation files.")
 
 
@@ -58,14 +48,8 @@ def check_same(values: Mapping[str, Any], fix: str) -> None:
 
 def _describe(dataset: Dataset) -> str:
     data = dataset.annotations
-    arrays = (
-        data.sizes,
-        data.first_object,
-        data.boxes,
-        data.classes,
-        data.crowd,
-        np.array(data.names + data.file_names),
-    )
+    names = np.array(data.names + data.file_names)
+    arrays = data.sizes, data.first_object, data.boxes, data.classes, data.crowd, names
     return f"{len(dataset)} images and {len(data.boxes)} objects ({_checksum(arrays)})"
 
 

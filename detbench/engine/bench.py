@@ -43,11 +43,8 @@ def bench(cfg: Config, steps: int | None) -> Benchmark:
         # Batches that workers made ahead of time would flatter the loader, so they are used up.
         lead = _WARM_UP_STEPS + (2 * cfg.DATALOADER.NUM_WORKERS if device.type == "cuda" else 0)
         fed = _time(run, run.feed.steps(0, lead + steps), lead, steps)
-        name = (
-            torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"CPU ({torch.get_num_threads()} threads)"
-        )
+        cpu = f"CPU ({torch.get_num_threads()} threads)"
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
         setting = (
             f"{distributed.world_size()} x {name}, torch {torch.__version__}, "
             f"{str(objective.dtype).removeprefix('torch.')}, "

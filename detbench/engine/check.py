@@ -37,9 +37,7 @@ def check_data(
             advice += found.pop("advice", [])
         else:
             learnt = {name for name, x in findings[0]["classes"].items() if x["objects"]}
-            new = [
-                name for name, x in found["classes"].items() if x["objects"] and name not in learnt
-            ]
+            new = [k for k, x in found["classes"].items() if x["objects"] and k not in learnt]
             advice = [f"No training object has these classes: {some(new, 20)}."] * bool(new)
         findings.append(found | {"problems": unusable + data.describe_problems(most_ids) + advice})
     return findings
@@ -89,12 +87,10 @@ def _as_trained(cfg: Config, dataset: Dataset, pictures: Path | None) -> dict[st
         return {}
     planner = build_planner(cfg, examples)
     fit = anchor_fit(examples, planner, build_anchors(cfg).shapes())
-    found = {"object_sizes": fit.objects, "anchor_sizes": fit.anchors, "without_anchor": fit.poor}
+    found: dict[str, Any] = {"object_sizes": fit.objects, "anchor_sizes": fit.anchors}
+    found["without_anchor"] = fit.poor
     if pictures:
         single = replace(planner, batch_size=1, canvases=())
         draw_samples(build_batch_maker(cfg, examples), single.plans(), pictures)
-    return (
-        found
-        | {"advice": advice + [fit.advice] * bool(fit.advice)}
-        | ({"pictures": str(pictures)} if pictures else {})
-    )
+    found["advice"] = advice + [fit.advice] * bool(fit.advice)
+    return found | ({"pictures": str(pictures)} if pictures else {})

@@ -51,8 +51,7 @@ def _plain_seconds(objective: Objective, batch: Batch) -> float:
         for _ in range(2):
             started, terms = time.perf_counter(), objective.plain(batch)
             parameters = list(trainable(objective.model).values())
-            gradients = torch.autograd.grad(
-                terms.loss(terms.counts), parameters, materialize_grads=True
-            )
+            loss = terms.loss(terms.counts)
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
             gradients[0].sum().item()  # Waits for the device.
     return time.perf_counter() - started

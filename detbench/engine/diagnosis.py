@@ -41,9 +41,7 @@ def divergence(run: Run) -> TrainingError:
 def death(run: Run, iteration: int) -> TrainingError:
     health = run.health
     hidden = "Clipping has been hiding a divergence. " * health.clipped_hard
-    anchors = (
-        "MODEL.RPN.ANCHOR_SIZES may not suit the objects' sizes, or the boxes not lie on them."
-    )
+    anchors = "MODEL.RPN.ANCHOR_SIZES may not suit the objects, or the boxes not lie on them."
     return TrainingError(
         f"The run is dead at step {iteration}: {health.cause_of_death}. AP will stay near 0, "
         f"however the loss falls. {hidden}\n"
@@ -94,21 +92,14 @@ def _trace(run: Run, fault: Fault) -> tuple[int, str]:
             hooks.enter_context(module.register_forward_hook(partial(watch, name)))
         for batch in run.feed(fault.iteration - 1, 1):
             terms = objective.plain(batch.to(objective.device))
-            gradients = torch.autograd.grad(
-                terms.loss(terms.counts), list(parameters.values()), materialize_grads=True
-            )
-            broken += [
-                name
-                for name, x in zip(parameters, gradients, strict=True)
-                if not x.isfinite().all()
-            ]
+            loss = terms.loss(terms.counts)
+            gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+            pairs = zip(parameters, gradients, strict=True)
+            broken += [name for name, x in pairs if not x.isfinite().all()]
     if layer := next((name for name, peak in peaks if not math.isfinite(peak)), None):
         return 0, f"The first layer to go non-finite is {layer}."
     if broken:
         return 1, f"The first layer to go non-finite is {broken[-1]}, in the backward pass."
     layer, peak = next((x for x in peaks if x[1] > 1e4), max(peaks, key=lambda x: x[1]))
-    return (
-        2,
-        f"No layer is non-finite yet; the first to blow up is {layer}, whose output reaches "
-        f"{peak:.3g}.",
-    )
+    reach = f"whose output reaches {peak:.3g}"
+    return 2, f"No layer is non-finite yet; the first to blow up is {layer}, {reach}."

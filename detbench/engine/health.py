@@ -78,8 +78,8 @@ class Health:
         self._recent.append(Fault(iteration, description) if description else None)
         if math.isfinite(outcome.grad_norm):
             self._watch_clipping(outcome.grad_norm)
-        judged_after = (
-            min(self._fair_from, _FOLDED_CHANCE) if "folded" in self.hazards else self._fair_from
+        judged_after = min(
+            self._fair_from, _FOLDED_CHANCE if "folded" in self.hazards else math.inf
         )
         if iteration > judged_after and outcome.counts.get("proposal_recall"):
             self._watch_rpn(outcome.terms)

@@ -24,13 +24,12 @@ from detbench.weights.read import read_weights
 from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
 # What a built model can take on from its weights; its norms and anchors come with the tensors.
-_ADOPTED_ON_LOADING = (
+_ADOPTED_ON_LOADING: tuple[str, ...] = (
     "INPUT.",
     "MODEL.RESNETS.STRIDE_IN_1X1",
     "MODEL.BATCH_NORM.",
-    *NORM_KEYS,
-    *ANCHOR_KEYS,
 )
+_ADOPTED_ON_LOADING += NORM_KEYS + ANCHOR_KEYS
 
 
 def build_model(cfg: Config) -> GeneralizedRCNN:

@@ -37,9 +37,8 @@ def report_norms(model: GeneralizedRCNN, images_per_pass: int) -> None:
             over = "fixed statistics"
         else:
             over = "each by itself" if layers else "-"
-        rows.append(
-            [name, _name(norms[0]) if norms else "none", "yes" if _trains(part) else "no", over]
-        )
+        norm = _name(norms[0]) if norms else "none"
+        rows.append([name, norm, "yes" if _trains(part) else "no", over])
     log.info(f"Norms:\n{table(rows, left=4)}")
     if starved:
         fewest = min(starved.values())
@@ -90,11 +89,8 @@ def check_synchronisation(model: nn.Module, device: torch.device) -> None:
     with torch.no_grad():
         weight, bias, eps = (getattr(probe, name) for name in ("weight", "bias", "eps"))
         expected = F.batch_norm(joined.flatten(0, 1), None, None, weight, bias, True, eps=eps)
-        error = (
-            (probe(joined[distributed.rank()]) - expected.view(shape)[distributed.rank()])
-            .abs()
-            .max()
-        )
+        rank = distributed.rank()
+        error = (probe(joined[rank]) - expected.view(shape)[rank]).abs().max()
     worst = max(distributed.gather((error / expected.abs().max().clamp(min=1e-6)).item()))
     if not worst < 1e-3:
         raise TrainingError(

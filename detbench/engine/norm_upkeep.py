@@ -34,9 +34,8 @@ def calibrate(
     layers = uncalibrated_layers(model, weights)
     if not layers:
         return {}
-    affine = all(
-        getattr(x, name, None) is not None for x in layers.values() for name in ("weight", "bias")
-    )
+    terms = (getattr(x, name, None) for x in layers.values() for name in ("weight", "bias"))
+    affine = all(term is not None for term in terms)
     if cfg.MODEL.RECALIBRATE_NORMS and affine:
         recalibrate(model, layers, _passes(model, layers, batches(_CALIBRATION_BATCHES)))
         log.info(

@@ -21,9 +21,8 @@ class Terms(NamedTuple):
 
     def loss(self, counts: Tensor) -> Tensor:
         means = self.totals / counts.clamp(min=1)
-        return torch.stack(
-            [x for name, x in zip(self.names, means, strict=True) if name.startswith("loss_")]
-        ).sum()
+        pairs = zip(self.names, means, strict=True)
+        return torch.stack([x for name, x in pairs if name.startswith("loss_")]).sum()
 
 
 Forward = Callable[[Batch], Terms]

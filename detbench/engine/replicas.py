@@ -23,9 +23,8 @@ class NormState:
     def __init__(self, model: nn.Module) -> None:
         assert isinstance(model, GeneralizedRCNN)
         norms = [norm for part in norms_by_part(model).values() for norm in part]
-        layers = dict.fromkeys(
-            x for y in (*norms, *plugin_parts(model).values()) for x in y.modules()
-        )
+        owners = (*norms, *plugin_parts(model).values())
+        layers = dict.fromkeys(layer for owner in owners for layer in owner.modules())
         changing = [x for x in layers if x.training and not isinstance(x, FrozenBatchNorm)]
         self._places = [(x, name) for x in changing for name, _ in x.named_buffers(recurse=False)]
         # Batch norm never reads its running statistics in training. A user's module may.
@@ -51,9 +50,8 @@ class NormState:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for layer, name in self._places:
             buffer = getattr(layer, name).detach()
-            by_dtype.setdefault(buffer.dtype, []).append(
-                buffer.as_strided([buffer.numel()], [1])
-            )  # in any layout
+            flat = buffer.as_strided([buffer.numel()], [1])  # a view, in any layout
+            by_dtype.setdefault(buffer.dtype, []).append(flat)
         return list(by_dtype.values())
 
 
@@ -63,9 +61,8 @@ def replicate(
     # A 1x1 kernel has one layout but several ways to write its strides, and DDP warns of that.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     known = inspect.signature(DistributedDataParallel).parameters
-    keyword = (
-        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-    )  # from torch 2.13
+    renamed = "forward_sync_buffers" in known  # from torch 2.13
+    keyword = "forward_sync_buffers" if renamed else "broadcast_buffers"
     buffers: dict[str, Any] = {keyword: norm_state.affects_training}
     replica = DistributedDataParallel(
         objective, gradient_as_bucket_view=True, find_unused_parameters=allow_unused, **buffers

@@ -104,13 +104,8 @@ class Saver:
                 f"Training diverged by step {iteration}: {some(broken, 3)} overflowed, and nothing "
                 "was saved. Lower SOLVER.BASE_LR."
             )
-        content |= {
-            "iteration": iteration,
-            "optimizer": self.solver.state_dict(),
-            "health": self.health.state_dict(),
-            "history": self._history,
-            **extra,
-        }
+        content |= {"iteration": iteration, "history": self._history, **extra}
+        content |= {"optimizer": self.solver.state_dict(), "health": self.health.state_dict()}
         # Writing straight to a full disk, torch.save would hide the cause behind its own error.
         serialised = io.BytesIO()
         torch.save(content, serialised)

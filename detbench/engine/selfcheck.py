@@ -22,21 +22,15 @@ def check_kernels(device: torch.device) -> None:
     """Compare the operators on the device with their twins on the CPU."""
     random = torch.Generator().manual_seed(0)
     # Whole-numbered boxes, and a threshold that no ratio of their areas comes near.
-    corner, extent = (
-        torch.randint(low, 40, (2, 300, 2), generator=random).float() for low in (0, 8)
-    )
-    boxes, valid = (
-        torch.cat([corner, corner + extent], -1),
-        torch.rand(2, 300, generator=random) < 0.9,
-    )
+    corner = torch.randint(0, 40, (2, 300, 2), generator=random).float()
+    extent = torch.randint(8, 40, (2, 300, 2), generator=random).float()
+    boxes = torch.cat([corner, corner + extent], -1)
+    valid = torch.rand(2, 300, generator=random) < 0.9
     kept = kernels.nms_mask(boxes.to(device), valid.to(device), 0.5001)
     if not torch.equal(kept.cpu(), nms.nms_mask(boxes, valid, 0.5001)):
         raise Mismatch("the NMS kernel keeps other boxes than torchvision")
 
-    table, grad = (
-        torch.randn(600, 24, generator=random),
-        torch.randn(40, 7, 7, 24, generator=random),
-    )
+    table, grad = (torch.randn(x, generator=random) for x in ((600, 24), (40, 7, 7, 24)))
     windows = torch.rand(40, 4, generator=random) * 20 - 2
     maps = torch.tensor([[0, 20, 24], [480, 10, 12]]).repeat(20, 1)
     for kernel, twin, values, size in (
@@ -65,9 +59,8 @@ def measure(
         if name.startswith("loss_"):
             terms = forward(batch) if found.losses else terms
             loss = terms.totals[index] / terms.counts[index].clamp(min=1)
-            gradients = torch.autograd.grad(
-                loss * scale, list(parameters.values()), materialize_grads=True
-            )
+            inputs = list(parameters.values())
+            gradients = torch.autograd.grad(loss * scale, inputs, materialize_grads=True)
             norms = torch.stack([x.float().norm() for x in gradients]) / scale
             found.losses[name] = loss.item()
             found.gradients[name] = dict(zip(parameters, norms.tolist(), strict=True))

@@ -37,9 +37,8 @@ def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Sessio
             cfg = resolve(cfg)
             device = choose_device(cfg.MODEL.DEVICE)
             if device.type == "cuda":  # The step leaves the cores idle, and needs many images.
-                cfg = cfg.deriving(
-                    {"DATALOADER.NUM_WORKERS": min(max(distributed.cores() - 1, 1), 16)}
-                )
+                workers = min(max(distributed.cores() - 1, 1), 16)
+                cfg = cfg.deriving({"DATALOADER.NUM_WORKERS": workers})
             with _ranks_joined(device, cfg.DISTRIBUTED.TIMEOUT), _shortages_explained():
                 check_same_config(cfg)
                 yield Session(cfg, device, record)

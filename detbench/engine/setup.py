@@ -65,10 +65,8 @@ class Run:
 def set_up(
     cfg: Config, device: torch.device, checkpoint: Checkpoint | None, *, testing: bool
 ) -> Run:
-    dtype, images_per_pass = (
-        choose_dtype(cfg.DTYPE, device),
-        check_batch_size(cfg, distributed.world_size()),
-    )
+    dtype = choose_dtype(cfg.DTYPE, device)
+    images_per_pass = check_batch_size(cfg, distributed.world_size())
     warn_of_idle_keys(cfg)
     train_sets, test_sets, classes = _open_data(cfg, testing=testing)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)

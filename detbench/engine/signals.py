@@ -22,9 +22,8 @@ class StopRequest:
 
         All ranks must call it together.
         """
-        number, late = divmod(
-            distributed.highest(2 * self._signal + (time.monotonic() > self._deadline)), 2
-        )
+        own = 2 * self._signal + (time.monotonic() > self._deadline)
+        number, late = divmod(distributed.highest(own), 2)
         return number, bool(late)
 
     @contextmanager

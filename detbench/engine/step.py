@@ -32,9 +32,8 @@ class Step:
     def __init__(self, objective: Objective, solver: Solver, *, allow_unused: bool = False) -> None:
         self.objective, self.solver, self.allow_unused = objective, solver, allow_unused
         self.norm_state = NormState(objective.model)
-        self._replica = (
-            replicate(objective, self.norm_state, allow_unused) if distributed.is_active() else None
-        )
+        joined = distributed.is_active()
+        self._replica = replicate(objective, self.norm_state, allow_unused) if joined else None
         self._names: tuple[str, ...] = ()
         self._unread: list[tuple[Tensor, Tensor, Tensor]] = []
 
@@ -49,17 +48,15 @@ class Step:
                 terms: Terms = (self._replica or self.objective)(batch.to(self.objective.device))
                 counts.append(distributed.total(terms.counts))
                 # DDP averages over the ranks, which leaves the gradient of the global mean.
-                (
-                    terms.loss(counts[-1]) * scale * (distributed.world_size() / len(parts))
-                ).backward()
+                weight = distributed.world_size() / len(parts)
+                (terms.loss(counts[-1]) * scale * weight).backward()
             shares.append(terms.totals.detach() / counts[-1].clamp(min=1))
         self._check_all_used()
         norm = self.solver.update(lr)
         self.norm_state.restore(before, unless=norm.isfinite())
         self._names = terms.names
-        self._unread.append(
-            (torch.stack(shares).mean(0), torch.stack(counts).sum(0), torch.stack([norm, scale]))
-        )
+        share, count = torch.stack(shares).mean(0), torch.stack(counts).sum(0)
+        self._unread.append((share, count, torch.stack([norm, scale])))
 
     def outcomes(self) -> list[Outcome]:
         """Wait for the steps since the last call, and return what they measured."""

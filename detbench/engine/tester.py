@@ -72,10 +72,8 @@ def run_tests(
     scores = {}
     for dataset in datasets:
         if model.only_proposes:
-            dataset, classes = (
-                replace(dataset, annotations=one_class(dataset.annotations)),
-                ["object"],
-            )
+            dataset = replace(dataset, annotations=one_class(dataset.annotations))
+            classes = dataset.annotations.names
         evaluator = Evaluator(
             build_inference(cfg, model, dtype),
             classes or dataset.annotations.listed_names,

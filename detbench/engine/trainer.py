@@ -21,7 +21,7 @@ from detbench.engine.tester import Scores
 from detbench.engine.validation import Validation
 from detbench.errors import Stopped
 
-_STEPS_UNREAD_ON_GPU = 20  # Reading a step's figures, or asking the other ranks, takes a wait.
+_STEPS_UNREAD = {"cpu": 1, "cuda": 20}  # Reading figures, or asking the other ranks, takes a wait.
 
 
 def train(cfg: Config, *, skip_test: bool = False) -> Scores:
@@ -61,10 +61,9 @@ def _loop(run: Run, saver: Saver, validate: Validation, stop: StopRequest) -> in
     """Return the number of steps that the run has taken when it ends."""
     solver, schedule, last = run.cfg.SOLVER, run.schedule, run.cfg.SOLVER.MAX_ITER
     device, health = run.model.device, run.health
-    meter = Meter(
-        saver.folder / "metrics.jsonl", steps=last, clip_norm=health.clip_norm, device=device
-    )
-    read_period = _STEPS_UNREAD_ON_GPU if device.type == "cuda" else 1
+    lines = saver.folder / "metrics.jsonl"
+    meter = Meter(lines, steps=last, clip_norm=health.clip_norm, device=device)
+    read_period = _STEPS_UNREAD[device.type]
     periods = read_period, solver.LOG_PERIOD, solver.CHECKPOINT_PERIOD
     batches = meter.timed(run.feed.steps(run.start, last - run.start))
 

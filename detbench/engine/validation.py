@@ -37,7 +37,9 @@ class Validation:
         if iteration == self._iteration or not run.test_sets:
             return self._scores
         scores = run_tests(run.cfg, run.model, run.step.objective.dtype, run.classes, run.test_sets)
-        aps = [x.get("AP", x.get("AR@100", 0)) for tasks in scores.values() for x in tasks.values()]
+        aps = [
+            x["AP" if "AP" in x else "AR@100"] for tasks in scores.values() for x in tasks.values()
+        ]
         self.saver.save_if_best(iteration, fmean([x for x in aps if x >= 0] or [0]))
         for dataset in run.test_sets:
             losses = validation_losses(run, dataset)

@@ -51,11 +51,8 @@ class Watchdog:
     def announce(self, error: BaseException) -> None:
         """Tell the other ranks why this one is leaving. The first announcement stands."""
         status = error.exit_status if isinstance(error, DetbenchError) else 1
-        text = (
-            str(error)
-            if isinstance(error, PeerError)
-            else f"Rank {self._rank} stopped: {str(error) or type(error).__name__}"
-        )
+        own = f"Rank {self._rank} stopped: {str(error) or type(error).__name__}"
+        text = str(error) if isinstance(error, PeerError) else own
         try:
             self._store.compare_set(_FAILURE, "", json.dumps([text, status]))
         except dist.DistError:
@@ -80,18 +77,15 @@ class Watchdog:
             beat, before, count = beat + 1, count, distributed.collectives_begun()
             moved = moved if count == before else time.monotonic()
             try:
-                self._store.set(
-                    f"pulse/{self._rank}", json.dumps(Pulse(beat, count, self._place()))
-                )
+                pulse = Pulse(beat, count, self._place())
+                self._store.set(f"pulse/{self._rank}", json.dumps(pulse))
                 self._listen()
                 self._accuse(count, waited=time.monotonic() - moved)
                 if self._store.check([_FAILURE]):
                     self._verdict = PeerError(*json.loads(self._store.get(_FAILURE)))
             except dist.DistError:
-                self._verdict = PeerError(
-                    "The launcher is gone or, without one, rank 0. Run the same command again to "
-                    "resume."
-                )
+                gone = "The launcher is gone or, without one, rank 0."
+                self._verdict = PeerError(f"{gone} Run the same command again to resume.")
             if self._done.wait(_BEAT):
                 return
         if not self._done.wait(_GRACE):
@@ -117,17 +111,11 @@ class Watchdog:
             if pulse.beat and self._silence(rank) > min(self._timeout, _DEATH):
                 faults.append(f"rank {rank} is gone or suspended")
             elif waited > self._timeout and pulse.collectives < own_count:
-                faults.append(
-                    f"rank {rank} "
-                    + (f"is late, in {pulse.place}" if pulse.beat else "never joined")
-                )
+                state = f"is late, in {pulse.place}" if pulse.beat else "never joined"
+                faults.append(f"rank {rank} {state}")
         if faults:
-            self.announce(
-                PeerError(
-                    f"Rank {self._rank} has waited {waited:.0f} s: {'; '.join(faults)}. If "
-                    "that may take longer, raise DISTRIBUTED.TIMEOUT."
-                )
-            )
+            wait = f"Rank {self._rank} has waited {waited:.0f} s: {'; '.join(faults)}."
+            self.announce(PeerError(f"{wait} If that may take longer, raise DISTRIBUTED.TIMEOUT."))
 
     def _silence(self, rank: int) -> float:
         return time.monotonic() - self._heard[rank][1]

@@ -35,9 +35,8 @@ def analyse(scorings: dict[str, Scoring]) -> dict[str, Any]:
     curve = [at(step / 100) for step in range(100)]
     ties = [point for point in curve if point["f1"] == max(x["f1"] for x in curve)]
     best = ties[len(ties) // 2]
-    confusion, missed, false = _confusion(
-        boxes, judged[: (scores >= best["threshold"]).sum()], matches
-    )
+    shown = judged[: (scores >= best["threshold"]).sum()]
+    confusion, missed, false = _confusion(boxes, shown, matches)
     errors = sorted((missed + false).items(), key=lambda x: (-x[1], x[0]))[:_WORST_IMAGES]
     return {
         "classes": truth.names,
@@ -59,11 +58,8 @@ def _curves(scoring: Scoring) -> dict[str, Any]:
     table = scoring.precision[..., 0, -1].round(4)
     scored = np.flatnonzero(table[0, 0] >= 0)
     means = table[:, :, scored].sum(2) / max(len(scored), 1)
-    return {
-        "IoU 0.5": means[0].tolist(),
-        "IoU 0.75": means[5].tolist(),
-        "per_class": {scoring.truth.names[i]: table[0, :, i].tolist() for i in scored},
-    }
+    per_class = {scoring.truth.names[i]: table[0, :, i].tolist() for i in scored}
+    return {"IoU 0.5": means[0].tolist(), "IoU 0.75": means[5].tolist(), "per_class": per_class}
 
 
 def _confusion(

@@ -71,9 +71,8 @@ class Evaluator:
         """Write results and `metrics.json` into a folder, and return the metrics on every rank."""
         log.info(f"Evaluating {dataset.name}: {len(dataset)} images")
         started = time.perf_counter()
-        found = {
-            k: x for share in distributed.gather(self._detect(dataset)) for k, x in share.items()
-        }
+        shares = distributed.gather(self._detect(dataset))
+        found = {image: instances for share in shares for image, instances in share.items()}
         metrics = {}
         if distributed.rank() == 0:
             metrics = self._score(dataset, found, folder)
@@ -89,15 +88,11 @@ class Evaluator:
         for iou_type, results in self._results(dataset, found).items():
             write_json(folder / f"{iou_type}.json", results)
             if can_score(data, iou_type):
-                scorings[iou_type] = Scoring(
-                    data, results, iou_type, self.limit, self.sigmas, own=True
-                )
+                scorings[iou_type] = Scoring(data, results, iou_type, self.limit, self.sigmas, True)
             else:
                 log.warning(f"{data.path} has no labels for {iou_type}, so that is not scored.")
-        write_json(
-            folder / "images.json",
-            dict(zip(map(str, data.image_ids), data.file_names, strict=True)),
-        )
+        names = zip(map(str, data.image_ids), data.file_names, strict=True)
+        write_json(folder / "images.json", dict(names))
         metrics, analysis = {k: x.metrics() for k, x in scorings.items()}, analyse(scorings)
         if self.detector.model.only_proposes:
             boxes = [[x.bbox for x in found[image]] for image in range(len(dataset))]
@@ -122,21 +117,10 @@ class Evaluator:
             name, mask = data.names[data.classes[i]], data.masks.to_rle(i, data.size(image))
             points = data.keypoints[i] if "keypoint" in self.detector.model.heads else ()
             label = self.classes.index(name) + 1 if name in self.classes else 0
-            truth.append(
-                Mark(
-                    label,
-                    name + " (crowd)" * bool(data.crowd[i]),
-                    None,
-                    data.boxes[i],
-                    mask,
-                    points,
-                )
-            )
+            caption = name + " (crowd)" * bool(data.crowd[i])
+            truth.append(Mark(label, caption, None, data.boxes[i], mask, points))
         named = [x for x in found if x.label <= len(self.classes)]
-        ours = [
-            Mark(x.label, self.classes[x.label - 1], *x[1:4], x.extras.get("keypoints", ()))
-            for x in named
-        ]
+        ours = [x.mark(self.classes[x.label - 1]) for x in named]
         pixels = dataset.read(image)
         left, right = (np.asarray(draw(pixels, marks, longest=640)) for marks in (truth, ours))
         return Image.fromarray(np.hstack([left, np.full_like(left[:, :8], 255), right]))
@@ -166,9 +150,7 @@ class Evaluator:
     ) -> dict[str, list[Result]]:
         data = dataset.annotations
         by_name = {category.name: category.id for category in data.categories}
-        ids = {
-            label: by_name[name] for label, name in enumerate(self.classes, 1) if name in by_name
-        }
+        ids = {label: by_name[x] for label, x in enumerate(self.classes, 1) if x in by_name}
         rows: list[tuple[Result, Instance]] = [
             ({"image_id": data.image_ids[image], "category_id": ids[x.label], "score": x.score}, x)
             for image in range(len(dataset))

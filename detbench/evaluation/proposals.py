@@ -17,12 +17,8 @@ def one_class(truth: Annotations) -> Annotations:
     """Proposals are for objects of any class. In results they have the first one's id."""
     first = truth.categories[0].id
     classes = np.zeros_like(truth.classes)
-    return replace(
-        truth,
-        categories=[Category(first, "object")],
-        class_of_id={canonical_id(first): 0},
-        classes=classes,
-    )
+    categories, class_of_id = [Category(first, "object")], {canonical_id(first): 0}
+    return replace(truth, categories=categories, class_of_id=class_of_id, classes=classes)
 
 
 def proposal_recall(truth: Annotations, proposals: list[list[list[float]]]) -> Metrics:
@@ -35,12 +31,11 @@ def proposal_recall(truth: Annotations, proposals: list[list[list[float]]]) -> M
             for image, boxes in enumerate(proposals):
                 objects = truth.boxes[truth.objects(image)[counted[truth.objects(image)]]]
                 if boxes and len(objects):
-                    overlaps += _pair_off(
-                        np.array(coco_mask.iou(boxes[:limit], objects, [0] * len(objects)))
-                    )
+                    iou = coco_mask.iou(boxes[:limit], objects, [0] * len(objects))
+                    overlaps += _pair_off(np.array(iou))
             found = (np.array(overlaps)[:, None] >= _THRESHOLDS).mean(1).sum()
-            metrics[f"AR{size}@{limit}"] = (
-                float(found / counted.sum()) if counted.any() else MISSING
+            metrics[f"AR{size}@{limit}"] = float(
+                found / counted.sum() if counted.any() else MISSING
             )
     return metrics
 

@@ -54,9 +54,8 @@ class Scoring:
         if iou_type != "keypoints":
             self.evaluator.params.maxDets = [1, 10, limit]
         elif sigmas or len(truth.keypoint_names) != len(COCO_KEYPOINTS):
-            self.evaluator.params.kpt_oks_sigmas = list(sigmas) or [0.05] * len(
-                truth.keypoint_names
-            )
+            uniform = [0.05] * len(truth.keypoint_names)
+            self.evaluator.params.kpt_oks_sigmas = list(sigmas) or uniform
         self.evaluator.evaluate()
         self.evaluator.accumulate()
         # [IoU threshold, (recall step,) class, size range, detection limit]
@@ -64,11 +63,8 @@ class Scoring:
         self.precision, self.recall = np.asarray(tables["precision"]), np.asarray(tables["recall"])
 
     def metrics(self) -> Metrics:
-        precision, recall, poses = (
-            self.precision[..., -1],
-            self.recall,
-            self.iou_type == "keypoints",
-        )
+        precision, recall = self.precision[..., -1], self.recall
+        poses = self.iou_type == "keypoints"
         by_size, names = list(enumerate("ml" if poses else "sml", 1)), self.truth.names
         if poses:
             recalls = {"AR": recall[..., 0, 0], "AR50": recall[0, :, 0], "AR75": recall[5, :, 0]}
@@ -118,16 +114,10 @@ def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
         )
     for index, image in enumerate(truth.image_of_object.tolist()):
         x, y, width, height = box = truth.boxes[index].tolist()
-        record = {
-            "id": index + 1,
-            "image_id": image + 1,
-            "category_id": int(truth.classes[index]) + 1,
-        }
-        record |= {
-            "bbox": box,
-            "iscrowd": int(truth.crowd[index]),
-            "area": _area(truth, index, image, has_mask[index]),
-        }
+        record: Result = {"id": index + 1, "image_id": image + 1, "bbox": box}
+        record["category_id"] = int(truth.classes[index]) + 1
+        record["iscrowd"] = int(truth.crowd[index])
+        record["area"] = _area(truth, index, image, has_mask[index])
         if iou_type == "segm" and has_mask[index]:
             record["segmentation"] = truth.masks.to_coco(index, truth.size(image))
         elif iou_type == "segm":  # Without a mask, an object can be neither found nor missed.
@@ -135,10 +125,8 @@ def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
             record |= {"segmentation": [outline], "iscrowd": 1}
         elif iou_type == "keypoints":
             points = truth.keypoints[index]
-            record |= {
-                "keypoints": points.ravel().tolist(),
-                "num_keypoints": int((points[:, 2] > 0).sum()),
-            }
+            record["keypoints"] = points.ravel().tolist()
+            record["num_keypoints"] = int((points[:, 2] > 0).sum())
         objects.append(record)
     return {
         "info": {},
@@ -212,9 +200,7 @@ def _detections(
             )
         if iou_type == "keypoints":
             points = result.get("keypoints")
-            detection["keypoints"] = (
-                list(map(as_number, points)) if isinstance(points, list) else []
-            )
+            detection["keypoints"] = list(map(as_number, points if type(points) is list else ()))
             if np.isfinite(detection["keypoints"]).sum() != 3 * len(truth.keypoint_names):
                 raise InputError(
                     f"Result {place} does not have the {len(truth.keypoint_names)} keypoints of "

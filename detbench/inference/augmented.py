@@ -34,8 +34,7 @@ class AugmentedDetector(Detector):
             found = model.candidates(pyramid, sizes, model.keep.min_score, PLAIN)
             if mirrored:
                 found.boxes[:, [0, 2]] = width - found.boxes[:, [2, 0]]
-            parts.append(
-                found._replace(boxes=model.geometry.rescale(found.boxes, sizes[0], first_sizes[0]))
-            )
+            boxes = model.geometry.rescale(found.boxes, sizes[0], first_sizes[0])
+            parts.append(found._replace(boxes=boxes))
         kept = model.keep(Detections.joined(parts), len(sizes))
         return model.describe(first, kept, PLAIN), first_sizes

@@ -18,8 +18,7 @@ def build_inference(cfg: CfgNode, model: GeneralizedRCNN, dtype: torch.dtype) ->
     if not (node := cfg.TEST.BBOX_AUG).ENABLED:
         return Detector(model, resizer, dtype, threshold)
     scales = [(resizer, node.H_FLIP)]
-    scales += [
-        (Resizer(x, node.MAX_SIZE, resizer.multiple), node.SCALE_H_FLIP) for x in node.SCALES
-    ]
+    others = (Resizer(side, node.MAX_SIZE, resizer.multiple) for side in node.SCALES)
+    scales += [(other, node.SCALE_H_FLIP) for other in others]
     views = [(own, mirrored) for own, both in scales for mirrored in (False, True)[: 1 + both]]
     return AugmentedDetector(model, Unresized(0, 0, 1), dtype, threshold, views)

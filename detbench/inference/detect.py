@@ -12,6 +12,7 @@ from detbench.inference.masks import encode_masks
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import in_mode
 from detbench.ops.boxes import sides
+from detbench.report.drawing import Mark
 from detbench.structures import Detections
 
 
@@ -23,6 +24,10 @@ class Instance(NamedTuple):
     bbox: list[float]  # xywh
     segmentation: dict[str, Any] | None  # compressed RLE
     extras: dict[str, Any]  # `keypoints`, as x, y, 1, x, y, 1, ...; and what plug-ins' heads say
+
+    def mark(self, name: str) -> Mark:
+        points = self.extras.get("keypoints", ())
+        return Mark(self.label, name, self.score, self.bbox, self.segmentation, points)
 
 
 class Prepared(NamedTuple):
@@ -69,9 +74,8 @@ class Detector:
         boxes, extras = geometry.rescale(found.boxes, sizes, originals), dict(found.extras)
         masks: Any = [None] * len(boxes)
         if "masks" in extras:
-            masks = encode_masks(
-                extras.pop("masks").float(), boxes, originals, geometry, self.mask_threshold
-            )
+            small = extras.pop("masks").float()
+            masks = encode_masks(small, boxes, originals, geometry, self.mask_threshold)
         if "keypoints" in extras:
             zoom = F.pad((originals / sizes).flip(1), (0, 1), value=1)
             extras["keypoints"] = (extras["keypoints"] * zoom[:, None]).flatten(1)
@@ -80,9 +84,8 @@ class Detector:
         columns = (x.tolist() for x in (found.images, found.labels, found.scores, xywh))
         instances: list[list[Instance]] = [[] for _ in batch.images]
         for i, (image, label, score, bbox) in enumerate(zip(*columns, strict=True)):
-            instances[image].append(
-                Instance(label, score, bbox, masks[i], {k: x[i] for k, x in lists.items()})
-            )
+            own = {name: values[i] for name, values in lists.items()}
+            instances[image].append(Instance(label, score, bbox, masks[i], own))
         return instances
 
     def _find(self, batch: Prepared) -> tuple[Detections, Tensor]:

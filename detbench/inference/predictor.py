@@ -19,7 +19,7 @@ from detbench.files import missing_file
 from detbench.inference.build import build_inference
 from detbench.inference.detect import Instance
 from detbench.inference.loading import load_standalone
-from detbench.report.drawing import Mark, draw
+from detbench.report.drawing import draw
 
 Source = str | os.PathLike[str] | NDArray[np.uint8] | Image.Image
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".gif"}
@@ -79,10 +79,7 @@ class Prediction:
         """Return the image with masks, boxes, names and scores on it."""
         pixels = read_image(Path(self.file or "")) if self._pixels is None else self._pixels
         pairs = zip(self.names, self._instances, strict=True)
-        return draw(
-            pixels,
-            [Mark(x.label, name, *x[1:4], x.extras.get("keypoints", ())) for name, x in pairs],
-        )
+        return draw(pixels, [instance.mark(name) for name, instance in pairs])
 
 
 class Predictor:
@@ -127,9 +124,8 @@ def expand(source: Any) -> Iterator[str | Pixels]:
     """Yield each image's path or pixels. A folder gives all images in and below it."""
     if isinstance(source, Image.Image):
         image, deep = ImageOps.exif_transpose(source), source.mode.startswith(("I", "F"))
-        yield from _arrays(
-            to_8_bits(np.array(image if deep else image.convert("RGB")), "An image", [])
-        )
+        pixels = np.array(image if deep else image.convert("RGB"))
+        yield from _arrays(to_8_bits(pixels, "An image", []))
     elif isinstance(source, str | os.PathLike):
         yield from _files(os.fspath(source))
     elif hasattr(source, "shape"):

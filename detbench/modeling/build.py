@@ -49,10 +49,8 @@ def build_anchors(cfg: CfgNode) -> AnchorGenerator:
     if cfg.MODEL.RETINANET_ON:
         node = cfg.MODEL.RETINANET
         steps = [node.OCTAVE ** (i / node.SCALES_PER_OCTAVE) for i in range(node.SCALES_PER_OCTAVE)]
-        strides, sizes = (
-            node.ANCHOR_STRIDES,
-            [tuple(x * step for step in steps) for x in node.ANCHOR_SIZES],
-        )
+        sizes = [tuple(size * step for step in steps) for size in node.ANCHOR_SIZES]
+        strides = node.ANCHOR_STRIDES
     else:
         node, strides = cfg.MODEL.RPN, cfg.MODEL.RPN.ANCHOR_STRIDE
         sizes = [size if isinstance(size, tuple) else (size,) for size in node.ANCHOR_SIZES]

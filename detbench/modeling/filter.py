@@ -27,11 +27,9 @@ class DetectionFilter:
             (own,) = ((found.images == image) & usable).nonzero(as_tuple=True)
             kept.append(own[self._best_first(found.rows(own))[: self.per_image]])
         found = found.rows(torch.cat(kept))
-        return (
-            found.rows((sides(found.boxes).amin(1) > 0).nonzero()[:, 0])
-            if self.geometry.aligned
-            else found
-        )
+        if self.geometry.aligned:
+            found = found.rows((sides(found.boxes).amin(1) > 0).nonzero()[:, 0])
+        return found
 
     def _best_first(self, found: Detections) -> torch.Tensor:
         threshold = self.nms_threshold

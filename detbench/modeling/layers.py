@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -94,7 +95,7 @@ def layer_then_norm(
         if isinstance(norm, FrozenBatchNorm):
             # Scaling the kernel saves a pass over the activations, forward and backward.
             scale, shift = norm.scale_and_shift()
-            geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+            geometry: Any = layer.stride, layer.padding, layer.dilation, layer.groups
             return F.conv2d(x, layer.weight * scale[:, None, None, None], shift, *geometry)
     return norm(layer(x)) if valid is None else norm(layer(x), valid)
 

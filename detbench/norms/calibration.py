@@ -22,12 +22,8 @@ def measure_inputs(
     layers: Mapping[str, nn.Module], run: Callable[[], object]
 ) -> dict[str, Moments]:
     """Watch the layers while `run` does forward passes. Those that saw no variance are left out."""
-    sums = {
-        name: layer.get_buffer("running_var").new_zeros(
-            3, len(layer.get_buffer("running_var")), dtype=torch.float64
-        )
-        for name, layer in layers.items()
-    }
+    variances = {name: layer.get_buffer("running_var") for name, layer in layers.items()}
+    sums = {name: x.new_zeros(3, len(x), dtype=torch.float64) for name, x in variances.items()}
 
     def add(total: Tensor, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         count, mean, var = (x.double() for x in moments(inputs[0], None, sync=False))

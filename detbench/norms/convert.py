@@ -45,11 +45,8 @@ def convert_norms(
     if is_synchronised(sample) and any(isinstance(x, nn.DataParallel) for x in model.modules()):
         raise InputError(DATA_PARALLEL)
     freezing = not isinstance(sample.weight, nn.Parameter)
-    found = {
-        path: x
-        for path, x in model.named_modules()
-        if isinstance(x, _BatchNorm) or _only_buffers(x)
-    }
+    modules = model.named_modules()
+    found = {path: x for path, x in modules if isinstance(x, _BatchNorm) or _only_buffers(x)}
     old = {path: _understood(path, layer, freezing) for path, layer in found.items()}
     folded = [] if freezing else [path for path, x in old.items() if is_folded(x.state_dict())]
     if folded and batches is None:
@@ -64,11 +61,8 @@ def convert_norms(
     stale = {path: new[path] for path, x in old.items() if path in folded or isinstance(x, _FROZEN)}
     if batches is not None and stale and not freezing:
         try:
-            recalibrate(
-                converted,
-                stale,
-                batches if callable(batches) else lambda: list(map(converted, batches)),
-            )
+            run = batches if callable(batches) else lambda: list(map(converted, batches))
+            recalibrate(converted, stale, run)
         except BaseException:
             _swap(converted, {new[path]: found[path] for path in found})
             raise

@@ -35,10 +35,8 @@ def is_folded(state: Mapping[str, Tensor]) -> bool:
         or state["bias"].is_meta
     ):
         return False
-    blank = not state["running_mean"].any() and bool(
-        ((state["running_var"] - 1).abs() < 2e-3).all()
-    )
-    untrained = not state["bias"].any() and torch.equal(
-        state["weight"], state["weight"].bool().to(state["weight"])
-    )
+    unit_variance = bool(((state["running_var"] - 1).abs() < 2e-3).all())
+    blank = not state["running_mean"].any() and unit_variance
+    weight = state["weight"]
+    untrained = not state["bias"].any() and torch.equal(weight, weight.bool().to(weight))
     return blank and not untrained

@@ -36,9 +36,8 @@ def roi_align_by_level(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor
     for level, scale in enumerate(pooling.scales):
         (here,) = (rois.levels == level).nonzero(as_tuple=True)
         features = pyramid.levels[level].float()
-        pooled = torchvision.ops.roi_align(
-            features, rows[here], pooling.size, scale, pooling.ratio, pooling.aligned
-        )
+        grid = pooling.size, scale, pooling.ratio, pooling.aligned
+        pooled = torchvision.ops.roi_align(features, rows[here], *grid)
         parts.append(pooled.permute(0, 2, 3, 1))
         places.append(here)
     # The last index changes nothing, but shows an exporter that no RoI was lost.

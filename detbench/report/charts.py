@@ -20,9 +20,8 @@ class Chart(NamedTuple):
 
 def chart(title: str, x_title: str, series: Mapping[str, Points], top: float = 0) -> Chart | None:
     """Both axes start at 0. Unless `top` is given, y ends a little above all but the outliers."""
-    lines = {
-        k: _thinned([(x, y) for x, y in xy if y is not None and y >= 0]) for k, xy in series.items()
-    }
+    known = {k: [(x, y) for x, y in xy if y is not None and y >= 0] for k, xy in series.items()}
+    lines = {name: _thinned(points) for name, points in known.items()}
     points = [point for line in lines.values() for point in line]
     if not points:
         return None
@@ -32,11 +31,8 @@ def chart(title: str, x_title: str, series: Mapping[str, Points], top: float = 0
     xs, ys = [x for x in _ticks(right) if x <= right * 1.001], _ticks(top or 1)
 
     def place(x: float, y: float) -> tuple[float, float, str]:
-        return (
-            round(x / right * WIDTH, 1),
-            round(max(1 - y / ys[-1], 0) * HEIGHT, 1),
-            f"{y:.4g} at {x:g}",
-        )
+        down = max(1 - y / ys[-1], 0) * HEIGHT
+        return round(x / right * WIDTH, 1), round(down, 1), f"{y:.4g} at {x:g}"
 
     return Chart(
         title,

@@ -38,13 +38,11 @@ def _mark(batch: Batch, slot: int, label: int, name: str) -> Mark:
         left, top = window[:2].floor().clamp(min=0).long().tolist()
         side = min(int((window[2:] - window[:2]).max()) + 2, max(height, width))
         square = torch.tensor([[left, top, left + side, top + side]]).float()
-        (patch,) = crop_masks(
-            batch.masks[0], batch.mask_windows[0], torch.tensor([slot]), square, side
-        )
+        bitmaps = batch.masks[0], batch.mask_windows[0]
+        (patch,) = crop_masks(*bitmaps, torch.tensor([slot]), square, side)
         patch = patch[: max(height - top, 0), : max(width - left, 0)].numpy()
         x, y = np.nonzero(np.diff(patch.T, prepend=False, append=False))
         runs = rle.runs_between((x + left) * height + y + top, (height, width))
         mask = rle.compress(runs, (height, width))
-    return Mark(
-        label, name, None, (x1, y1, x2 - x1, y2 - y1), mask, batch.keypoints[0, slot].tolist()
-    )
+    points = batch.keypoints[0, slot].tolist()
+    return Mark(label, name, None, (x1, y1, x2 - x1, y2 - y1), mask, points)

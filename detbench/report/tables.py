@@ -22,18 +22,13 @@ def ap_table(metrics: dict[str, dict[str, Any]]) -> str:
     groups: dict[tuple[str, ...], list[list[str]]] = {}
     for task, figures in metrics.items():
         names = tuple(name for name in figures if name != "per_class")
-        groups.setdefault(names, [["", *names]]).append(
-            [task, *(percent(figures[x]) for x in names)]
-        )
-    tables, classes = (
-        list(groups.values()),
-        {k: x["per_class"] for k, x in metrics.items() if "per_class" in x},
-    )
+        row = [task, *(percent(figures[name]) for name in names)]
+        groups.setdefault(names, [["", *names]]).append(row)
+    tables = list(groups.values())
+    classes = {task: x["per_class"] for task, x in metrics.items() if "per_class" in x}
     if classes:
-        rows = [
-            [_printable(name), *(percent(x[name]) for x in classes.values())]
-            for name in next(iter(classes.values()))
-        ]
+        first = next(iter(classes.values()))
+        rows = [[_printable(k), *(percent(x[k]) for x in classes.values())] for k in first]
         tables.append([["class", *(f"{task} AP" for task in classes)], *rows])
     return "\n\n".join(map(table, tables))
 

@@ -1,5 +1,6 @@
 """detbench's checkpoints and maskrcnn-benchmark's, which name their tensors alike."""
 
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -71,17 +72,8 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
             "wrote, or save its `model` entry by itself."
         ) from None
     frozen = untracked_norms(tensors)
-    return Weights(
-        source,
-        "a detbench checkpoint",
-        tensors,
-        expects,
-        suggests,
-        classes=classes,
-        norm_eps=norm_eps,
-        stored=stored,
-        frozen_norms=frozen,
-    )
+    weights = Weights(source, "a detbench checkpoint", tensors, expects, suggests, stored=stored)
+    return replace(weights, classes=classes, norm_eps=norm_eps, frozen_norms=frozen)
 
 
 def read_state_dict(source: str, tensors: dict[str, Tensor], metadata: Any) -> Weights | None:
@@ -96,26 +88,11 @@ def read_state_dict(source: str, tensors: dict[str, Tensor], metadata: Any) -> W
     renamed, unused = rename(tensors, rules)
     modules = metadata.values() if isinstance(metadata, dict) else ()
     frozen = untracked_norms(renamed)
+    weights = Weights(source, "maskrcnn-benchmark", renamed, unused=unused, frozen_norms=frozen)
     # Without an epsilon, no network could have run with a variance of practically 0.
     needs_eps = any(renamed[f"{layer}.running_var"].min() < 1e-20 for layer in frozen)
     if needs_eps or {"version": FrozenBatchNorm._version} in modules:
         doubt = "Unlike a checkpoint, a state dict does not hold its preprocessing"
-        return Weights(
-            source,
-            "a detbench state dict",
-            renamed,
-            unused=unused,
-            frozen_norms=frozen,
-            doubt=doubt,
-        )
+        return replace(weights, format="a detbench state dict", doubt=doubt)
     geometry = {"MODEL.GEOMETRY": "legacy"} if "rpn.head.cls_logits.weight" in renamed else {}
-    no_eps = dict.fromkeys(frozen, 0.0)
-    return Weights(
-        source,
-        "maskrcnn-benchmark",
-        renamed,
-        geometry,
-        unused=unused,
-        norm_eps=no_eps,
-        frozen_norms=frozen,
-    )
+    return replace(weights, expects=geometry, norm_eps=dict.fromkeys(frozen, 0.0))

@@ -28,12 +28,5 @@ def read(source: str, tensors: dict[str, Tensor], author: object) -> Weights | N
     renamed, unused = rename(tensors, _RULES)
     # Other projects' converters write the same names, and keep torchvision's conventions as a rule.
     expects, suggests = (EXPECTS, {}) if author == "torchvision" else ({}, EXPECTS)
-    return Weights(
-        source,
-        "a ResNet converted for detectron2",
-        renamed,
-        expects,
-        suggests,
-        unused,
-        norm_eps=usual_eps(renamed),
-    )
+    name, eps = "a ResNet converted for detectron2", usual_eps(renamed)
+    return Weights(source, name, renamed, expects, suggests, unused, norm_eps=eps)

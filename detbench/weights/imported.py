@@ -74,11 +74,9 @@ def read_torchvision(source: str, tensors: dict[str, Tensor]) -> Weights | None:
     # Its published weights predate both those wrappers and its frozen norm's epsilon.
     variances = (weights.tensors[f"{layer}.running_var"] for layer in weights.norm_eps)
     eps = 0 if "rpn.head.conv.weight" in tensors and all(x.all() for x in variances) else 1e-5
+    expects = torchvision_resnet.EXPECTS | {"MODEL.GEOMETRY": "torchvision"}
     return replace(
-        weights,
-        expects=torchvision_resnet.EXPECTS | {"MODEL.GEOMETRY": "torchvision"},
-        norm_eps=dict.fromkeys(weights.norm_eps, eps),
-        doubt="",
+        weights, expects=expects, norm_eps=dict.fromkeys(weights.norm_eps, eps), doubt=""
     )
 
 
@@ -87,21 +85,13 @@ def read_detectron2(source: str, tensors: dict[str, Tensor], author: object) -> 
     body = detectron2_resnet.read(source, inner, None)
     if body is None or inner.keys() == tensors.keys():
         return None
-    conventions, doubt = (
-        dict(_DETECTRON2_DEFAULTS),
-        "A detectron2 file does not hold its preprocessing",
-    )
+    conventions = dict(_DETECTRON2_DEFAULTS)
+    doubt = "A detectron2 file does not hold its preprocessing" * (author != "Detectron2 Model Zoo")
     if len(set(body.tensors[f"{BODY}layer1.0.conv2.weight"].shape[:2])) > 1:  # Its ResNeXt
-        conventions |= {
-            "INPUT.PIXEL_STD": (57.375, 57.12, 58.395),
-            "MODEL.RESNETS.STRIDE_IN_1X1": False,
-        }
-    body = replace(
-        body,
-        suggests=conventions,
-        frozen_norms=untracked_norms(body.tensors),
-        doubt=doubt * (author != "Detectron2 Model Zoo"),
-    )
+        conventions["INPUT.PIXEL_STD"] = (57.375, 57.12, 58.395)
+        conventions["MODEL.RESNETS.STRIDE_IN_1X1"] = False
+    frozen = untracked_norms(body.tensors)
+    body = replace(body, suggests=conventions, frozen_norms=frozen, doubt=doubt)
     weights = _with_heads(body, inner, _DETECTRON2, "detectron2", sampling_ratio=0)
     if weights is None:
         return body
@@ -133,16 +123,12 @@ def _with_heads(
     if body is None or CLASSIFIER not in heads or any(re.match(foreign, x) for x in unused):
         return None
     masks = any(name.startswith(_MASK) for name in heads)
-    suggests: dict[str, Any] = {
-        f"MODEL.ROI_{x}_HEAD.POOLER_SAMPLING_RATIO": sampling_ratio
-        for x in ["BOX"] + ["MASK"] * masks
-    }
+    poolers = (f"MODEL.ROI_{x}_HEAD.POOLER_SAMPLING_RATIO" for x in ["BOX"] + ["MASK"] * masks)
+    suggests: dict[str, Any] = dict.fromkeys(poolers, sampling_ratio)
     _, *names = MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
     names = [name for name in names if name != "N/A" or library == "torchvision"]
-    structure = {
-        "MODEL.BACKBONE.CONV_BODY": f"R-{resnet_depth(body.tensors)}-FPN",
-        "MODEL.MASK_ON": masks,
-    }
+    depth = resnet_depth(body.tensors)
+    structure = {"MODEL.BACKBONE.CONV_BODY": f"R-{depth}-FPN", "MODEL.MASK_ON": masks}
     return replace(
         body,
         format=f"a {library} detector",

@@ -65,16 +65,13 @@ def load_into(
     report = LoadReport(unused=list(weights.unused))
     _move_class_rows(state, tensors, weights, classes, report)
     for part in dict.fromkeys(map(_part_of, state)):
-        ours, theirs = (
-            {k: x for k, x in side.items() if _part_of(k) == part} for side in (state, tensors)
-        )
+        ours = {name: x for name, x in state.items() if _part_of(name) == part}
+        theirs = {name: x for name, x in tensors.items() if _part_of(name) == part}
         if ours and (theirs or part == BODY):
             _check_fit(weights, part, ours, theirs, optional)
     report.unused += [name for name in tensors if name not in state]
     report.loaded = [name for name in state if name in tensors and name not in report.reset]
-    report.reset += [
-        name for name in state if name not in tensors and not name.startswith(_ANCHORS)
-    ]
+    report.reset += [x for x in state if x not in tensors and not x.startswith(_ANCHORS)]
     if whole and report.reset:
         raise InputError(
             f"{weights.source} ({weights.format}) has no trained weights for "

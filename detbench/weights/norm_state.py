@@ -42,11 +42,8 @@ def adapt_norms(
 
 def _norm_layers(weights: Weights) -> list[str]:
     """A norm is a layer whose weight is a vector."""
-    return [
-        name.removesuffix(".weight")
-        for name, tensor in weights.tensors.items()
-        if name.endswith(".weight") and tensor.dim() == 1
-    ]
+    vectors = (name for name, tensor in weights.tensors.items() if tensor.dim() == 1)
+    return [name.removesuffix(".weight") for name in vectors if name.endswith(".weight")]
 
 
 def _move_eps(stored: dict[str, Tensor], old: float, new: float) -> None:

@@ -17,9 +17,8 @@ def placed(weights: Weights, model: nn.Module) -> Weights:
     modules = {name for name, _ in model.named_modules()}
     heads = [f"roi_heads.{x}.{_RES5}" for x in ("box", "mask")]
     # A head that shares res5 is listed once. One that the file has trained keeps its own.
-    heads = [
-        x for x in heads if x[:-1] in modules and not any(k.startswith(x) for k in weights.tensors)
-    ]
+    trained = [x for x in heads if any(name.startswith(x) for name in weights.tensors)]
+    heads = [x for x in heads if x[:-1] in modules and x not in trained]
     has_res5 = f"{BODY}layer4" in modules or f"{BODY}layer3" not in modules
 
     def homes(name: str) -> list[str]:

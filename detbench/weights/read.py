@@ -29,11 +29,8 @@ def interpret(source: str, content: Any) -> Weights:
     content = content if isinstance(content, dict) else {}
     wrapped = (content.get(name) for name in ("model", "state_dict", "blobs"))
     state = next((inner for inner in wrapped if isinstance(inner, dict)), content)
-    tensors = {
-        _text(name).removeprefix("module."): _tensor(value)
-        for name, value in state.items()
-        if isinstance(value, Tensor | np.ndarray)
-    }
+    arrays = {k: x for k, x in state.items() if isinstance(x, Tensor | np.ndarray)}
+    tensors = {_text(k).removeprefix("module."): _tensor(x) for k, x in arrays.items()}
     if "format_version" in content:
         return checkpoints.read_ours(source, content, tensors)
     weights = (

@@ -90,17 +90,14 @@ class Weights:
 
 def class_count(tensors: Mapping[str, Tensor]) -> int | None:
     if RETINA_TOWER in tensors:
-        return (
-            len(tensors["rpn.head.cls_logits.bias"]) * 4 // len(tensors["rpn.head.bbox_pred.bias"])
-        )
+        per_cell = len(tensors["rpn.head.bbox_pred.bias"]) // 4
+        return len(tensors["rpn.head.cls_logits.bias"]) // per_cell
     return len(tensors[CLASSIFIER]) - 1 if CLASSIFIER in tensors else None
 
 
 def resnet_depth(body: Mapping[str, Tensor]) -> int:
     """Tell the depth by the third stage, which every ResNet body has; or return 0."""
-    blocks = sum(
-        name.startswith(f"{BODY}layer3.") and name.endswith("conv1.weight") for name in body
-    )
+    blocks = sum(x.startswith(f"{BODY}layer3.") and x.endswith("conv1.weight") for x in body)
     bottlenecks = f"{BODY}layer3.0.conv3.weight" in body
     return {2: 18, 6: 50 if bottlenecks else 34, 23: 101, 36: 152}.get(blocks, 0)
 
@@ -111,9 +108,7 @@ def batch_norms(tensors: Mapping[str, Tensor]) -> list[str]:
 
 def untracked_norms(tensors: Mapping[str, Tensor]) -> list[str]:
     """Live batch norm counts its batches, and frozen batch norm does not."""
-    return [
-        layer for layer in batch_norms(tensors) if f"{layer}.num_batches_tracked" not in tensors
-    ]
+    return [x for x in batch_norms(tensors) if f"{x}.num_batches_tracked" not in tensors]
 
 
 def folded_norms(tensors: Mapping[str, Tensor]) -> list[str]:

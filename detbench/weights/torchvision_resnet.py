@@ -30,14 +30,8 @@ def read(source: str, tensors: dict[str, Tensor]) -> Weights | None:
         (prefix + r"(layer\d\..+)", BODY + r"\1"),
     ]
     renamed, unused = rename(tensors, rules)
-    weights = Weights(
-        source,
-        "a torchvision or timm ResNet",
-        renamed,
-        EXPECTS,
-        unused=unused,
-        norm_eps=usual_eps(renamed),
-    )
+    name, eps = "a torchvision or timm ResNet", usual_eps(renamed)
+    weights = Weights(source, name, renamed, EXPECTS, unused=unused, norm_eps=eps)
     if "backbone" in prefix and untracked_norms(renamed):  # a detector's, tuned under FrozenBN
         weights = replace(weights, frozen_norms=batch_norms(renamed))
     if folded_norms(renamed):

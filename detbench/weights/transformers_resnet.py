@@ -24,15 +24,5 @@ _RULES: list[Rule] = [
 
 def read(source: str, tensors: dict[str, Tensor]) -> Weights | None:
     renamed, unused = rename(tensors, _RULES)
-    return (
-        Weights(
-            source,
-            "a transformers ResNet",
-            renamed,
-            EXPECTS,
-            unused=unused,
-            norm_eps=usual_eps(renamed),
-        )
-        if renamed
-        else None
-    )
+    name, eps = "a transformers ResNet", usual_eps(renamed)
+    return Weights(source, name, renamed, EXPECTS, unused=unused, norm_eps=eps) if renamed else None

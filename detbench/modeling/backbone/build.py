@@ -17,12 +17,8 @@ from detbench.norms.build import build_norm, build_optional_norm
 from detbench.norms.registry import NormFactory
 from detbench.registry import BACKBONES
 
-STRIDES = {
-    "FPN": (4, 8, 16, 32, 64),
-    "FPN-RETINANET": (8, 16, 32, 64, 128),
-    "C4": (16,),
-    "C5": (32,),
-}
+STRIDES: dict[str, tuple[int, ...]] = {"FPN": (4, 8, 16, 32, 64), "C4": (16,), "C5": (32,)}
+STRIDES["FPN-RETINANET"] = (8, 16, 32, 64, 128)
 RESNETS = [f"R-{depth}" for depth in BLOCKS_PER_STAGE]
 
 
@@ -34,8 +30,8 @@ def split_body(name: str) -> tuple[str, str]:
     near = suggest(name, (f"{network}-{neck}" for network in networks for neck in STRIDES))
     raise InputError(
         f"MODEL.BACKBONE.CONV_BODY is {name!r}, but detbench has no such body.{near} Join one of "
-        f"{', '.join(networks)} with one of -{', -'.join(STRIDES)}. A backbone from PLUGINS takes "
-        "the first two."
+        f"{', '.join(networks)} with one of -{', -'.join(STRIDES)}. A backbone from PLUGINS needs "
+        "an FPN."
     )
 
 
@@ -53,13 +49,11 @@ def build_backbone(cfg: CfgNode) -> Backbone:
         raise InputError(
             f"The backbone {network} needs `out_channels`: its widths at strides 4, 8, 16 and 32."
         )
-    top = (
-        P6P7(widths[-1], channels, from_c5=cfg.MODEL.RETINANET.USE_C5) if "RETINA" in neck else None
-    )
+    from_c5 = cfg.MODEL.RETINANET.USE_C5
+    top = P6P7(widths[-1], channels, from_c5=from_c5) if "RETINA" in neck else None
     norm, relu = build_optional_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
-    return Backbone(
-        body, FPN(list(widths), channels, norm=norm, relu=relu, top=top), list(widths), channels
-    )
+    fpn = FPN(list(widths), channels, norm=norm, relu=relu, top=top)
+    return Backbone(body, fpn, list(widths), channels)
 
 
 def build_res5(cfg: CfgNode) -> Res5:
@@ -69,12 +63,10 @@ def build_res5(cfg: CfgNode) -> Res5:
 
 def _build_resnet(cfg: CfgNode, *, stages: int) -> ResNet:
     node = cfg.MODEL.RESNETS
-    context = partial(
-        GlobalContext, ratio=node.CONTEXT_RATIO, multiply=node.CONTEXT_FUSION == "multiply"
-    )
-    deformable = partial(
-        DeformableConv, fields=node.DEFORMABLE_GROUPS, gated=node.WITH_MODULATED_DCN
-    )
+    multiply = node.CONTEXT_FUSION == "multiply"
+    context = partial(GlobalContext, ratio=node.CONTEXT_RATIO, multiply=multiply)
+    gated = node.WITH_MODULATED_DCN
+    deformable = partial(DeformableConv, fields=node.DEFORMABLE_GROUPS, gated=gated)
     wanted = zip(node.STAGE_WITH_DCN, node.STAGE_WITH_CONTEXT, strict=True)
     return ResNet(
         _layout(cfg),
@@ -87,9 +79,8 @@ def _build_resnet(cfg: CfgNode, *, stages: int) -> ResNet:
 
 def _layout(cfg: CfgNode) -> Layout:
     node, depth = cfg.MODEL.RESNETS, int(cfg.MODEL.BACKBONE.CONV_BODY.split("-")[1])
-    return Layout(
-        depth, node.STEM_OUT_CHANNELS, node.RES2_OUT_CHANNELS, node.NUM_GROUPS, node.WIDTH_PER_GROUP
-    )
+    widths = node.STEM_OUT_CHANNELS, node.RES2_OUT_CHANNELS
+    return Layout(depth, *widths, node.NUM_GROUPS, node.WIDTH_PER_GROUP)
 
 
 def _norm(cfg: CfgNode, legacy_key: str, *, on_rois: bool = False) -> NormFactory:

@@ -20,12 +20,8 @@ class GlobalContext(nn.Module):
         super().__init__()
         self.multiply, hidden = multiply, max(2, int(channels * ratio))
         self.query = nn.Parameter(torch.randn(channels) * math.sqrt(2 / channels))
-        self.transform = nn.Sequential(
-            linear(channels, hidden),
-            nn.LayerNorm(hidden),
-            nn.ReLU(),
-            linear(hidden, channels, init=nn.init.zeros_),
-        )
+        squeeze, widen = linear(channels, hidden), linear(hidden, channels, init=nn.init.zeros_)
+        self.transform = nn.Sequential(squeeze, nn.LayerNorm(hidden), nn.ReLU(), widen)
 
     def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
         """Take [B, C, H, W] features, of which the top left [B, 2] sizes are not padding."""

@@ -27,13 +27,6 @@ class DeformableConv(nn.Module):
         fields, layer = self.offset(x).float(), self.conv
         gates = fields[:, self.shifts :].sigmoid() if self.gated else None
         with torch.autocast(x.device.type, enabled=False):  # The operator has no bf16 kernel.
-            y = deform_conv2d(
-                x.float(),
-                fields[:, : self.shifts],
-                layer.weight,
-                None,
-                layer.stride,
-                layer.padding,
-                mask=gates,
-            )
+            shifts, grid = fields[:, : self.shifts], (layer.stride, layer.padding)
+            y = deform_conv2d(x.float(), shifts, layer.weight, None, *grid, mask=gates)
         return y.to(x.dtype, memory_format=torch.channels_last)

@@ -82,9 +82,8 @@ class Backbone(nn.Module):
         stages = self.body(images)
         stages = list(stages.values() if isinstance(stages, dict) else stages)
         if not torch.compiler.is_compiling():
-            found = [
-                (x.shape[1], 2 ** round(math.log2(images.shape[3] / x.shape[-1]))) for x in stages
-            ]
+            side = images.shape[3]
+            found = [(x.shape[1], 2 ** round(math.log2(side / x.shape[-1]))) for x in stages]
             if found != (wanted := list(zip(self.widths, (4, 8, 16, 32), strict=True))):
                 raise InputError(
                     f"The backbone's (channels, stride) are {found}. Make them {wanted}."

@@ -13,13 +13,8 @@ from detbench.modeling.layers import conv, layer_then_norm, with_norm
 from detbench.norms.registry import NormFactory
 
 Maker = Callable[..., nn.Module]
-BLOCKS_PER_STAGE = {
-    18: (2, 2, 2, 2),
-    34: (3, 4, 6, 3),
-    50: (3, 4, 6, 3),
-    101: (3, 4, 23, 3),
-    152: (3, 8, 36, 3),
-}
+BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}  # of two convolutions
+BLOCKS_PER_STAGE |= {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}  # of three
 
 
 class Stem(nn.Module):
@@ -105,15 +100,14 @@ class Layout:
     ) -> nn.Sequential:
         """`wide` makes each block's main 3x3 convolution, and `context` what follows its branch."""
         c_out, stage = self.res2_channels * 2**index, nn.Sequential()
-        c_in, width = (
-            c_out // 2 if index else self.stem_channels,
+        c_in = c_out // 2 if index else self.stem_channels
+        width, wide = (
             self.groups * self.width_per_group * 2**index,
+            partial(wide, groups=self.groups),
         )
         kind = partial(Bottleneck, width=width) if self.depth >= 50 else BasicBlock
         for _ in range(BLOCKS_PER_STAGE[self.depth][index]):
-            block = kind(
-                c_in, c_out, stride=stride, wide=partial(wide, groups=self.groups), norm=norm
-            )
+            block = kind(c_in, c_out, stride=stride, wide=wide, norm=norm)
             block.context = context(c_out) if context else None
             stage.append(block)
             c_in, stride = c_out, 1
@@ -170,9 +164,8 @@ class Res5(nn.Module):
 
     def __init__(self, layout: Layout, norm: NormFactory, *, dilation: int) -> None:
         super().__init__()
-        stage = layout.stage(
-            3, norm, partial(conv, dilation=dilation), None, 1 if dilation > 1 else 2
-        )
+        stride = 1 if dilation > 1 else 2
+        stage = layout.stage(3, norm, partial(conv, dilation=dilation), None, stride)
         self.head, self.out_channels = nn.ModuleDict({"layer4": stage}), layout.res2_channels * 8
 
     def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:

@@ -35,31 +35,23 @@ def build_roi_heads(cfg: CfgNode, channels: int) -> RoIHeads:
 
 
 def _pooler(cfg: CfgNode, head: CfgNode) -> Pooler:
-    geometry, grid = (
-        GEOMETRIES[cfg.MODEL.GEOMETRY],
-        (head.POOLER_RESOLUTION, head.POOLER_SAMPLING_RATIO),
-    )
+    geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
+    grid = head.POOLER_RESOLUTION, head.POOLER_SAMPLING_RATIO
     return Pooler(Pooling(head.POOLER_SCALES, *grid, geometry.aligned), geometry)
 
 
 def _box_head(cfg: CfgNode, channels: int) -> BoxHead:
     node, extractor = cfg.MODEL.ROI_BOX_HEAD, nn.Module()
-    size, width, norm = (
-        node.POOLER_RESOLUTION,
-        node.MLP_HEAD_DIM,
-        build_optional_norm(cfg, "ROI_BOX_HEAD"),
-    )
+    size, width = node.POOLER_RESOLUTION, node.MLP_HEAD_DIM
+    norm = build_optional_norm(cfg, "ROI_BOX_HEAD")
     if node.FEATURE_EXTRACTOR == "ResNet50Conv5ROIFeatureExtractor":
         extractor = build_res5(cfg)
         width = extractor.out_channels
     elif node.FEATURE_EXTRACTOR == "FPN2MLPFeatureExtractor":
         extractor = TwoLinear(channels, size, width=width, norm=norm)
     else:
-        tower = {
-            "convs": node.NUM_STACKED_CONVS,
-            "channels": node.CONV_HEAD_DIM,
-            "dilation": node.DILATION,
-        }
+        tower = {"convs": node.NUM_STACKED_CONVS, "channels": node.CONV_HEAD_DIM}
+        tower["dilation"] = node.DILATION
         extractor = ConvsThenLinear(channels, size, **tower, width=width, norm=norm)
     return BoxHead(
         _pooler(cfg, node),
@@ -82,14 +74,12 @@ def _mask_head(cfg: CfgNode, channels: int, box: BoxHead) -> MaskHead:
         extractor = Tower("mask_fcn", (channels, *node.CONV_LAYERS), node.DILATION, norm)
     upsampled = node.CONV_LAYERS[-1] if node.PREDICTOR == "MaskRCNNC4Predictor" else None
     classes = cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
-    return MaskHead(
-        pooler, extractor, MaskPredictor(extractor.out_channels, classes, upsampled=upsampled)
-    )
+    predictor = MaskPredictor(extractor.out_channels, classes, upsampled=upsampled)
+    return MaskHead(pooler, extractor, predictor)
 
 
 def _keypoint_head(cfg: CfgNode, channels: int) -> KeypointHead:
     node = cfg.MODEL.ROI_KEYPOINT_HEAD
     tower = Tower("conv_fcn", (channels, *node.CONV_LAYERS), 1, None)
-    return KeypointHead(
-        _pooler(cfg, node), tower, KeypointPredictor(tower.out_channels, node.NUM_CLASSES)
-    )
+    predictor = KeypointPredictor(tower.out_channels, node.NUM_CLASSES)
+    return KeypointHead(_pooler(cfg, node), tower, predictor)

@@ -51,9 +51,8 @@ class RoIHeads(nn.Module):
         leading = Samples(*[field[:, : self.sampler.most_positives] for field in samples])
 
         def shared(images: Tensor, slots: Tensor) -> Tensor:
-            return seen.features[
-                torch.searchsorted(seen.rows, images * samples.valid.shape[1] + slots)
-            ]
+            rows = images * samples.valid.shape[1] + slots
+            return seen.features[torch.searchsorted(seen.rows, rows)]
 
         if self.mask is not None:
             losses.update(self.mask(pyramid, leading, batch, way, shared if self.shares else None))

@@ -40,11 +40,8 @@ class KeypointHead(nn.Module):
         rows, real = way.rows(wanted)
         images, boxes = rows // wanted.shape[1], samples.boxes.flatten(0, 1)[rows]
         logits = self._logits(pyramid, boxes, images, real, way)
-        points, boxes, side = (
-            batch.keypoints[images, samples.objects.flatten()[rows]],
-            corners(boxes),
-            logits.shape[-1],
-        )
+        points = batch.keypoints[images, samples.objects.flatten()[rows]]
+        boxes, side = corners(boxes), logits.shape[-1]
         counted = _within(points, boxes) & wanted.flatten()[rows, None]
         at = (points[..., :2] - boxes[:, None, :2]) * (side / sides(boxes).clamp(min=1e-3))[:, None]
         column, row = at.floor().clamp(0, side - 1).long().unbind(-1)
@@ -66,9 +63,8 @@ class KeypointHead(nn.Module):
     def _logits(
         self, pyramid: Pyramid, boxes: Tensor, images: Tensor, real: Tensor | None, way: Way
     ) -> Tensor:
-        return self.predictor(
-            self.feature_extractor(self.pooler(pyramid, boxes, images, way), real)
-        )
+        pooled = self.pooler(pyramid, boxes, images, way)
+        return self.predictor(self.feature_extractor(pooled, real))
 
 
 def _within(points: Tensor, corners: Tensor) -> Tensor:

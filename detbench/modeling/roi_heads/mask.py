@@ -76,7 +76,6 @@ class MaskHead(nn.Module):
         return {"loss_mask": Tally(total, wanted.sum())}
 
     def detect(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
-        features = self.feature_extractor(
-            self.pooler(pyramid, found.boxes, found.images, way), None
-        )
+        pooled = self.pooler(pyramid, found.boxes, found.images, way)
+        features = self.feature_extractor(pooled, None)
         return {"masks": self.predictor(features, found.labels).sigmoid()}

@@ -39,15 +39,12 @@ class RPNHead(nn.Module):
     def _predict(self, hidden: Tensor) -> Tensor:
         """Apply both 1x1 convolutions as one matrix product: [..., C] to [..., per_cell * 5]."""
         layers, outputs = (self.cls_logits, self.bbox_pred), self.per_cell * 5
-        weight = torch.cat(
-            [x.weight.reshape(self.per_cell, -1, hidden.shape[-1]) for x in layers], 1
-        )
+        kernels = [x.weight.reshape(self.per_cell, -1, hidden.shape[-1]) for x in layers]
+        weight = torch.cat(kernels, 1)
         bias = torch.cat([x.bias.view(self.per_cell, -1) for x in layers if x.bias is not None], 1)
         spare = -outputs % 8  # Tensor cores want a multiple of 8.
-        weight, bias = (
-            F.pad(weight.flatten(0, 1), (0, 0, 0, spare)),
-            F.pad(bias.flatten(), (0, spare)),
-        )
+        weight = F.pad(weight.flatten(0, 1), (0, 0, 0, spare))
+        bias = F.pad(bias.flatten(), (0, spare))
         return F.linear(hidden, weight, bias)[..., :outputs]
 
 

@@ -55,12 +55,8 @@ class RetinaNet(nn.Module):
         """`focus` is the focal loss's alpha and gamma."""
         super().__init__()
         self.anchor_generator, self.head, self.matcher = anchor_generator, head, matcher
-        self.focus, self.beta, self.box_divisor, self.per_level = (
-            focus,
-            beta,
-            box_divisor,
-            per_level,
-        )
+        self.focus, self.beta, self.box_divisor = focus, beta, box_divisor
+        self.per_level = per_level
 
     def forward(self, pyramid: Pyramid, batch: Batch, way: Way) -> tuple[None, dict[str, Tally]]:
         outputs = [self.head(level) for level in pyramid.levels]

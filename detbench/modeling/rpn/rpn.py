@@ -52,9 +52,8 @@ class RPN(nn.Module):
         """Return the proposals as detections of one class."""
         boxes, logits, _, valid = self.propose(pyramid, sizes, way)
         kept = (valid & (logits.sigmoid() >= least)).nonzero(as_tuple=True)
-        return Detections(
-            kept[0], boxes[kept], logits[kept].sigmoid(), torch.ones_like(kept[0]), {}
-        )
+        labels = torch.ones_like(kept[0])
+        return Detections(kept[0], boxes[kept], logits[kept].sigmoid(), labels, {})
 
     def _losses(self, pyramid: Pyramid, anchors: Anchors, batch: Batch) -> dict[str, Tally]:
         slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None])
@@ -66,9 +65,8 @@ class RPN(nn.Module):
 
         output = self.head.at(pyramid, index).float()
         target = BoxCoder().encode(take(batch.boxes, slot.gather(1, index)), anchors.boxes[index])
-        objectness = F.binary_cross_entropy_with_logits(
-            output[..., 0], positive.float(), reduction="none"
-        )
+        logits, wanted = output[..., 0], positive.float()
+        objectness = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         offsets = F.smooth_l1_loss(output[..., 1:], target, beta=1 / 9, reduction="none").sum(-1)
         return {
             "loss_objectness": Tally(masked_sum(objectness, sampled), sampled.sum()),

@@ -57,6 +57,5 @@ class ProposalSelector:
         if self.per_batch:
             valid = valid & (score >= score.flatten().topk(min(self.total, score.numel()))[0][-1])
         boxes = take(boxes, best).masked_fill(~valid[..., None], 0)
-        return Proposals(
-            boxes, score.masked_fill(~valid, 0), anchors.ids[index.gather(1, best)], valid
-        )
+        ids = anchors.ids[index.gather(1, best)]
+        return Proposals(boxes, score.masked_fill(~valid, 0), ids, valid)
