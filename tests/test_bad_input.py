@@ -99,12 +99,19 @@ def test_an_output_folder_that_is_a_file(train, shapes):
     assert "Choose another folder" in train({"OUTPUT_DIR": shapes}, status=2).err
 
 
-@pytest.mark.parametrize("name", ["config.yml", "labels.json"])
+@pytest.mark.parametrize("name", ["config.yml", "labels.json", "validation.jsonl"])
 def test_the_users_own_files_are_not_overwritten(name, train, shapes, folder):
     folder.mkdir()
     shutil.copy(shapes, folder / name)
     assert "which no run wrote" in train(status=2).err
     assert (folder / name).read_text() == shapes.read_text()
+
+
+def test_nor_is_their_own_report(train, folder):
+    folder.mkdir()
+    (folder / "report.html").write_text("mine")
+    assert "no report is written" in train({"SOLVER.MAX_ITER": 1}).err
+    assert (folder / "report.html").read_text() == "mine"
 
 
 def test_settings_without_effect_are_named(train):

@@ -18,6 +18,7 @@ _TEXT = rb'\s*"(?:[^"\\]|\\.)*"\s*'
 # How to tell that a run wrote a file, ours or maskrcnn-benchmark's.
 _MARKS = {
     "config.yml": rb"(?m)^(_DERIVED_|PATHS_CATALOG):",
+    "validation.jsonl": rb'\A(\{"iteration": |\Z)',
     "labels.json": rb"\A\{(%b:%b,?)+\}\s*\Z" % (_TEXT, _TEXT),
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from detbench.console import log
 from detbench.files import read_json, read_json_lines, read_text, write_text
 from detbench.report import charts
 from detbench.report.charts import Chart, Points, chart
@@ -18,6 +19,10 @@ _MOST_CONFUSED = 30  # classes in the matrix
 
 def write_report(folder: Path, tested: list[str], model: str) -> None:
     """Show the curves so far, and what `model` has just scored on the data sets named `tested`."""
+    file = folder / "report.html"
+    if file.exists() and b"detbench</title>" not in file.read_bytes():
+        log.warning(f"{file} is not detbench's, so no report is written. Rename it.")
+        return
     # After a resume an iteration can come twice, and the later line counts.
     steps = {x["iteration"]: x for x in read_json_lines(folder / "metrics.jsonl")}
     lines = read_json_lines(folder / "validation.jsonl")
@@ -36,7 +41,7 @@ def write_report(folder: Path, tested: list[str], model: str) -> None:
         samples=[_inline(x) for x in sorted(folder.glob("samples/sample_*.jpg"))],
         config=read_text(config, "config") if config.is_file() else "",
     )
-    write_text(folder / "report.html", page)
+    write_text(file, page)
 
 
 def _curves(steps: list[dict[str, Any]], tests: list[dict[str, Any]]) -> list[Chart]:
