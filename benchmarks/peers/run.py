@@ -50,7 +50,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--weights",
         default="torchvision://maskrcnn_resnet50_fpn",
-        help="random heads find nothing, and so save work",
+        help="a trained detector: random heads find nothing, and so save work",
     )
     parser.add_argument("--batches", type=int, nargs="+", default=[2, 16] if GPU else [2])
     parser.add_argument(
@@ -63,6 +63,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--detectron2", default=sys.executable, metavar="PYTHON", help="one that has it"
     )
+    parser.add_argument("--libraries", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--beside", metavar="SCRIPT", help="also run SCRIPT --batch N --compile")
     return parser.parse_intermixed_args()
 
@@ -118,17 +119,33 @@ def train_net(
     return logged - started - (periods[0]["iteration"] - 1) * periods[-1]["time"], periods
 
 
+def end_to_end(
+    args: argparse.Namespace, settings: list[Any], batch: int, folder: Path
+) -> dict[str, list[float]]:
+    """Time detbench's own command, once the compile cache is warm."""
+    lead = 1 + 2 * args.workers // args.steps  # These periods use up what the workers made ahead.
+    schedule = ["SOLVER.LOG_PERIOD", args.steps, "SOLVER.MAX_ITER", (lead + 5) * args.steps]
+    start, periods = train_net(args.config, [*settings, *schedule], folder)
+    return {
+        "training": [batch / x["time"] for x in periods[lead:]],
+        "waiting": [100 * x["data"] / x["time"] for x in periods[lead:]],
+        "start": [start],
+    }
+
+
 def measure(python: str, library: str, job: dict[str, Any], folder: Path) -> dict[str, Any]:
     (folder / "job.json").write_text(json.dumps(job | {"started": time.time()}))
     done = subprocess.run(
         [python, HERE / f"with_{library}.py", folder / "job.json"], capture_output=True, text=True
     )
     if done.returncode:
-        print(
-            f"{library} ({job['setting']}) did not run: {done.stderr.splitlines()[-1]}", flush=True
-        )
+        title = f"{library} ({job['setting']}) ended with status {done.returncode}:"
+        print(title, *done.stderr.splitlines()[-5:], sep="\n  ", flush=True)
         return {}
-    return json.loads(done.stdout.splitlines()[-1])
+    figures = json.loads(done.stdout.splitlines()[-1])
+    medians = (f"{key} {median(figures[key]):.3g}" for key in ROWS if key in figures)
+    print(f"{library} ({job['setting']}), batch {job['batch']}:", ", ".join(medians), flush=True)
+    return figures
 
 
 def show(batch: int, found: dict[tuple[str, str], dict[str, Any]]) -> None:
@@ -152,11 +169,12 @@ def show(batch: int, found: dict[tuple[str, str], dict[str, Any]]) -> None:
             best.append(median(values))
             spread = f" ({min(values):.3g}-{max(values):.3g})" * (len(values) > 1)
             cells.append(f"{best[-1]:.3g}{spread}" + f", {setting}" * (rated and len(runs) > 1))
-        rows.append([title, *cells, f"{best[0] / max(best[1:]):.2f}" if rated and best[1:] else ""])
+        compared = rated and best[1:] and libraries[0] == "detbench"
+        rows.append([title, *cells, f"{best[0] / max(best[1:]):.2f}" if compared else ""])
     print(
         f"\nBatch {batch}: median (least-most)\n{table([['', *libraries, 'ratio'], *rows], left=9)}"
     )
-    if under := found.get(("detbench", "under DDP")):
+    if (under := found.get(("detbench", "under DDP"))) and ("detbench", "default") in found:
         print(
             "Under DDP with one rank: "
             f"{median(under['step']) / median(found['detbench', 'default']['step']):.2f} of the "
@@ -169,7 +187,7 @@ def main() -> None:
     args = parse()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "cache")
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path.home() / ".cache/detbench"))
         data = {"train": repeated(args.data, 2000, folder / "train.json")}
         data["test"] = repeated(args.data, args.images or 1, folder / "test.json")
         common = [*args.overrides, "DATASETS.TRAIN", data["train"], "DATASETS.TEST", data["test"]]
@@ -180,30 +198,19 @@ def main() -> None:
         train_net(args.config, [*common, *once], folder / "start")
         weights = str(folder / "start/model_final.pth")
         common += ["MODEL.WEIGHT", weights, "ACCELERATE", "on" if GPU else "off"]
+        print(f"Weights: {args.weights}", flush=True)
         for batch in args.batches:
             settings = [*common, "SOLVER.IMS_PER_BATCH", batch]
             job = vars(args) | data | {"batch": batch, "weights": weights, "overrides": settings}
             job["images"] *= batch == args.batches[0]
             found = {}
-            for library, choices in SETTINGS.items():
+            for library in (x for x in SETTINGS if x in args.libraries):
                 python = args.detectron2 if library == "detectron2" else sys.executable
-                for setting in choices:
+                for setting in SETTINGS[library]:
                     if figures := measure(python, library, job | {"setting": setting}, folder):
                         found[library, setting] = figures
-            # The cache is warm by now. The first periods use up what the workers made ahead.
-            lead = 1 + 2 * args.workers // args.steps
-            settings += [
-                "SOLVER.LOG_PERIOD",
-                args.steps,
-                "SOLVER.MAX_ITER",
-                (lead + 5) * args.steps,
-            ]
-            start, periods = train_net(args.config, settings, folder / str(batch))
-            found["detbench", "default"] |= {
-                "training": [batch / x["time"] for x in periods[lead:]],
-                "waiting": [100 * x["data"] / x["time"] for x in periods[lead:]],
-                "start": [start],
-            }
+            if ours := found.get(("detbench", "default")):
+                ours |= end_to_end(args, settings, batch, folder / str(batch))
             show(batch, found)
             if args.beside:
                 subprocess.run([sys.executable, args.beside, "--batch", str(batch), "--compile"])

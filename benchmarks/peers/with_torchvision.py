@@ -156,7 +156,8 @@ class Torchvision:
 
     def evaluate(self) -> None:
         truth, results, size = COCO(self.job.test), [], 8 if timing.GPU else 1
-        order = list(range(len(truth.imgs)))
+        shapes = [x["width"] / x["height"] for x in truth.imgs.values()]
+        order = np.argsort(shapes, kind="stable").tolist()  # Batches of like shapes pad least.
         for batch in self._loader(
             Images(truth, False), [order[i : i + size] for i in order[::size]]
         ):

@@ -56,7 +56,9 @@ def choose_effort(
     # Collectives inside a graph are untried on real hardware, so only `on` captures them.
     syncs = distributed.world_size() > 1 and any(map(is_synchronised, objective.modules()))
     capture = passes >= _STEPS_WORTH_A_GRAPH and not syncs
-    effort = Effort(compiling_pays(objective, examples, passes), capture)
+    with _convolutions_tuned():  # This is the first pass at the commonest shape.
+        effort = Effort(compiling_pays(objective, examples, passes), capture)
+    forget_peak_memory(objective.device)
     return effort if effort.compile or effort.capture else None
 
 
@@ -88,7 +90,7 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
         return
     objective.fast, objective.effort, seconds = fast, str(effort), time.perf_counter() - started
     log.info(f"The fast path agrees with the plain one; ready in {seconds:.0f} s")
-    if effort.compile:
+    if effort.compile and distributed.local_rank() == 0:
         record_cost(objective, examples, seconds)
 
 

@@ -24,7 +24,14 @@ def plugin_terms(name: str, head: Any, rois: PooledRoIs, taken: Iterable[str]) -
     if not isinstance(terms, dict) or not all(isinstance(x, tuple) for x in terms.values()):
         raise InputError(f'The head {name} must return {{"loss_mine": (sum, count)}}, not a mean.')
     _check_names(name, terms, [*taken, *_TERMS])
-    return {k: Tally(x, torch.as_tensor(count, device=x.device)) for k, (x, count) in terms.items()}
+    # A number is filled in on the device, since a CUDA graph cannot hold a copy from the host.
+    return {
+        key: Tally(
+            total,
+            count if isinstance(count, Tensor) else total.new_full((), count, dtype=torch.float32),
+        )
+        for key, (total, count) in terms.items()
+    }
 
 
 def plugin_extras(
