@@ -1,7 +1,6 @@
 """Builds the training data's parts from a config."""
 
 from functools import partial
-from typing import Any
 
 from yacs.config import CfgNode
 
@@ -18,8 +17,9 @@ from detbench.ops.geometry import GEOMETRIES
 def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
     """Open the training sets and the test sets, or leave either list empty."""
     node = cfg.DATASETS
-    options: Any = {"crowds_as_objects": node.CROWDS_AS_OBJECTS, "fields": node.OBJECT_FIELDS}
-    opened = partial(open_datasets, **options)
+    opened = partial(
+        open_datasets, crowds_as_objects=node.CROWDS_AS_OBJECTS, fields=node.OBJECT_FIELDS
+    )
     splitting = node.VAL_FRACTION > 0 and not node.TEST
     if train and not node.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN FILE.json, in COCO format.")
