@@ -1,5 +1,6 @@
 """Plug-ins, in this process with its tables put back after, and the two examples."""
 
+import json
 import sys
 
 import pytest
