@@ -1,6 +1,5 @@
 """Plug-ins, in this process with its tables put back after, and the two examples."""
 
-import json
 import sys
 
 import pytest
@@ -16,7 +15,6 @@ from detbench.errors import InputError
 
 EXAMPLES = ROOT / "examples"
 PLUGIN = """
-import json
 from torch import nn
 from detbench import BACKBONES, DATASETS, ROI_HEADS, add_config_keys
 
@@ -248,11 +246,9 @@ def test_person_search_learns_alike_on_one_and_two_ranks_and_resumes(tmp_path, m
         assert ours.any() and torch.equal(*(torch.load(f"rank{x}.pt")[name] for x in (0, 1)))
         torch.testing.assert_close(ours, alone[f"roi_heads.reid.{name}"], atol=1e-2, rtol=0)
     one, two = (figures.search(tmp_path / name, gallery) for name in ("one", "two"))
-    print(f"mAP {one:.3f} on one rank, {two:.3f} on two")
     assert min(one, two) > 0.6 and abs(one - two) < 0.1, (one, two)
     for name in ("one", "two"):  # A box head that the matching loss has killed stays near 0.9.
-        last = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
-        assert last["loss_box_reg"] < 0.4
+        assert logged(tmp_path / name)[-1]["loss_box_reg"] < 0.4
 
 
 STEPS = 200  # Without its loss, the head reaches an mAP of about 0.2.
