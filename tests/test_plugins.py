@@ -15,6 +15,7 @@ from detbench.errors import InputError
 
 EXAMPLES = ROOT / "examples"
 PLUGIN = """
+import json
 from torch import nn
 from detbench import BACKBONES, DATASETS, ROI_HEADS, add_config_keys
 
