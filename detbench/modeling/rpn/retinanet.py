@@ -84,7 +84,7 @@ class RetinaNet(nn.Module):
         anchors, first, parts = self.anchor_generator(pyramid.levels).boxes, 0, []
         for logits, deltas in map(self.head, pyramid.levels):
             pairs = logits.flatten(1)
-            best, index = pairs.topk(torch.sym_min(self.per_level, pairs.shape[1]))
+            best, index = pairs.topk(min(self.per_level, pairs.shape[1]))
             anchor = index // self.head.classes
             boxes = _CODER.decode(take(deltas, anchor), anchors[first + anchor])
             parts.append((boxes, best.sigmoid(), index % self.head.classes + 1))

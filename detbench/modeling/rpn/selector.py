@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -29,11 +28,10 @@ class ProposalSelector:
         self, outputs: list[Tensor], anchors: Anchors, sizes: Tensor, way: Way
     ) -> Proposals:
         """Select from each level's [B, anchors, 5] outputs, for images of [B, 2] sizes."""
-        # sym_min leaves the choice to an exported graph, whose image may have any size.
-        images, slots = len(sizes), cast(int, torch.sym_min(self.before_nms, outputs[0].shape[1]))
+        images, slots = len(sizes), min(self.before_nms, outputs[0].shape[1])
         scores, indices, deltas, first = [], [], [], 0
         for output in outputs:
-            score, index = output[..., 0].float().topk(torch.sym_min(slots, output.shape[1]))
+            score, index = output[..., 0].float().topk(min(slots, output.shape[1]))
             spare = slots - index.shape[1]
             scores.append(F.pad(score, (0, spare), value=-math.inf))
             indices.append(F.pad(index + first, (0, spare)))
@@ -52,7 +50,7 @@ class ProposalSelector:
             keep = keep & (keep.cumsum(1) <= self.after_nms)
 
         score = score.masked_fill(~keep.view(images, -1), -math.inf)
-        score, best = score.topk(torch.sym_min(self.total, score.shape[1]))
+        score, best = score.topk(min(self.total, score.shape[1]))
         valid = score > -math.inf
         if self.per_batch:
             valid = valid & (score >= score.flatten().topk(min(self.total, score.numel()))[0][-1])
