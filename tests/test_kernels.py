@@ -2,8 +2,8 @@ import pytest
 import torch
 from helpers import ROOT, python
 
-from detbench.engine.selfcheck import check_kernels
 from detbench.ops import kernels
+from detbench.ops.kernels.check import check_kernels
 
 triton = pytest.importorskip("triton")
 
@@ -34,7 +34,7 @@ def test_kernels_compile_to_gpu_code():
     assert compile_for_hopper(triton_nms.sweep, ["*i32", "*i8"], [2048], 1)
     for table, backward in [("*bf16", False), ("*fp32", True)]:
         types, constants = [table, "*fp32", "*i64", "*bf16"], [7, 2, 256, 256, backward]
-        assert compile_for_hopper(triton_roi_align.visit_bin, types, constants, 1 + backward)
+        assert compile_for_hopper(triton_roi_align.visit_bins, types, constants, 4)
 
 
 def test_operators_are_registered_soundly():

@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 
 from detbench import distributed
@@ -25,21 +26,24 @@ from detbench.report.tables import table
 
 HERE, GPU = Path(__file__).parent, torch.cuda.is_available()
 SETTINGS = {
-    "detbench": ["default", "under DDP"] if GPU else ["default"],
-    "torchvision": ["fp32", "bf16", "bf16, compiled backbone"]
-    if GPU
-    else ["fp32", "fp32, channels last"],
+    "detbench": ["default"],
+    "torchvision": ["fp32", "bf16", "bf16-compiled"] if GPU else ["fp32", "fp32-channels-last"],
     "detectron2": ["fp32", "bf16"] if GPU else ["fp32"],
 }
+RUNS = [f"{library}:{setting}" for library, own in SETTINGS.items() for setting in own]
+# An indented row is of the setting that won the row above it.
 ROWS = {
     "step": "step alone, images/s",
+    "ddp": "  under DDP with one rank",
     "training": "training end to end, images/s",
     "waiting": "  waiting for data, %",
     "memory": "  peak memory, GiB",
     "start": "  first step, s",
     "evaluation": "evaluation end to end, images/s",
+    "ap": "  mask AP",
     "latency": "one image, ms",
 }
+LOG_PERIOD = 20 if GPU else 1
 
 
 def parse() -> argparse.Namespace:
@@ -54,16 +58,13 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--batches", type=int, nargs="+", default=[2, 16] if GPU else [2])
     parser.add_argument(
-        "--steps", type=int, default=20 if GPU else 2, help="in each of five timings"
-    )
-    parser.add_argument(
         "--images", type=int, default=600 if GPU else 20, help="to evaluate; 0 skips it"
     )
     parser.add_argument("--workers", type=int, default=distributed.cores() - 1 if GPU else 0)
     parser.add_argument(
         "--detectron2", default=sys.executable, metavar="PYTHON", help="one that has it"
     )
-    parser.add_argument("--libraries", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--beside", metavar="SCRIPT", help="also run SCRIPT --batch N --compile")
     return parser.parse_intermixed_args()
 
@@ -123,12 +124,16 @@ def end_to_end(
     args: argparse.Namespace, settings: list[Any], batch: int, folder: Path
 ) -> dict[str, list[float]]:
     """Time detbench's own command, once the compile cache is warm."""
-    lead = 1 + 2 * args.workers // args.steps  # These periods use up what the workers made ahead.
-    schedule = ["SOLVER.LOG_PERIOD", args.steps, "SOLVER.MAX_ITER", (lead + 5) * args.steps]
+    lead = 1 + 2 * args.workers // LOG_PERIOD  # These periods use up what the workers made ahead.
+    each = max(1, 12 // batch) if GPU else 2  # periods in each of five timings
+    schedule = ["SOLVER.LOG_PERIOD", LOG_PERIOD, "SOLVER.MAX_ITER", (lead + 5 * each) * LOG_PERIOD]
     start, periods = train_net(args.config, [*settings, *schedule], folder)
+    taken, waited = (
+        np.reshape([x[key] for x in periods[lead:]], (5, each)).mean(1) for key in ("time", "data")
+    )
     return {
-        "training": [batch / x["time"] for x in periods[lead:]],
-        "waiting": [100 * x["data"] / x["time"] for x in periods[lead:]],
+        "training": list(batch / taken),
+        "waiting": list(100 * waited / taken),
         "start": [start],
     }
 
@@ -148,39 +153,26 @@ def measure(python: str, library: str, job: dict[str, Any], folder: Path) -> dic
     return figures
 
 
-def show(batch: int, found: dict[tuple[str, str], dict[str, Any]]) -> None:
-    rows, libraries = [], list(dict.fromkeys(library for library, _ in found))
+def show(batch: int, found: dict[str, dict[str, dict[str, Any]]]) -> None:
+    rows, chosen = [], {}
     for key, title in ROWS.items():
-        rated, cells, best = "images/s" in title, [], []
-        for library in libraries:
-            runs = {
-                s: x
-                for (name, s), x in found.items()
-                if name == library and key in x and "DDP" not in s
-            }
-            if not runs:
-                cells.append("")
-                continue
-            by = "training" if title.startswith(" ") else key
-            setting = (min if key == "latency" else max)(
-                runs, key=lambda s, runs=runs, by=by: median(runs[s][by])
-            )
-            values = runs[setting][key]
-            best.append(median(values))
-            spread = f" ({min(values):.3g}-{max(values):.3g})" * (len(values) > 1)
-            cells.append(f"{best[-1]:.3g}{spread}" + f", {setting}" * (rated and len(runs) > 1))
-        compared = rated and best[1:] and libraries[0] == "detbench"
-        rows.append([title, *cells, f"{best[0] / max(best[1:]):.2f}" if compared else ""])
-    print(
-        f"\nBatch {batch}: median (least-most)\n{table([['', *libraries, 'ratio'], *rows], left=9)}"
-    )
-    if (under := found.get(("detbench", "under DDP"))) and ("detbench", "default") in found:
-        print(
-            "Under DDP with one rank: "
-            f"{median(under['step']) / median(found['detbench', 'default']['step']):.2f} of the "
-            "step's speed"
-        )
-    print(*dict.fromkeys(x["versions"] for x in found.values()), sep="\n", flush=True)
+        cells, medians = [], []
+        for library, runs in found.items():
+            if not title.startswith(" "):
+                own = {setting: median(x[key]) for setting, x in runs.items() if key in x}
+                best = min if key == "latency" else max
+                chosen[library] = best(own, key=own.get, default=None)
+            values = runs.get(chosen[library], {}).get(key, [])
+            medians += [median(values)] if values else []
+            cell = f"{medians[-1]:.3g}" if values else ""
+            cell += f" ({min(values):.3g}-{max(values):.3g})" if values[1:] else ""
+            named = values and len(runs) > 1 and not title.startswith(" ")
+            cells.append(f"{cell}, {chosen[library]}" if named else cell)
+        compared = "images/s" in title and "detbench" in found and medians[1:]
+        rows.append([title, *cells, f"{medians[0] / max(medians[1:]):.2f}" if compared else ""])
+    print(f"\nBatch {batch}: median (least-most)\n{table([['', *found, 'ratio'], *rows], left=9)}")
+    versions = {x["versions"] for runs in found.values() for x in runs.values()}
+    print(*sorted(versions), sep="\n", flush=True)
 
 
 def main() -> None:
@@ -195,21 +187,22 @@ def main() -> None:
         common += ["MODEL.RESNETS.NORM_FUNC", "FrozenBN", "DATALOADER.NUM_WORKERS", args.workers]
         # One step that changes nothing gives the weights the data's classes, and our names.
         once = ["MODEL.WEIGHT", args.weights, "SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 1]
-        train_net(args.config, [*common, *once], folder / "start")
+        train_net(args.config, [*common, *once, "ACCELERATE", "off"], folder / "start")
         weights = str(folder / "start/model_final.pth")
         common += ["MODEL.WEIGHT", weights, "ACCELERATE", "on" if GPU else "off"]
         print(f"Weights: {args.weights}", flush=True)
         for batch in args.batches:
             settings = [*common, "SOLVER.IMS_PER_BATCH", batch]
             job = vars(args) | data | {"batch": batch, "weights": weights, "overrides": settings}
-            job["images"] *= batch == args.batches[0]
-            found = {}
-            for library in (x for x in SETTINGS if x in args.libraries):
+            job["steps"], found = max(4, 32 // batch) if GPU else 2, {}
+            for library, setting in (x.split(":") for x in RUNS if x in args.only):
                 python = args.detectron2 if library == "detectron2" else sys.executable
-                for setting in SETTINGS[library]:
-                    if figures := measure(python, library, job | {"setting": setting}, folder):
-                        found[library, setting] = figures
-            if ours := found.get(("detbench", "default")):
+                # A compiled backbone would spend an evaluation on compiling.
+                images = args.images * (batch == args.batches[0] and "compiled" not in setting)
+                own = job | {"setting": setting, "images": images}
+                if figures := measure(python, library, own, folder):
+                    found.setdefault(library, {})[setting] = figures
+            if ours := found.get("detbench", {}).get("default"):
                 ours |= end_to_end(args, settings, batch, folder / str(batch))
             show(batch, found)
             if args.beside:

@@ -28,8 +28,8 @@ class Library(Protocol):
 
     def step(self, batch: Any) -> None: ...
 
-    def evaluate(self) -> None:
-        """Go from the test file to box and mask AP."""
+    def evaluate(self) -> float:
+        """Go from the test file to box and mask AP, and return the latter."""
 
     def predict(self, image: np.ndarray) -> object:
         """Go from an RGB array to boxes and masks on the host."""
@@ -68,8 +68,8 @@ def rates(
     return (job.steps * job.batch / taken).tolist(), (100 * np.array(waited[1:]) / taken).tolist()
 
 
-def main(make: Callable[[Any], Library], *, own_loop: bool = False) -> None:
-    """With `own_loop`, training end to end is left to the library's real command."""
+def main(make: Callable[[Any], Library], *, join: Callable[[Any], None] | None = None) -> None:
+    """`join` puts detbench under DDP. Its training end to end is left to its real command."""
     job, found = SimpleNamespace(**json.loads(Path(sys.argv[1]).read_text())), {}
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         library = make(job)
@@ -79,18 +79,22 @@ def main(make: Callable[[Any], Library], *, own_loop: bool = False) -> None:
         clock()
         found["start"] = [time.time() - job.started]
         held += islice(stream, 3)
-        found["step"], _ = rates(library, cycle(held), job, lead=8 if GPU else 0)
-        if not own_loop:
-            found["training"], found["waiting"] = rates(library, stream, job, 2 * job.workers)
+        found["step"], _ = rates(library, cycle(held), job, lead=8 * GPU)
+        if not join:  # The lead lets cuDNN meet the usual shapes.
+            found["training"], found["waiting"] = rates(library, stream, job, 2 * job.steps * GPU)
         rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         found["memory"] = [(torch.cuda.max_memory_allocated() if GPU else rss) / 2**30]
+        if join and GPU:
+            join(library)
+            found["ddp"], _ = rates(library, cycle(held), job, lead=8)
         if job.images:
             file = json.loads(Path(job.test).read_text())["images"][0]["file_name"]
             image = np.array(Image.open(file).convert("RGB"))
-            found["latency"] = [1000 * x for x in seconds(lambda: library.predict(image), 6)[1:]]
-            found["evaluation"] = [
-                job.images / x for x in seconds(library.evaluate, 3 if GPU else 1)
-            ]
+            found["latency"] = [1000 * x for x in seconds(lambda: library.predict(image), 12)[2:]]
+            taken, found["ap"] = [], []
+            while len(taken) < 3 and sum(taken) < 20:
+                taken += seconds(lambda: found["ap"].append(100 * library.evaluate()), 1)
+            found["evaluation"] = [job.images / x for x in taken]
     name = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
     print(json.dumps(found | {"versions": f"{library.version}, torch {torch.__version__}, {name}"}))
 

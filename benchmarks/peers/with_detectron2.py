@@ -119,10 +119,11 @@ class Detectron2:
         with self.autocast:
             return self.model.eval()([given])[0]["instances"].to("cpu")
 
-    def evaluate(self) -> None:
+    def evaluate(self) -> float:
         loader = build_detection_test_loader(self.cfg, "test")
         with tempfile.TemporaryDirectory() as folder, self.autocast:
-            inference_on_dataset(self.model, loader, COCOEvaluator("test", output_dir=folder))
+            scorer = COCOEvaluator("test", output_dir=folder)
+            return inference_on_dataset(self.model, loader, scorer)["segm"]["AP"] / 100
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ class Torchvision:
         self.job, self.model = job, build(cfg).to(timing.DEVICE)
         self.model.load_state_dict(tensors)
         torch.backends.cuda.matmul.allow_tf32 = True
-        if timing.GPU or "channels last" in job.setting:
+        if timing.GPU or "channels-last" in job.setting:
             self.model.to(memory_format=torch.channels_last)
         if "compiled" in job.setting:
             self.model.backbone.compile()
@@ -154,13 +154,12 @@ class Torchvision:
     def predict(self, image: np.ndarray) -> object:
         return self._detect([torch.from_numpy(image).permute(2, 0, 1)])
 
-    def evaluate(self) -> None:
+    def evaluate(self) -> float:
         truth, results, size = COCO(self.job.test), [], 8 if timing.GPU else 1
         shapes = [x["width"] / x["height"] for x in truth.imgs.values()]
         order = np.argsort(shapes, kind="stable").tolist()  # Batches of like shapes pad least.
-        for batch in self._loader(
-            Images(truth, False), [order[i : i + size] for i in order[::size]]
-        ):
+        groups = [order[i : i + size] for i in range(0, len(order), size)]
+        for batch in self._loader(Images(truth, False), groups):
             for (_, image), found in zip(batch, self._detect([x for x, _ in batch]), strict=True):
                 boxes = box_convert(found["boxes"].float(), "xyxy", "xywh").tolist()
                 masks = coco_mask.encode(found["masks"].numpy().view(np.uint8).T)
@@ -169,10 +168,14 @@ class Torchvision:
                 )
                 fields = "category_id", "score", "bbox", "segmentation"
                 results += [dict(zip(fields, row, strict=True), image_id=image) for row in rows]
-        for task in ("bbox", "segm") if results else ():
+        if not results:
+            return 0
+        for task in ("bbox", "segm"):
             scorer = COCOeval(truth, truth.loadRes(results), task)
             scorer.evaluate()
             scorer.accumulate()
+            scorer.summarize()
+        return scorer.stats[0]
 
 
 if __name__ == "__main__":

@@ -74,8 +74,7 @@ def _other_form(data: Annotations, overshooting: int) -> str | None:
     if fits[best] < 0.1 and len(masked) > 2 and overshooting < len(data.boxes) / 2:
         raise InputError(
             f"The masks in {data.path} do not lie on their boxes, as if on another scale. Both "
-            "must "
-            "be in pixels of the image."
+            "must be in pixels of the image."
         )
     return best if fits[best] > 0.9 and fits[""] < 0.75 else None
 

@@ -3,6 +3,7 @@
 They are two graphs, so that the division by all ranks' counts and DDP's all-reduce stay outside.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -31,6 +32,7 @@ class CudaRecorder:
 
     def warm_up(self, work: Callable[[], object]) -> None:
         """Compile, tune and allocate workspaces, none of which a capture allows."""
+        gc.collect()  # An autograd node of an earlier pass would tie the graph to its stream.
         torch.cuda.synchronize()
         with torch.cuda.stream(self.stream):
             for _ in range(3):
@@ -90,5 +92,7 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
         ctx.graphed.seed.copy_(seed)
         ctx.graphed.replay_backward()
-        # Autograd copies a gradient that someone else holds, so the next replay spares `.grad`.
-        return None, *ctx.graphed.gradients
+        # The next replay must spare `.grad`. Left to autograd, each copy would be a kernel.
+        gradients = ctx.graphed.gradients
+        copies = iter(torch._foreach_mul([x for x in gradients if x is not None], 1))
+        return None, *(x if x is None else next(copies) for x in gradients)

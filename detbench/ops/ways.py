@@ -1,4 +1,4 @@
-"""The two ways to run one model. The engine picks one for each batch, and passes it in."""
+"""The ways to run one model. The caller picks one for each batch, and passes it in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,11 +29,15 @@ def _all_rows(valid: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(valid.numel(), device=valid.device), valid.flatten()
 
 
+def _fast_roi_align(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
+    pool = kernels.roi_align_at_once if pooling.ratio > 0 else roi_align_by_level
+    return pool(pyramid, rois, pooling)
+
+
 def _plain_roi_align(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
     # On a CPU, the kernel's twin is several times faster than torchvision's operator.
-    if pyramid.pixels.is_cpu and pooling.ratio > 0:
-        return kernels.roi_align_at_once(pyramid, rois, pooling)
-    return roi_align_by_level(pyramid, rois, pooling)
+    pool = _fast_roi_align if pyramid.pixels.is_cpu else roi_align_by_level
+    return pool(pyramid, rois, pooling)
 
 
 def _fast_nms(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
@@ -45,6 +49,9 @@ PLAIN = Way(nms_mask, _plain_roi_align, _real_rows)
 
 FAST = Way(_fast_nms, kernels.roi_align_at_once, _all_rows)
 """Keeps every shape fixed, and never waits for the host."""
+
+KERNELS = Way(_fast_nms, _fast_roi_align, _real_rows)
+"""For detection on a GPU: the fast operators, on the real RoIs only."""
 
 PORTABLE = Way(nms_mask, roi_align_by_level, _all_rows)
 """Uses only operators that ONNX has."""

@@ -16,7 +16,7 @@ for count, threshold in [(5, 0.3), (128, 0.5), (200, 0.7)]:
     assert torch.equal(triton_nms.nms_mask(boxes, valid, threshold), expected)
 
 maps = torch.tensor([[0, 10, 12], [120, 5, 6]]).repeat(3, 1)
-for channels, size, ratio in [(16, 3, 2), (5, 2, 3)]:
+for channels, size, ratio in [(16, 3, 2), (5, 2, 3), (130, 14, 2), (3, 9, 1)]:
     table, grad = torch.randn(150, channels), torch.randn(6, size, size, channels)
     windows = torch.rand(6, 4) * 10 - torch.tensor([3, 3, 0, 0])
     for name, values, extent in [("pool", table, size), ("unpool", grad, 150)]:

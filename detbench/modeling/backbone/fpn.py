@@ -40,7 +40,7 @@ class FPN(nn.Module):
         coarser = None
         for level in reversed(self.levels):
             x = getattr(self, f"fpn_inner{level}")(stages[level - 1])
-            coarser = x if coarser is None else x + _upsample(coarser, x)
+            coarser = x if coarser is None else _add_doubled(x, coarser)
             outputs.insert(0, getattr(self, f"fpn_layer{level}")(coarser))
         if self.top_blocks is None:
             return [*outputs, outputs[-1][:, :, ::2, ::2]]
@@ -58,12 +58,16 @@ class P6P7(nn.Module):
         return [p6, self.p7(p6.relu())]
 
 
-def _upsample(x: Tensor, like: Tensor) -> Tensor:
-    """Double by repeating pixels. Cropping allows sizes that do not divide by 32."""
-    doubled = F.interpolate(x, scale_factor=2.0, mode="nearest").to(like.dtype)
-    if not torch.compiler.is_exporting() and doubled.shape == like.shape:
-        return doubled
-    return doubled[:, :, : like.shape[2], : like.shape[3]]
+def _add_doubled(x: Tensor, coarser: Tensor) -> Tensor:
+    """Add each coarser pixel to the 2x2 that it covers. Sizes need not divide by 32."""
+    height, width = coarser.shape[2:]
+    if torch.compiler.is_exporting() or x.shape[2:] != (2 * height, 2 * width):
+        doubled = F.interpolate(coarser, scale_factor=2.0, mode="nearest").to(x.dtype)
+        return x + doubled[:, :, : x.shape[2], : x.shape[3]]
+    # The gradient of a broadcast is a sum. That of `interpolate` compiles to a slow scatter.
+    blocks = x.permute(0, 2, 3, 1).unflatten(2, (width, 2)).unflatten(1, (height, 2))
+    blocks = blocks + coarser.permute(0, 2, 3, 1)[:, :, None, :, None]
+    return blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
 
 class Backbone(nn.Module):
