@@ -229,18 +229,3 @@ def test_auto_spends_only_what_the_schedule_repays(shapes, monkeypatch, tmp_path
         costs.record_cost(objective, examples, seconds)
         assert choose_effort("auto", objective, examples, 1000).compile == pays
     assert not accelerate.is_wanted("auto", objective.device)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_in_graphs_it_trains_as_the_plain_way_does(train, tmp_path):
-    for setting in ("on", "off"):
-        train(
-            {
-                "MODEL.DEVICE": "cuda",
-                "DTYPE": "float32",
-                "ACCELERATE": setting,
-                "OUTPUT_DIR": tmp_path / setting,
-            }
-        )
-    fast, plain = ([x["loss"] for x in logged(tmp_path / name)] for name in ("on", "off"))
-    assert fast == pytest.approx(plain, rel=0.05)

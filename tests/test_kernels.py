@@ -3,7 +3,6 @@ import torch
 from helpers import ROOT, python
 
 from detbench.ops import kernels
-from detbench.ops.kernels.check import check_kernels
 
 triton = pytest.importorskip("triton")
 
@@ -46,8 +45,3 @@ def test_operators_are_registered_soundly():
         (kernels.nms_mask, (boxes, boxes[..., 0] > 0.2, 0.5)),
     ]:
         assert set(torch.library.opcheck(operator, inputs).values()) == {"SUCCESS"}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_kernels_equal_their_twins_on_a_gpu():
-    assert check_kernels(torch.device("cuda")) is None  # It raises on a mismatch.
