@@ -8,6 +8,7 @@ triton = pytest.importorskip("triton")
 
 
 def test_kernels_equal_their_twins_in_the_interpreter():
+    pytest.importorskip("triton", "3.7", reason="its interpreter needs an older numpy for loops")
     assert "kernels agree" in python(
         ROOT / "tests/scripts/interpret_kernels.py", env={"TRITON_INTERPRET": "1"}
     )
