@@ -4,6 +4,7 @@ They import torch only inside `run`, so that `--help` and usage errors come at o
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -53,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser.parse_intermixed_args(words[1:])
         if getattr(args, "nproc", 1) > 1:
             return launch(args.nproc, [*words, "--nproc=1"])
+        _import_torch()
         command.run(args)
     except DetbenchError as error:
         show(error)
@@ -60,3 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _import_torch() -> None:
+    """Spare the collector torch's objects. That saves a second, and pauses between steps."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("torchvision")
+        gc.freeze()
+        gc.enable()
