@@ -22,8 +22,8 @@ def main() -> None:
     pooling = Pooling(tuple(1 / s for s in strides), size=7, ratio=2, aligned=False)
     for name, pool in (("twin", roi_align_at_once), ("torchvision", roi_align_by_level)):
 
-        def step(pool: Callable[..., torch.Tensor] = pool) -> None:
-            pool(Pyramid.of(levels), rois, pooling).square().sum().backward()
+        def step(pool: Callable[..., list[torch.Tensor]] = pool) -> None:
+            pool(Pyramid.of(levels), [(rois, pooling)])[0].square().sum().backward()
 
         print(f"{name}: {1000 * min(timeit.repeat(step, number=1, repeat=10)):.0f} ms")
 

@@ -158,9 +158,9 @@ def test_training_fast_and_plain_agree_and_trial_steps_leave_no_trace(uncompiled
 
 
 def cut_off_the_box_head(monkeypatch):
-    def pool(pyramid, rois, pooling):
-        pooled = FAST.roi_align(pyramid, rois, pooling)
-        return pooled.detach() if pooling.size == 7 else pooled
+    def pool(pyramid, requests):
+        for_boxes, for_masks = FAST.roi_align(pyramid, requests)
+        return [for_boxes.detach(), for_masks]
 
     monkeypatch.setattr(accelerate, "FAST", Way(FAST.nms, pool, FAST.rows))
 

@@ -47,7 +47,8 @@ def test_roi_align_is_torchvisions(dtype, error, size):
     expected = torchvision.ops.roi_align(image, [boxes], size, 1.0, 2, aligned=True)
     maps = torch.tensor([[0, 50, 84]] * 300, device=GPU)
     table = image[0].flatten(1).T.to(dtype)
-    found = kernels.pool(table, torch.cat([corner, extent], 1), maps, size, 2).permute(0, 3, 1, 2)
+    (found,) = kernels.pool(table, [torch.cat([corner, extent], 1)], [maps], [size], [2])
+    found = found.permute(0, 3, 1, 2)
     probe = torch.randn_like(found)
     probe[::3] = 0  # as in padded slots
     gradients = [torch.autograd.grad(x, image, probe.to(x))[0] for x in (found, expected)]

@@ -39,10 +39,10 @@ def test_kernels_compile_to_gpu_code():
 
 def test_operators_are_registered_soundly():
     table = torch.randn(30, 4, requires_grad=True)
-    where = torch.rand(3, 4) * 4, torch.tensor([[0, 5, 6]] * 3)
+    where = list(torch.rand(2, 3, 4) * 4), list(torch.tensor([0, 5, 6]).repeat(2, 3, 1))
     boxes = torch.rand(2, 9, 4).cumsum(-1)
     for operator, inputs in [
-        (kernels.pool, (table, *where, 2, 2)),
+        (kernels.pool, (table, *where, [2, 3], [2, 1])),
         (kernels.nms_mask, (boxes, boxes[..., 0] > 0.2, 0.5)),
     ]:
         assert set(torch.library.opcheck(operator, inputs).values()) == {"SUCCESS"}

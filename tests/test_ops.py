@@ -66,11 +66,11 @@ def test_roi_align_twin_is_torchvisions(aligned, ratio, count):
     corners = random_boxes(count, within=180) - 20  # Some cross each border.
     corners[::5, 2:] = corners[::5, :2] + 0.1
     rois = RoIs(corners, torch.randint(2, (count,)), torch.randint(2, (count,)))
-    pooling, probe = Pooling((1 / 4, 1 / 8), 7, ratio, aligned), torch.randn(count, 5, 7, 7)
+    requests = [(rois, Pooling((1 / 4, 1 / 8), size, ratio, aligned)) for size in (7, 3)]
+    probe = [torch.randn(count, 5, size, size) for size in (7, 3)]
 
     ours, theirs = (
-        f(Pyramid.of(levels), rois, pooling)
-        for f in (kernels.roi_align_at_once, roi_align_by_level)
+        f(Pyramid.of(levels), requests) for f in (kernels.roi_align_at_once, roi_align_by_level)
     )
 
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)

@@ -38,6 +38,7 @@ ROWS = {
     "training": "training end to end, images/s",
     "waiting": "  waiting for data, %",
     "memory": "  peak memory, GiB",
+    "reserved": "  with the allocator's cache, GiB",
     "start": "  first step, s",
     "evaluation": "evaluation end to end, images/s",
     "ap": "  mask AP",
@@ -140,14 +141,14 @@ def end_to_end(
 
 def measure(python: str, library: str, job: dict[str, Any], folder: Path) -> dict[str, Any]:
     (folder / "job.json").write_text(json.dumps(job | {"started": time.time()}))
+    (folder / "figures.json").write_text("{}")
     done = subprocess.run(
         [python, HERE / f"with_{library}.py", folder / "job.json"], capture_output=True, text=True
     )
     if done.returncode:
         title = f"{library} ({job['setting']}) ended with status {done.returncode}:"
         print(title, *done.stderr.splitlines()[-5:], sep="\n  ", flush=True)
-        return {}
-    figures = json.loads(done.stdout.splitlines()[-1])
+    figures = json.loads((folder / "figures.json").read_text())
     medians = (f"{key} {median(figures[key]):.3g}" for key in ROWS if key in figures)
     print(f"{library} ({job['setting']}), batch {job['batch']}:", ", ".join(medians), flush=True)
     return figures

@@ -1,8 +1,6 @@
-"""Times one library in a process of its own, which need not have detbench, and prints JSON."""
+"""Times one library in a process of its own, which need not have detbench."""
 
-import contextlib
 import json
-import os
 import resource
 import sys
 import time
@@ -68,35 +66,45 @@ def rates(
     return (job.steps * job.batch / taken).tolist(), (100 * np.array(waited[1:]) / taken).tolist()
 
 
-def main(make: Callable[[Any], Library], *, join: Callable[[Any], None] | None = None) -> None:
-    """`join` puts detbench under DDP. Its training end to end is left to its real command."""
-    job, found = SimpleNamespace(**json.loads(Path(sys.argv[1]).read_text())), {}
-    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        library = make(job)
-        stream = library.batches()
-        held = [next(stream)]
-        library.step(held[0])
-        clock()
-        found["start"] = [time.time() - job.started]
-        held += islice(stream, 3)
-        found["step"], _ = rates(library, cycle(held), job, lead=8 * GPU)
-        if not join:  # The lead lets cuDNN meet the usual shapes.
-            found["training"], found["waiting"] = rates(library, stream, job, 2 * job.steps * GPU)
-        rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        found["memory"] = [(torch.cuda.max_memory_allocated() if GPU else rss) / 2**30]
-        if join and GPU:
-            join(library)
-            found["ddp"], _ = rates(library, cycle(held), job, lead=8)
-        if job.images:
-            file = json.loads(Path(job.test).read_text())["images"][0]["file_name"]
-            image = np.array(Image.open(file).convert("RGB"))
-            found["latency"] = [1000 * x for x in seconds(lambda: library.predict(image), 12)[2:]]
-            taken, found["ap"] = [], []
-            while len(taken) < 3 and sum(taken) < 20:
-                taken += seconds(lambda: found["ap"].append(100 * library.evaluate()), 1)
-            found["evaluation"] = [job.images / x for x in taken]
+def figures(library: Library, job: Any) -> Iterator[tuple[str, list[float]]]:
+    stream = library.batches()
+    held = [next(stream)]
+    library.step(held[0])
+    clock()
+    yield "start", [time.time() - job.started]
+    held += islice(stream, 3)
+    yield "step", rates(library, cycle(held), job, lead=8 * GPU)[0]
+    join = getattr(library, "join", None)  # Only detbench, which run.py also times end to end.
+    if not join:  # The lead lets cuDNN meet the usual shapes.
+        timed = rates(library, stream, job, lead=2 * job.steps * GPU)
+        yield from zip(("training", "waiting"), timed, strict=True)
+    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    yield "memory", [(torch.cuda.max_memory_allocated() if GPU else rss) / 2**30]
+    if GPU:
+        yield "reserved", [torch.cuda.max_memory_reserved() / 2**30]
+    if job.images:
+        file = json.loads(Path(job.test).read_text())["images"][0]["file_name"]
+        image = np.array(Image.open(file).convert("RGB"))
+        yield "latency", [1000 * x for x in seconds(lambda: library.predict(image), 12)[2:]]
+        taken, scores = [], []
+        while len(taken) < 3 and sum(taken) < 20:
+            taken += seconds(lambda: scores.append(100 * library.evaluate()), 1)
+        yield from (("evaluation", [job.images / x for x in taken]), ("ap", scores[:1]))
+    if join and GPU:
+        join()
+        yield "ddp", rates(library, cycle(held), job, lead=8)[0]
+
+
+def main(make: Callable[[Any], Library]) -> None:
+    """Write each figure as it comes, so that a failure loses none of the earlier ones."""
+    file = Path(sys.argv[1])
+    job = SimpleNamespace(**json.loads(file.read_text()))
+    library = make(job)
     name = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
-    print(json.dumps(found | {"versions": f"{library.version}, torch {torch.__version__}, {name}"}))
+    found: dict[str, Any] = {"versions": f"{library.version}, torch {torch.__version__}, {name}"}
+    for key, values in figures(library, job):
+        found[key] = values
+        file.with_name("figures.json").write_text(json.dumps(found))
 
 
 def load_checkpoint(job: Any) -> tuple[dict[str, torch.Tensor], Any]:

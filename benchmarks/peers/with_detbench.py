@@ -50,4 +50,4 @@ class Detbench:
 
 
 if __name__ == "__main__":
-    timing.main(Detbench, join=Detbench.join)
+    timing.main(Detbench)

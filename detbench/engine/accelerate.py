@@ -110,6 +110,8 @@ def _failure(work: Callable[[], None]) -> str | None:
 
 
 def _build(objective: Objective, examples: list[Batch], effort: Effort) -> dict[Shape, Forward]:
+    # The largest goes first, and the graphs of the others then fit into its memory.
+    examples = sorted(examples, key=lambda batch: -batch.images.numel())
     compiled: Forward = partial(compute_terms, objective.model, way=FAST)
     if effort.compile:
         torch._dynamo.config.optimize_ddp = False  # It would cut the graph at DDP's buckets.

@@ -66,7 +66,8 @@ class Graphed:
             return terms._replace(totals=terms.totals.detach())
 
         def run_backward(seed: Tensor) -> tuple[Tensor | None, ...]:
-            return torch.autograd.grad(pending.pop(), parameters, seed, allow_unused=True)
+            found = torch.autograd.grad(pending.pop(), parameters, seed, allow_unused=True)
+            return tuple(x if x is None else _laid_out(x) for x in found)
 
         recorder.warm_up(lambda: run_backward(torch.ones_like(run_forward().totals)))
         self.terms, self.replay_forward = recorder.record(run_forward)
@@ -78,6 +79,14 @@ class Graphed:
             target.copy_(tensor, non_blocking=True)
         totals = _Replay.apply(self, *self.parameters)
         return Terms(self.terms.names, totals, self.terms.counts.clone())
+
+
+def _laid_out(gradient: Tensor) -> Tensor:
+    """Give it its parameter's layout within the graph, so that nothing outside has to."""
+    kernel = gradient.dim() == 4
+    return (
+        gradient.contiguous(memory_format=torch.channels_last) if kernel else gradient.contiguous()
+    )
 
 
 class _Replay(torch.autograd.Function):

@@ -5,6 +5,7 @@ samples. Results are [R, C, size, size], channels last, in the features' dtype.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -29,8 +30,15 @@ class RoIs(NamedTuple):
     levels: Tensor  # [R]
 
 
-def roi_align_by_level(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
-    """Call torchvision's operator once for each level."""
+Request = tuple[RoIs, Pooling]
+
+
+def roi_align_by_level(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
+    """Call torchvision's operator once for each request and level."""
+    return [_by_level(pyramid, *request) for request in requests]
+
+
+def _by_level(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
     rows = torch.cat([rois.images[:, None].float(), rois.corners], 1)
     parts, places = [], []
     for level, scale in enumerate(pooling.scales):
@@ -91,23 +99,29 @@ def _taps(windows: Tensor, maps: Tensor, size: int, ratio: int) -> tuple[Tensor,
     return index.view(-1, 4 * ratio**2), weight.view(-1, 4 * ratio**2)
 
 
-def pool(table: Tensor, windows: Tensor, maps: Tensor, size: int, ratio: int) -> Tensor:
-    """Pool a [pixels, C] table to [R, size, size, C]. The twin of the forward kernel."""
-    index, weight = _taps(windows, maps, size, ratio)
-    bins = F.embedding_bag(index, table.float(), mode="sum", per_sample_weights=weight)
-    return bins.view(len(windows), size, size, table.shape[1]).to(table.dtype)
+def pool(
+    table: Tensor, windows: list[Tensor], maps: list[Tensor], sizes: list[int], ratios: list[int]
+) -> list[Tensor]:
+    """Pool a [pixels, C] table to [R, size, size, C] for each request. The kernel's twin."""
+    results = []
+    for own, where, size, ratio in zip(windows, maps, sizes, ratios, strict=True):
+        index, weight = _taps(own, where, size, ratio)
+        bins = F.embedding_bag(index, table.float(), mode="sum", per_sample_weights=weight)
+        results.append(bins.view(len(own), size, size, table.shape[1]).to(table.dtype))
+    return results
 
 
-def unpool(grad: Tensor, windows: Tensor, maps: Tensor, pixels: int, ratio: int) -> Tensor:
+def unpool(
+    grads: list[Tensor], windows: list[Tensor], maps: list[Tensor], pixels: int, ratios: list[int]
+) -> Tensor:
     """Return `pool`'s fp32 gradient for its table. The twin of the backward kernel."""
-    index, weight = _taps(windows, maps, grad.shape[1], ratio)
-    # The transposed sum: each pixel gathers the bins that read it.
-    readers = index.flatten().argsort(stable=True)
-    counts = index.flatten().bincount(minlength=pixels)
-    return F.embedding_bag(
-        readers // index.shape[1],
-        grad.flatten(0, 2).float(),
-        offsets=counts.cumsum(0) - counts,
-        mode="sum",
-        per_sample_weights=weight.flatten()[readers],
-    )
+    parts = []
+    for grad, own, where, ratio in zip(grads, windows, maps, ratios, strict=True):
+        index, weight = _taps(own, where, grad.shape[1], ratio)
+        # The transposed sum: each pixel gathers the bins that read it.
+        readers = index.flatten().argsort(stable=True)
+        counts = index.flatten().bincount(minlength=pixels)
+        bags = readers // index.shape[1], grad.flatten(0, 2).float(), counts.cumsum(0) - counts
+        weight = weight.flatten()[readers]
+        parts.append(F.embedding_bag(*bags, mode="sum", per_sample_weights=weight))
+    return reduce(Tensor.add_, parts)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from detbench.ops import kernels
 from detbench.ops.nms import nms_mask
-from detbench.ops.roi_align import Pooling, RoIs, roi_align_by_level
+from detbench.ops.roi_align import Request, roi_align_by_level
 from detbench.structures import Pyramid
 
 
 @dataclass(frozen=True)
 class Way:
     nms: Callable[[Tensor, Tensor, float], Tensor]
-    roi_align: Callable[[Pyramid, RoIs, Pooling], Tensor]
+    roi_align: Callable[[Pyramid, list[Request]], list[Tensor]]
     # Takes a [B, S] mask of slots. Returns the flat indices of the slots that a head runs on,
     # and which of those are real, or None if all are.
     rows: Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -29,15 +29,16 @@ def _all_rows(valid: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(valid.numel(), device=valid.device), valid.flatten()
 
 
-def _fast_roi_align(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
-    pool = kernels.roi_align_at_once if pooling.ratio > 0 else roi_align_by_level
-    return pool(pyramid, rois, pooling)
+def _fast_roi_align(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
+    fixed = all(pooling.ratio > 0 for _, pooling in requests)
+    pool = kernels.roi_align_at_once if fixed else roi_align_by_level
+    return pool(pyramid, requests)
 
 
-def _plain_roi_align(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
+def _plain_roi_align(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
     # On a CPU, the kernel's twin is several times faster than torchvision's operator.
     pool = _fast_roi_align if pyramid.pixels.is_cpu else roi_align_by_level
-    return pool(pyramid, rois, pooling)
+    return pool(pyramid, requests)
 
 
 def _fast_nms(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:

@@ -16,14 +16,15 @@ for count, threshold in [(5, 0.3), (128, 0.5), (200, 0.7)]:
     assert torch.equal(triton_nms.nms_mask(boxes, valid, threshold), expected)
 
 maps = torch.tensor([[0, 10, 12], [120, 5, 6]]).repeat(3, 1)
-for channels, size, ratio in [(16, 3, 2), (5, 2, 3), (130, 14, 2), (3, 9, 1)]:
-    table, grad = torch.randn(150, channels), torch.randn(6, size, size, channels)
-    windows = torch.rand(6, 4) * 10 - torch.tensor([3, 3, 0, 0])
-    for name, values, extent in [("pool", table, size), ("unpool", grad, 150)]:
+for channels, sizes, ratios in [(16, [3, 9], [2, 1]), (5, [2], [3]), (130, [14], [2])]:
+    table, grads = torch.randn(150, channels), [torch.randn(6, x, x, channels) for x in sizes]
+    grads[0][1] = 0  # as in a padded slot
+    windows = [torch.rand(6, 4) * 10 - torch.tensor([3, 3, 0, 0]) for _ in sizes]
+    for name, values, extent in [("pool", table, sizes), ("unpool", grads, 150)]:
         ours, twin = (
-            getattr(x, name)(values, windows, maps, extent, ratio)
+            getattr(x, name)(values, windows, [maps] * len(sizes), extent, ratios)
             for x in (triton_roi_align, roi_align)
         )
-        assert twin.abs().sum() > 0
+        assert sum(x.abs().sum() for x in twin) > 0
         torch.testing.assert_close(ours, twin, atol=1e-4, rtol=1e-4)
 print("kernels agree")

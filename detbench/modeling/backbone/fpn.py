@@ -61,9 +61,11 @@ class P6P7(nn.Module):
 def _add_doubled(x: Tensor, coarser: Tensor) -> Tensor:
     """Add each coarser pixel to the 2x2 that it covers. Sizes need not divide by 32."""
     height, width = coarser.shape[2:]
-    if torch.compiler.is_exporting() or x.shape[2:] != (2 * height, 2 * width):
+    if not torch.compiler.is_dynamo_compiling() or x.shape[2:] != (2 * height, 2 * width):
         doubled = F.interpolate(coarser, scale_factor=2.0, mode="nearest").to(x.dtype)
-        return x + doubled[:, :, : x.shape[2], : x.shape[3]]
+        if torch.compiler.is_exporting() or doubled.shape != x.shape:
+            doubled = doubled[:, :, : x.shape[2], : x.shape[3]]
+        return x + doubled
     # The gradient of a broadcast is a sum. That of `interpolate` compiles to a slow scatter.
     blocks = x.permute(0, 2, 3, 1).unflatten(2, (width, 2)).unflatten(1, (height, 2))
     blocks = blocks + coarser.permute(0, 2, 3, 1)[:, :, None, :, None]

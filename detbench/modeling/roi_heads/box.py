@@ -1,13 +1,11 @@
 """The box head: a class and a refined box for each RoI. R: RoIs. K: classes, background first."""
 
-from typing import NamedTuple
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detbench.modeling.layers import conv, gaussian, layer_then_norm, linear, run, with_norm
 from detbench.modeling.losses import masked_sum
-from detbench.modeling.pooler import Pooler
+from detbench.modeling.pooler import Chosen, Pooler
 from detbench.norms.registry import NormFactory
 from detbench.ops.boxes import BoxCoder, take
 from detbench.ops.ways import Way
@@ -67,15 +65,6 @@ class BoxPredictor(nn.Module):
         return logits, deltas[:, 1:].expand(*logits.shape, 4) if self.class_agnostic else deltas
 
 
-class BoxPass(NamedTuple):
-    """What the box head computed for R rows of the [B, S] slots. Other heads may reuse it."""
-
-    rows: Tensor
-    real: Tensor | None
-    pooled: Tensor
-    features: Tensor
-
-
 class BoxHead(nn.Module):
     def __init__(
         self,
@@ -90,14 +79,11 @@ class BoxHead(nn.Module):
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
         self.coder, self.beta = coder, beta
 
-    def extract(self, pyramid: Pyramid, boxes: Tensor, valid: Tensor, way: Way) -> BoxPass:
-        rows, real = way.rows(valid)
-        pooled = self.pooler(pyramid, boxes.flatten(0, 1)[rows], rows // valid.shape[1], way)
-        return BoxPass(rows, real, pooled, self.feature_extractor(pooled, real))
-
-    def forward(self, seen: BoxPass, samples: Samples, batch: Batch) -> dict[str, Tally]:
-        rows, (logits, deltas) = seen.rows, self.predictor(seen.features)
-        labels, valid = samples.labels.flatten()[rows], samples.valid.flatten()[rows]
+    def forward(
+        self, features: Tensor, chosen: Chosen, samples: Samples, batch: Batch
+    ) -> dict[str, Tally]:
+        rows, (logits, deltas) = chosen.rows, self.predictor(features)
+        labels, valid = samples.labels.flatten()[rows], chosen.counted
         target = self.coder.encode(take(batch.boxes, samples.objects), samples.boxes)
         own_deltas, target = take(deltas, labels[:, None])[:, 0], target.flatten(0, 1)[rows]
         offsets = F.smooth_l1_loss(own_deltas, target, beta=self.beta, reduction="none").sum(-1)
@@ -111,11 +97,12 @@ class BoxHead(nn.Module):
         self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, least: Tensor | float, way: Way
     ) -> Detections:
         """Return each class's box for each proposal, where it scores above `least`."""
-        rows, _, _, features = self.extract(pyramid, proposals.boxes, proposals.valid, way)
-        logits, deltas = self.predictor(features)
-        scores = logits.softmax(1)[:, 1:] * proposals.valid.flatten()[rows, None]
+        chosen = Chosen.of(proposals.boxes, proposals.valid, way)
+        pooled = self.pooler(pyramid, chosen.boxes, chosen.images, way)
+        logits, deltas = self.predictor(self.feature_extractor(pooled, chosen.real))
+        scores = logits.softmax(1)[:, 1:] * chosen.counted[:, None]
         roi, label = (scores > least).nonzero(as_tuple=True)
-        images = rows[roi] // proposals.valid.shape[1]
-        boxes = self.coder.decode(deltas[roi, label + 1], proposals.boxes.flatten(0, 1)[rows[roi]])
+        images = chosen.images[roi]
+        boxes = self.coder.decode(deltas[roi, label + 1], chosen.boxes[roi])
         boxes = self.pooler.geometry.clip(boxes, sizes[images])
         return Detections(images, boxes, scores[roi, label], label + 1, {})

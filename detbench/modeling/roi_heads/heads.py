@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from detbench.errors import InputError
 from detbench.modeling.matcher import Matcher
+from detbench.modeling.pooler import Chosen
 from detbench.modeling.roi_heads.box import BoxHead
 from detbench.modeling.roi_heads.keypoint import KeypointHead
 from detbench.modeling.roi_heads.mask import MaskHead
@@ -46,27 +47,39 @@ class RoIHeads(nn.Module):
         self, pyramid: Pyramid, proposals: Proposals, batch: Batch, way: Way
     ) -> dict[str, Tally]:
         samples = self._sample(proposals, batch)
-        seen = self.box.extract(pyramid, samples.boxes, samples.valid, way)
-        losses = self.box(seen, samples, batch)
         leading = Samples(*[field[:, : self.sampler.most_positives] for field in samples])
+        chosen = {"box": Chosen.of(samples.boxes, samples.valid, way)}
+        for name, head in (("mask", self.mask), ("keypoint", self.keypoint)):
+            if head is not None:
+                chosen[name] = Chosen.of(leading.boxes, head.wanted(leading, batch), way)
 
-        def shared(images: Tensor, slots: Tensor) -> Tensor:
-            rows = images * samples.valid.shape[1] + slots
-            return seen.features[torch.searchsorted(seen.rows, rows)]
+        apart = [name for name in chosen if not (name == "mask" and self.shares)]
+        requests = [
+            getattr(self, x).pooler.request(chosen[x].boxes, chosen[x].images) for x in apart
+        ]
+        pooled = dict(zip(apart, way.roi_align(pyramid, requests), strict=True))
+        features = {x: getattr(self, x).feature_extractor(pooled[x], chosen[x].real) for x in apart}
+        if self.shares:  # The box head has computed the mask head's features among its own.
+            own = chosen["mask"]
+            rows = own.images * samples.valid.shape[1] + own.rows % leading.valid.shape[1]
+            features["mask"] = features["box"][torch.searchsorted(chosen["box"].rows, rows)]
 
-        if self.mask is not None:
-            losses.update(self.mask(pyramid, leading, batch, way, shared if self.shares else None))
-        if self.keypoint is not None:
-            losses.update(self.keypoint(pyramid, leading, batch, way))
-        if self.plugins:
-            background = samples.labels[..., None] == 0
-            values = take(batch.fields, samples.objects).masked_fill(background, -1)
-            boxes, labels, values = (x.flatten(0, 1)[seen.rows] for x in (*samples[:2], values))
-            fields = {name: values[:, i] for i, name in enumerate(self.fields)}
-            for name in self.plugins:
-                rois = PooledRoIs(seen.pooled, boxes, labels, seen.real, fields)
-                losses.update(plugin_terms(name, getattr(self, name), rois, taken=losses))
+        losses: dict[str, Tally] = {}
+        for name, own in chosen.items():
+            slots = samples if name == "box" else leading
+            losses.update(getattr(self, name)(features[name], own, slots, batch))
+        for name in self.plugins:
+            rois = self._for_plugins(pooled["box"], chosen["box"], samples, batch)
+            losses.update(plugin_terms(name, getattr(self, name), rois, taken=losses))
         return losses
+
+    def _for_plugins(
+        self, pooled: Tensor, chosen: Chosen, samples: Samples, batch: Batch
+    ) -> PooledRoIs:
+        labels = samples.labels.flatten()[chosen.rows]
+        values = take(batch.fields, samples.objects).flatten(0, 1)[chosen.rows]
+        fields = {x: values[:, i].masked_fill(labels == 0, -1) for i, x in enumerate(self.fields)}
+        return PooledRoIs(pooled, chosen.boxes, labels, chosen.real, fields)
 
     def describe(self, pyramid: Pyramid, found: Detections, way: Way) -> Detections:
         """Add what the heads after the box head say, a few hundred detections at a time."""

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from detbench.modeling.layers import MSRA, Tower, initialise
 from detbench.modeling.losses import masked_sum
-from detbench.modeling.pooler import Pooler
+from detbench.modeling.pooler import Chosen, Pooler
 from detbench.ops.boxes import sides
 from detbench.ops.ways import Way
 from detbench.structures import Batch, Detections, Pyramid, Samples, Tally
@@ -30,19 +30,18 @@ class KeypointHead(nn.Module):
         super().__init__()
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
 
-    def forward(
-        self, pyramid: Pyramid, samples: Samples, batch: Batch, way: Way
-    ) -> dict[str, Tally]:
+    def wanted(self, samples: Samples, batch: Batch) -> Tensor:
         """Train on the positive samples whose object has a labelled point inside its own box."""
-        corners = self.pooler.geometry.corners
-        marked = _within(batch.keypoints, corners(batch.boxes)).any(-1)
-        wanted = (samples.labels > 0) & marked.gather(1, samples.objects)
-        rows, real = way.rows(wanted)
-        images, boxes = rows // wanted.shape[1], samples.boxes.flatten(0, 1)[rows]
-        logits = self._logits(pyramid, boxes, images, real, way)
-        points = batch.keypoints[images, samples.objects.flatten()[rows]]
-        boxes, side = corners(boxes), logits.shape[-1]
-        counted = _within(points, boxes) & wanted.flatten()[rows, None]
+        marked = _within(batch.keypoints, self.pooler.geometry.corners(batch.boxes)).any(-1)
+        return (samples.labels > 0) & marked.gather(1, samples.objects)
+
+    def forward(
+        self, features: Tensor, chosen: Chosen, samples: Samples, batch: Batch
+    ) -> dict[str, Tally]:
+        logits = self.predictor(features)
+        points = batch.keypoints[chosen.images, samples.objects.flatten()[chosen.rows]]
+        boxes, side = self.pooler.geometry.corners(chosen.boxes), logits.shape[-1]
+        counted = _within(points, boxes) & chosen.counted[:, None]
         at = (points[..., :2] - boxes[:, None, :2]) * (side / sides(boxes).clamp(min=1e-3))[:, None]
         column, row = at.floor().clamp(0, side - 1).long().unbind(-1)
         surprise = -logits.flatten(2).log_softmax(2).gather(2, (row * side + column)[..., None])
@@ -50,7 +49,8 @@ class KeypointHead(nn.Module):
 
     def detect(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
         """Return [D, K, 3] x, y and 1: the peak of each heat map, enlarged to its box's pixels."""
-        logits = self._logits(pyramid, found.boxes, found.images, None, way)
+        pooled = self.pooler(pyramid, found.boxes, found.images, way)
+        logits = self.predictor(self.feature_extractor(pooled, None))
         boxes = self.pooler.geometry.corners(found.boxes)
         extent, peaks = sides(boxes).clamp(min=1), logits.new_zeros(*logits.shape[:2], 2)
         for i, (width, height) in enumerate(extent.ceil().long().tolist()):
@@ -59,12 +59,6 @@ class KeypointHead(nn.Module):
             peaks[i] = torch.stack([peak % width, peak // width], 1)
         points = boxes[:, None, :2] + (peaks + 0.5) * (extent / extent.ceil())[:, None]
         return {"keypoints": F.pad(points, (0, 1), value=1)}
-
-    def _logits(
-        self, pyramid: Pyramid, boxes: Tensor, images: Tensor, real: Tensor | None, way: Way
-    ) -> Tensor:
-        pooled = self.pooler(pyramid, boxes, images, way)
-        return self.predictor(self.feature_extractor(pooled, real))
 
 
 def _within(points: Tensor, corners: Tensor) -> Tensor:

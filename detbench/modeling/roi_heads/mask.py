@@ -1,14 +1,13 @@
 """The mask head: a small bitmap for each foreground RoI. R: RoIs."""
 
 import math
-from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detbench.modeling.layers import MSRA, conv, gaussian, initialise
 from detbench.modeling.losses import masked_sum
-from detbench.modeling.pooler import Pooler
+from detbench.modeling.pooler import Chosen, Pooler
 from detbench.ops.boxes import area
 from detbench.ops.masks import crop_masks
 from detbench.ops.ways import Way
@@ -28,13 +27,18 @@ class MaskPredictor(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """Return [R, M, M] fp32 logits for each RoI's own class; the others are never needed."""
-        if self.conv5_mask is not None:
-            x = self.conv5_mask(x).relu()
-        layer = self.mask_fcn_logits
+        layer, doubling, x = self.mask_fcn_logits, self.conv5_mask, x.permute(0, 2, 3, 1)
         assert layer.bias is not None
         weight = layer.weight.flatten(1).index_select(0, labels)[:, None, None]
         bias = layer.bias.index_select(0, labels)[:, None, None]
-        return (x.permute(0, 2, 3, 1) * weight).sum(-1) + bias
+        if doubling is None:
+            return (x * weight).sum(-1) + bias
+        # Its 2x2 blocks do not overlap, so it is a matrix product, and only the logits are moved.
+        assert doubling.bias is not None
+        x = F.linear(x, doubling.weight.permute(2, 3, 1, 0).flatten(0, 2))
+        x = (x.unflatten(3, (4, doubling.out_channels)) + doubling.bias.to(x.dtype)).relu()
+        blocks = (x * weight[:, None]).sum(-1).unflatten(3, (2, 2))
+        return blocks.transpose(2, 3).flatten(3).flatten(1, 2) + bias
 
 
 class MaskHead(nn.Module):
@@ -44,36 +48,24 @@ class MaskHead(nn.Module):
         super().__init__()
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
 
-    def forward(
-        self,
-        pyramid: Pyramid,
-        samples: Samples,
-        batch: Batch,
-        way: Way,
-        shared: Callable[[Tensor, Tensor], Tensor] | None,
-    ) -> dict[str, Tally]:
-        """Train on the positive samples whose object has a mask.
+    def wanted(self, samples: Samples, batch: Batch) -> Tensor:
+        """Train on the positive samples whose object has a mask."""
+        return (samples.labels > 0) & (area(batch.mask_windows) > 0).gather(1, samples.objects)
 
-        `shared` gives the features for images and slots, where the box head has computed them.
-        """
-        wanted = (samples.labels > 0) & (area(batch.mask_windows) > 0).gather(1, samples.objects)
-        rows, real = way.rows(wanted)
-        images, boxes = rows // wanted.shape[1], samples.boxes.flatten(0, 1)[rows]
-        if shared is None:
-            features = self.feature_extractor(self.pooler(pyramid, boxes, images, way), real)
-        else:
-            features = shared(images, rows % wanted.shape[1])
-        logits = self.predictor(features, samples.labels.flatten()[rows])
+    def forward(
+        self, features: Tensor, chosen: Chosen, samples: Samples, batch: Batch
+    ) -> dict[str, Tally]:
+        logits = self.predictor(features, samples.labels.flatten()[chosen.rows])
         targets = crop_masks(
             batch.masks.flatten(0, 1),
             batch.mask_windows.flatten(0, 1),
-            images * batch.masks.shape[1] + samples.objects.flatten()[rows],
-            self.pooler.geometry.corners(boxes),
+            chosen.images * batch.masks.shape[1] + samples.objects.flatten()[chosen.rows],
+            self.pooler.geometry.corners(chosen.boxes),
             logits.shape[-1],
         )
         loss = F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none")
-        total = masked_sum(loss.mean((1, 2)), wanted.flatten()[rows])
-        return {"loss_mask": Tally(total, wanted.sum())}
+        counted = chosen.counted
+        return {"loss_mask": Tally(masked_sum(loss.mean((1, 2)), counted), counted.sum())}
 
     def detect(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
         pooled = self.pooler(pyramid, found.boxes, found.images, way)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from detbench.ops import nms, roi_align
-from detbench.ops.roi_align import Pooling, RoIs, locate
+from detbench.ops.roi_align import Request, locate
 from detbench.structures import Pyramid
 
 nms_mask = torch.library.custom_op("detbench::nms_mask", nms.nms_mask, mutates_args=())
@@ -18,11 +18,16 @@ pool = torch.library.custom_op("detbench::pool", roi_align.pool, mutates_args=()
 unpool = torch.library.custom_op("detbench::unpool", roi_align.unpool, mutates_args=())
 
 
-def roi_align_at_once(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
-    """Pool from all levels in one call. The sampling ratio must be above 0."""
-    windows, maps = locate(pyramid, rois, pooling)
-    pooled = pool(pyramid.pixels.flatten(0, 1), windows, maps, pooling.size, pooling.ratio)
-    return pooled.permute(0, 3, 1, 2)
+def roi_align_at_once(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
+    """Pool for all heads and levels in one call, so that one table gathers all their gradients.
+
+    The sampling ratios must be above 0.
+    """
+    places, grids = [locate(pyramid, *x) for x in requests], [x[1] for x in requests]
+    windows, maps = [x[0] for x in places], [x[1] for x in places]
+    sizes, ratios = [x.size for x in grids], [x.ratio for x in grids]
+    pooled = pool(pyramid.pixels.flatten(0, 1), windows, maps, sizes, ratios)
+    return [x.permute(0, 3, 1, 2) for x in pooled]
 
 
 @nms_mask.register_kernel("cuda")
@@ -33,17 +38,17 @@ def _(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
 
 
 @pool.register_kernel("cuda")
-def _(table: Tensor, windows: Tensor, maps: Tensor, size: int, ratio: int) -> Tensor:
+def _(*arguments: Any) -> list[Tensor]:
     from detbench.ops.kernels import triton_roi_align
 
-    return triton_roi_align.pool(table, windows, maps, size, ratio)
+    return triton_roi_align.pool(*arguments)
 
 
 @unpool.register_kernel("cuda")
-def _(grad: Tensor, windows: Tensor, maps: Tensor, pixels: int, ratio: int) -> Tensor:
+def _(*arguments: Any) -> Tensor:
     from detbench.ops.kernels import triton_roi_align
 
-    return triton_roi_align.unpool(grad, windows, maps, pixels, ratio)
+    return triton_roi_align.unpool(*arguments)
 
 
 @nms_mask.register_fake
@@ -52,24 +57,26 @@ def _(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
 
 
 @pool.register_fake
-def _(table: Tensor, windows: Tensor, maps: Tensor, size: int, ratio: int) -> Tensor:
-    return table.new_empty(windows.shape[0], size, size, table.shape[1])
+def _(table: Tensor, windows: Any, maps: Any, sizes: list[int], ratios: Any) -> list[Tensor]:
+    pairs = zip(windows, sizes, strict=True)
+    return [table.new_empty(x.shape[0], size, size, table.shape[1]) for x, size in pairs]
 
 
 @unpool.register_fake
-def _(grad: Tensor, windows: Tensor, maps: Tensor, pixels: int, ratio: int) -> Tensor:
-    return grad.new_empty(pixels, grad.shape[3], dtype=torch.float32)
+def _(grads: list[Tensor], windows: Any, maps: Any, pixels: int, ratios: Any) -> Tensor:
+    return grads[0].new_empty(pixels, grads[0].shape[3], dtype=torch.float32)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    table, windows, maps, _, ctx.ratio = inputs
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    table, windows, maps, _, ctx.ratios = inputs
     ctx.pixels = table.shape[0]
-    ctx.save_for_backward(windows, maps)
+    ctx.save_for_backward(*windows, *maps)
 
 
-def _pool_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    windows, maps = ctx.saved_tensors
-    return unpool(grad, windows, maps, ctx.pixels, ctx.ratio).to(grad.dtype), None, None, None, None
+def _pool_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    saved, none = list(ctx.saved_tensors), [None] * len(grads)
+    table = unpool(grads, saved[: len(grads)], saved[len(grads) :], ctx.pixels, ctx.ratios)
+    return table.to(grads[0].dtype), none, none, None, None
 
 
 pool.register_autograd(_pool_backward, setup_context=_remember)

@@ -112,15 +112,22 @@ def _launch(
     visit_bins[grid](table, windows.contiguous(), maps.contiguous(), bins, *constants)
 
 
-def pool(table: Tensor, windows: Tensor, maps: Tensor, size: int, ratio: int) -> Tensor:
+def pool(
+    table: Tensor, windows: list[Tensor], maps: list[Tensor], sizes: list[int], ratios: list[int]
+) -> list[Tensor]:
     """See `detbench.ops.roi_align.pool`."""
-    bins = table.new_empty(len(windows), size, size, table.shape[1])
-    _launch(table.contiguous(), windows, maps, bins, ratio, backward=False)
-    return bins
+    results = []
+    for own, where, size, ratio in zip(windows, maps, sizes, ratios, strict=True):
+        results.append(table.new_empty(len(own), size, size, table.shape[1]))
+        _launch(table.contiguous(), own, where, results[-1], ratio, backward=False)
+    return results
 
 
-def unpool(grad: Tensor, windows: Tensor, maps: Tensor, pixels: int, ratio: int) -> Tensor:
+def unpool(
+    grads: list[Tensor], windows: list[Tensor], maps: list[Tensor], pixels: int, ratios: list[int]
+) -> Tensor:
     """See `detbench.ops.roi_align.unpool`."""
-    table = grad.new_zeros(pixels, grad.shape[3], dtype=torch.float32)
-    _launch(table, windows, maps, grad.contiguous(), ratio, backward=True)
+    table = grads[0].new_zeros(pixels, grads[0].shape[3], dtype=torch.float32)
+    for grad, own, where, ratio in zip(grads, windows, maps, ratios, strict=True):
+        _launch(table, own, where, grad.contiguous(), ratio, backward=True)
     return table
