@@ -119,7 +119,7 @@ def test_half_precision_learns_and_resumes(dtype, uncompiled, train, folder):
     assert read(folder / "inference/shapes/metrics.json")["segm"]["AP50"] > 0.1
 
 
-def test_the_kernels_detect_what_a_cpu_does(train, shapes, folder):
+def test_it_detects_what_a_cpu_does(train, shapes, folder):
     train({"MODEL.RESNETS.NORM_FUNC": "BN", "SOLVER.MAX_ITER": 30, "SOLVER.BASE_LR": 0.01})
     ours, theirs = (
         Predictor(folder, threshold=0.05, overrides=x)(shapes.with_suffix(""))

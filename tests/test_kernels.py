@@ -8,7 +8,6 @@ triton = pytest.importorskip("triton")
 
 
 def test_kernels_equal_their_twins_in_the_interpreter():
-    pytest.importorskip("triton", "3.7", reason="its interpreter needs an older numpy for loops")
     assert "kernels agree" in python(
         ROOT / "tests/scripts/interpret_kernels.py", env={"TRITON_INTERPRET": "1"}
     )
@@ -34,7 +33,7 @@ def test_kernels_compile_to_gpu_code():
     assert compile_for_hopper(triton_nms.sweep, ["*i32", "*i8"], [2048], 1)
     for table, backward in [("*bf16", False), ("*fp32", True)]:
         types, constants = [table, "*fp32", "*i64", "*bf16"], [7, 2, 256, 256, backward]
-        assert compile_for_hopper(triton_roi_align.visit_bins, types, constants, 4)
+        assert compile_for_hopper(triton_roi_align.visit_bin, types, constants, 1 + backward)
 
 
 def test_operators_are_registered_soundly():

@@ -25,7 +25,6 @@ from detbench.errors import InputError, first_line
 from detbench.modeling.obstacles import fixed_shape_obstacle
 from detbench.norms.calibration import buffers_kept
 from detbench.norms.kinds import is_synchronised
-from detbench.ops.kernels.check import Mismatch, check_kernels
 from detbench.ops.ways import FAST
 from detbench.structures import Batch
 
@@ -84,7 +83,7 @@ def accelerate(objective: Objective, examples: list[Batch], effort: Effort, sett
     # The kernels go first and by themselves: a rank without a compiler then fails before any
     # other has entered SyncBN's collective calls.
     with buffers_kept(objective.model):
-        failure = _failure(lambda: check_kernels(objective.device))
+        failure = _failure(lambda: selfcheck.check_kernels(objective.device))
         failure = failure or _failure(lambda: fast.update(_build(objective, examples, effort)))
     if failure:
         _give_up(setting, failure)
@@ -102,7 +101,7 @@ def _failure(work: Callable[[], None]) -> str | None:
         work()
     except torch.OutOfMemoryError:
         raise  # The plain way would need still more.
-    except Mismatch as error:
+    except selfcheck.Mismatch as error:
         reason = str(error)
     except Exception as error:  # Compilers, drivers and kernels fail in many ways.
         reason = f"{type(error).__name__}: {first_line(error)}"
@@ -110,8 +109,6 @@ def _failure(work: Callable[[], None]) -> str | None:
 
 
 def _build(objective: Objective, examples: list[Batch], effort: Effort) -> dict[Shape, Forward]:
-    # The largest goes first, and the graphs of the others then fit into its memory.
-    examples = sorted(examples, key=lambda batch: -batch.images.numel())
     compiled: Forward = partial(compute_terms, objective.model, way=FAST)
     if effort.compile:
         torch._dynamo.config.optimize_ddp = False  # It would cut the graph at DDP's buckets.

@@ -3,7 +3,6 @@
 They are two graphs, so that the division by all ranks' counts and DDP's all-reduce stay outside.
 """
 
-import gc
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -32,7 +31,6 @@ class CudaRecorder:
 
     def warm_up(self, work: Callable[[], object]) -> None:
         """Compile, tune and allocate workspaces, none of which a capture allows."""
-        gc.collect()  # An autograd node of an earlier pass would tie the graph to its stream.
         torch.cuda.synchronize()
         with torch.cuda.stream(self.stream):
             for _ in range(3):
@@ -66,8 +64,7 @@ class Graphed:
             return terms._replace(totals=terms.totals.detach())
 
         def run_backward(seed: Tensor) -> tuple[Tensor | None, ...]:
-            found = torch.autograd.grad(pending.pop(), parameters, seed, allow_unused=True)
-            return tuple(x if x is None else _laid_out(x) for x in found)
+            return torch.autograd.grad(pending.pop(), parameters, seed, allow_unused=True)
 
         recorder.warm_up(lambda: run_backward(torch.ones_like(run_forward().totals)))
         self.terms, self.replay_forward = recorder.record(run_forward)
@@ -79,14 +76,6 @@ class Graphed:
             target.copy_(tensor, non_blocking=True)
         totals = _Replay.apply(self, *self.parameters)
         return Terms(self.terms.names, totals, self.terms.counts.clone())
-
-
-def _laid_out(gradient: Tensor) -> Tensor:
-    """Give it its parameter's layout within the graph, so that nothing outside has to."""
-    kernel = gradient.dim() == 4
-    return (
-        gradient.contiguous(memory_format=torch.channels_last) if kernel else gradient.contiguous()
-    )
 
 
 class _Replay(torch.autograd.Function):
@@ -101,7 +90,5 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
         ctx.graphed.seed.copy_(seed)
         ctx.graphed.replay_backward()
-        # The next replay must spare `.grad`. Left to autograd, each copy would be a kernel.
-        gradients = ctx.graphed.gradients
-        copies = iter(torch._foreach_mul([x for x in gradients if x is not None], 1))
-        return None, *(x if x is None else next(copies) for x in gradients)
+        # Autograd copies a gradient that someone else holds, so the next replay spares `.grad`.
+        return None, *ctx.graphed.gradients

@@ -34,8 +34,6 @@ class Step:
         self.norm_state = NormState(objective.model)
         joined = distributed.is_active()
         self._replica = replicate(objective, self.norm_state, allow_unused) if joined else None
-        on_gpu = objective.device.type == "cuda"
-        self._copies = torch.cuda.Stream(objective.device) if on_gpu else None
         self._names: tuple[str, ...] = ()
         self._unread: list[tuple[Tensor, Tensor, Tensor]] = []
 
@@ -47,7 +45,7 @@ class Step:
             with (
                 self._replica.no_sync() if self._replica and number < len(parts) else nullcontext()
             ):
-                terms: Terms = (self._replica or self.objective)(self._upload(batch))
+                terms: Terms = (self._replica or self.objective)(batch.to(self.objective.device))
                 counts.append(distributed.total(terms.counts))
                 # DDP averages over the ranks, which leaves the gradient of the global mean.
                 weight = distributed.world_size() / len(parts)
@@ -69,18 +67,6 @@ class Step:
             for x in (distributed.total(shares), counts)
         )
         return [Outcome(x, y, *z) for x, y, z in zip(terms, sizes, rest.tolist(), strict=True)]
-
-    def _upload(self, batch: Batch) -> Batch:
-        """Copy on a stream of its own, while the GPU is still at the step before."""
-        if self._copies is None:
-            return batch
-        with torch.cuda.stream(self._copies):
-            batch = batch.to(self.objective.device)
-        computing = torch.cuda.current_stream()
-        computing.wait_stream(self._copies)
-        for tensor in batch:
-            tensor.record_stream(computing)
-        return batch
 
     def _check_all_used(self) -> None:
         """An error on one process too, so that a config means the same on any number."""

@@ -12,7 +12,6 @@ from detbench.inference.masks import encode_masks
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import in_mode
 from detbench.ops.boxes import sides
-from detbench.ops.ways import Way
 from detbench.report.drawing import Mark
 from detbench.structures import Detections
 
@@ -64,7 +63,6 @@ class Detector:
     resizer: Resizer
     dtype: torch.dtype
     mask_threshold: float
-    way: Way
 
     def __call__(self, batch: Prepared) -> list[list[Instance]]:
         """Return each image's objects, best first."""
@@ -93,4 +91,4 @@ class Detector:
     def _find(self, batch: Prepared) -> tuple[Detections, Tensor]:
         """Return the detections, and the [B, 2] sizes of the images that they refer to."""
         images, sizes = (x.to(self.model.device, non_blocking=True) for x in batch[:2])
-        return self.model.detect(images, sizes, self.way), sizes
+        return self.model.detect(images, sizes), sizes

@@ -11,9 +11,7 @@ from detbench.data import rle
 from detbench.ops.geometry import Geometry
 from detbench.ops.masks import paste_weights, paste_windows
 
-# Pixels pasted at once, and the side below which all masks count as alike. On a GPU, blank pixels
-# cost less than further calls.
-_ON_CPU, _ON_GPU = (2**22, 0), (2**25, 255)
+_PIXELS_AT_ONCE = 2**22
 
 
 def encode_masks(
@@ -27,13 +25,13 @@ def encode_masks(
     first = windows[:, :2].floor().long().clamp(min=0).minimum(limits)
     end = (windows[:, 2:].floor().long() + 1).minimum(limits).maximum(first)
     spans, image_sizes = (end - first).tolist(), sizes.tolist()
-    (at_once, small), alike = _ON_CPU if masks.is_cpu else _ON_GPU, defaultdict(list)
+    alike = defaultdict(list)
     for index, (width, height) in enumerate(spans):
-        alike[max(width, small).bit_length(), max(height, small).bit_length()].append(index)
+        alike[width.bit_length(), height.bit_length()].append(index)
     encoded = {}
     for members in alike.values():
         width, height = np.max([spans[i] for i in members], 0).tolist()
-        step = max(1, at_once // max(width * height, 1))
+        step = max(1, _PIXELS_AT_ONCE // max(width * height, 1))
         for group in (members[i : i + step] for i in range(0, len(members), step)):
             own = torch.tensor(group, device=masks.device)
             weights = []

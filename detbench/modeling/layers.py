@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from detbench.errors import InputError, first_line
 from detbench.norms.frozen import FrozenBatchNorm
 from detbench.norms.registry import NormFactory
-from detbench.ops.convolution import conv_relu
 
 Init = Callable[[Tensor], Tensor]
 XAVIER: Init = partial(nn.init.kaiming_uniform_, a=1)
@@ -95,30 +94,10 @@ def layer_then_norm(
             return norm(x) if valid is None else norm(x, valid)
         if isinstance(norm, FrozenBatchNorm):
             # Scaling the kernel saves a pass over the activations, forward and backward.
+            scale, shift = norm.scale_and_shift()
             geometry: Any = layer.stride, layer.padding, layer.dilation, layer.groups
-            return F.conv2d(x, *norm.folded_into(layer.weight), *geometry)
+            return F.conv2d(x, layer.weight * scale[:, None, None, None], shift, *geometry)
     return norm(layer(x)) if valid is None else norm(layer(x), valid)
-
-
-def then_relu(
-    layer: nn.Module, norm: nn.Module | None, x: Tensor, shortcut: Tensor | None = None
-) -> Tensor:
-    """Run a convolution and its norm, add a shortcut, and end with a ReLU."""
-    if (
-        torch.compiler.is_dynamo_compiling()
-        and type(layer) is nn.Conv2d
-        and (norm is None or isinstance(norm, FrozenBatchNorm))
-        and (layer.groups, layer.dilation) == (1, (1, 1))
-        and layer.in_channels % 8 == layer.out_channels % 8 == 0
-    ):
-        weight, bias = (
-            (layer.weight, layer.bias) if norm is None else norm.folded_into(layer.weight)
-        )
-        assert bias is not None
-        geometry = layer.stride[0], layer.padding[0]
-        return conv_relu(x, weight.to(x.dtype), bias.to(x.dtype), shortcut, *geometry)
-    y = layer(x) if norm is None else layer_then_norm(layer, norm, x)
-    return y.relu() if shortcut is None else (y + shortcut).relu_()
 
 
 class Tower(nn.Module):
@@ -135,5 +114,5 @@ class Tower(nn.Module):
 
     def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
         for block in self.children():
-            x = block(x, valid).relu() if isinstance(block, Normed) else then_relu(block, None, x)
+            x = run(block, x, valid).relu()
         return x

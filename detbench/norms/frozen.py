@@ -32,11 +32,6 @@ class FrozenBatchNorm(nn.Module):
         scale = self.weight * (self.running_var + self.eps).rsqrt()
         return scale, self.bias - self.running_mean * scale
 
-    def folded_into(self, kernel: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weight and bias of one convolution that does its own work and this norm's."""
-        scale, shift = self.scale_and_shift()
-        return kernel * scale[:, None, None, None], shift
-
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
         check_channels(x, self.num_features)
         scale, shift = self.scale_and_shift()

@@ -1,4 +1,4 @@
-"""The ways to run one model. The caller picks one for each batch, and passes it in."""
+"""The two ways to run one model. The engine picks one for each batch, and passes it in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,16 +29,11 @@ def _all_rows(valid: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(valid.numel(), device=valid.device), valid.flatten()
 
 
-def _fast_roi_align(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
-    fixed = all(pooling.ratio > 0 for _, pooling in requests)
-    pool = kernels.roi_align_at_once if fixed else roi_align_by_level
-    return pool(pyramid, requests)
-
-
 def _plain_roi_align(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
     # On a CPU, the kernel's twin is several times faster than torchvision's operator.
-    pool = _fast_roi_align if pyramid.pixels.is_cpu else roi_align_by_level
-    return pool(pyramid, requests)
+    if pyramid.pixels.is_cpu and all(pooling.ratio > 0 for _, pooling in requests):
+        return kernels.roi_align_at_once(pyramid, requests)
+    return roi_align_by_level(pyramid, requests)
 
 
 def _fast_nms(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
@@ -50,9 +45,6 @@ PLAIN = Way(nms_mask, _plain_roi_align, _real_rows)
 
 FAST = Way(_fast_nms, kernels.roi_align_at_once, _all_rows)
 """Keeps every shape fixed, and never waits for the host."""
-
-KERNELS = Way(_fast_nms, _fast_roi_align, _real_rows)
-"""For detection on a GPU: the fast operators, on the real RoIs only."""
 
 PORTABLE = Way(nms_mask, roi_align_by_level, _all_rows)
 """Uses only operators that ONNX has."""

@@ -6,17 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.modeling.layers import conv, layer_then_norm, then_relu, with_norm
-from detbench.norms.frozen import FrozenBatchNorm
+from detbench.modeling.layers import conv, layer_then_norm, with_norm
 from detbench.norms.registry import NormFactory
-from detbench.ops.convolution import stem_conv
 
 Maker = Callable[..., nn.Module]
-Branch = tuple[Tensor, nn.Module, nn.Module]
 BLOCKS_PER_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}  # of two convolutions
 BLOCKS_PER_STAGE |= {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}  # of three
 
@@ -27,10 +23,6 @@ class Stem(nn.Module):
         self.conv1, self.bn1 = conv(3, channels, 7, stride=2, bias=False), norm(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_dynamo_compiling() and isinstance(self.bn1, FrozenBatchNorm):
-            weight, shift = self.bn1.folded_into(self.conv1.weight)
-            y = F.max_pool2d(stem_conv(x, weight), 3, 2, 1)
-            return (y + shift.to(y.dtype)[:, None, None]).relu()
         # Pooling first gives the same values, and leaves the ReLU a quarter of the pixels.
         return F.max_pool2d(layer_then_norm(self.conv1, self.bn1, x), 3, 2, 1).relu()
 
@@ -48,14 +40,13 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, sizes: Tensor | None = None) -> Tensor:
         """`sizes`, [B, 2], is how much of the output is not padding."""
-        y, last, norm = self.branch(x)
-        if self.context is None:
-            return then_relu(last, norm, y, self.downsample(x))
-        return (self.context(layer_then_norm(last, norm, y), sizes) + self.downsample(x)).relu_()
+        y = self.branch(x)
+        if self.context is not None:
+            y = self.context(y, sizes)
+        return (y + self.downsample(x)).relu_()
 
     @abstractmethod
-    def branch(self, x: Tensor) -> Branch:
-        """Return the input of the branch's last convolution, that layer, and its norm."""
+    def branch(self, x: Tensor) -> Tensor: ...
 
 
 class BasicBlock(Block):
@@ -66,8 +57,9 @@ class BasicBlock(Block):
         self.conv1, self.bn1 = conv(c_in, c_out, 3, stride=stride, bias=False), norm(c_out)
         self.conv2, self.bn2 = wide(c_out, c_out, 3, bias=False), norm(c_out)
 
-    def branch(self, x: Tensor) -> Branch:
-        return then_relu(self.conv1, self.bn1, x), self.conv2, self.bn2
+    def branch(self, x: Tensor) -> Tensor:
+        y = layer_then_norm(self.conv1, self.bn1, x).relu()
+        return layer_then_norm(self.conv2, self.bn2, y)
 
 
 class Bottleneck(Block):
@@ -79,9 +71,10 @@ class Bottleneck(Block):
         self.conv2, self.bn2 = wide(width, width, 3, bias=False), norm(width)
         self.conv3, self.bn3 = conv(width, c_out, 1, bias=False), norm(c_out)
 
-    def branch(self, x: Tensor) -> Branch:
-        y = then_relu(self.conv2, self.bn2, then_relu(self.conv1, self.bn1, x))
-        return y, self.conv3, self.bn3
+    def branch(self, x: Tensor) -> Tensor:
+        y = layer_then_norm(self.conv1, self.bn1, x).relu()
+        y = layer_then_norm(self.conv2, self.bn2, y).relu()
+        return layer_then_norm(self.conv3, self.bn3, y)
 
 
 def place_strides(model: nn.Module, *, in_1x1: bool) -> None:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.modeling.layers import conv, gaussian, then_relu
+from detbench.modeling.layers import conv, gaussian
 from detbench.structures import Pyramid
 
 
@@ -18,7 +18,7 @@ class RPNHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Run on every anchor of one level: [B, C, H, W] gives [B, H * W * per_cell, 5]."""
-        hidden = then_relu(self.conv, None, features).permute(0, 2, 3, 1)
+        hidden = self.conv(features).relu_().permute(0, 2, 3, 1)
         return self._predict(hidden).reshape(len(features), -1, 5)
 
     def at(self, pyramid: Pyramid, index: Tensor) -> Tensor:

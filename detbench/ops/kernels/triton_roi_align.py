@@ -1,52 +1,13 @@
-"""Multi-level ROIAlign on a channels-last table of pixels, as small matrix products.
-
-A program takes 8x8 bins of one RoI, and walks the pixels under them. Each pixel is then read, or
-added to, once, however many samples fall beside it.
-"""
+"""Multi-level ROIAlign on a channels-last table of pixels: one program per bin."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_SIDE = tl.constexpr(8)  # of a program's bins
-_PIXELS = tl.constexpr(32)  # at a time
-_LANES = 256  # channels of a program, at most
-
 
 @triton.jit
-def _onto_map(at: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.where(at > 0, at, 0.0), length - 1.0)  # NaN becomes 0.
-
-
-@triton.jit
-def _reach(low: tl.tensor, high: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the first pixel that samples between two places read, and how many they do."""
-    first = _onto_map(tl.minimum(low, high), length).to(tl.int32)
-    last = _onto_map(tl.maximum(low, high) + 1, length).to(tl.int32)
-    return first, last - first + 1
-
-
-@triton.jit
-def _shares(
-    pixels: tl.tensor,
-    bins: tl.tensor,
-    origin: tl.tensor,
-    step: tl.tensor,
-    length: tl.tensor,
-    RATIO: tl.constexpr,
-) -> tl.tensor:
-    """Return [pixels, bins]: along one axis, each pixel's weight in each bin's mean."""
-    total = tl.zeros([_PIXELS, _SIDE * _SIDE], tl.float32)
-    for sample in tl.static_range(RATIO):
-        at = origin + (bins * RATIO + sample + 0.5) * step
-        at = tl.where((at >= -1) & (at <= length), _onto_map(at, length), -1.0)
-        total += tl.maximum(1 - tl.abs(at[None, :] - pixels[:, None]), 0.0)
-    return total * (1 / RATIO)
-
-
-@triton.jit
-def visit_bins(
+def visit_bin(
     table: tl.tensor,
     windows: tl.tensor,
     maps: tl.tensor,
@@ -57,59 +18,51 @@ def visit_bins(
     LANES: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Average the table's pixels into bins or, backward, spread the bins over them."""
-    roi, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(SIZE, _SIDE)
-    bin_y, bin_x = tl.program_id(1) // blocks * _SIDE, tl.program_id(1) % blocks * _SIDE
-    channel = (tl.program_id(2) * LANES + tl.arange(0, LANES))[None, :]
+    """Average the table's pixels into a bin or, backward, spread the bin over them."""
+    roi, cell = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    channel = tl.arange(0, LANES)
+    live = channel < CHANNELS
+    start = tl.load(maps + roi * 3)
     height = tl.load(maps + roi * 3 + 1).to(tl.int32)
     width = tl.load(maps + roi * 3 + 2).to(tl.int32)
-    table += tl.load(maps + roi * 3) * CHANNELS
     left, top = tl.load(windows + roi * 4), tl.load(windows + roi * 4 + 1)
     step_x = tl.load(windows + roi * 4 + 2) / (SIZE * RATIO)
     step_y = tl.load(windows + roi * 4 + 3) / (SIZE * RATIO)
-    end_y, end_x = tl.minimum(bin_y + _SIDE, SIZE), tl.minimum(bin_x + _SIDE, SIZE)
-    first_y, rows = _reach(
-        top + (bin_y * RATIO + 0.5) * step_y, top + (end_y * RATIO - 0.5) * step_y, height
-    )
-    first_x, columns = _reach(
-        left + (bin_x * RATIO + 0.5) * step_x, left + (end_x * RATIO - 0.5) * step_x, width
-    )
-    cells = tl.arange(0, _SIDE * _SIDE)
-    cell_y, cell_x = bin_y + cells // _SIDE, bin_x + cells % _SIDE
-    own = bins + ((roi * SIZE + cell_y) * SIZE + cell_x)[:, None] * CHANNELS + channel
-    real = ((cell_y < SIZE) & (cell_x < SIZE))[:, None] & (channel < CHANNELS)
-    count = rows * columns
+    own = bins + (roi * SIZE * SIZE + cell) * CHANNELS + channel
     if BACKWARD:
-        values = tl.load(own, mask=real, other=0.0)
-        count *= tl.max((values != 0).to(tl.int32))  # A padded slot has no gradient to spread.
+        value = tl.load(own, mask=live, other=0.0).to(tl.float32)
     else:
-        values = tl.zeros([_SIDE * _SIDE, LANES], tl.float32)
-    for done in range(0, count, _PIXELS):
-        pixel = done + tl.arange(0, _PIXELS)
-        y, x = first_y + pixel // columns, first_x + pixel % columns
-        weights = _shares(y, cell_y, top, step_y, height, RATIO)
-        weights *= _shares(x, cell_x, left, step_x, width, RATIO)
-        weights = weights.to(bins.dtype.element_ty)
-        at = table + (y * width + x)[:, None] * CHANNELS + channel
-        live = (pixel < count)[:, None] & (channel < CHANNELS)
-        if BACKWARD:
-            spread = tl.dot(weights, values, input_precision="ieee")
-            tl.atomic_add(at, spread, mask=live, sem="relaxed")
-        else:
-            read = tl.load(at, mask=live, other=0.0)
-            values = tl.dot(tl.trans(weights), read, values, input_precision="ieee")
+        value = tl.zeros([LANES], tl.float32)
+    for sample in tl.static_range(RATIO * RATIO):
+        y = top + (cell // SIZE * RATIO + sample // RATIO + 0.5) * step_y
+        x = left + (cell % SIZE * RATIO + sample % RATIO + 0.5) * step_x
+        inside = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
+        y = tl.where(inside, tl.minimum(tl.maximum(y, 0.0), height - 1.0), 0.0)
+        x = tl.where(inside, tl.minimum(tl.maximum(x, 0.0), width - 1.0), 0.0)
+        row, column = y.to(tl.int32), x.to(tl.int32)
+        for corner in tl.static_range(4):
+            share_y = y - row if corner // 2 else 1 - (y - row)
+            share_x = x - column if corner % 2 else 1 - (x - column)
+            weight = tl.where(inside, share_y * share_x / (RATIO * RATIO), 0.0)
+            at_row = tl.minimum(row + corner // 2, height - 1)
+            at_column = tl.minimum(column + corner % 2, width - 1)
+            pixel = table + (start + at_row * width + at_column) * CHANNELS + channel
+            if BACKWARD:
+                tl.atomic_add(pixel, value * weight, mask=live, sem="relaxed")
+            else:
+                value += tl.load(pixel, mask=live, other=0.0).to(tl.float32) * weight
     if not BACKWARD:
-        tl.store(own, values, mask=real)
+        tl.store(own, value, mask=live)
 
 
 def _launch(
     table: Tensor, windows: Tensor, maps: Tensor, bins: Tensor, ratio: int, *, backward: bool
 ) -> None:
     rois, size, _, channels = bins.shape
-    lanes = min(max(triton.next_power_of_2(channels), 16), _LANES // bins.itemsize * 2)
-    grid = rois, triton.cdiv(size, _SIDE.value) ** 2, triton.cdiv(channels, lanes)
-    constants = size, ratio, channels, lanes, backward
-    visit_bins[grid](table, windows.contiguous(), maps.contiguous(), bins, *constants)
+    constants = size, ratio, channels, triton.next_power_of_2(channels), backward
+    visit_bin[rois, size * size](
+        table, windows.contiguous(), maps.contiguous(), bins, *constants, num_warps=1 + backward
+    )
 
 
 def pool(
