@@ -107,8 +107,18 @@ def main(make: Callable[[Any], Library]) -> None:
         file.with_name("figures.json").write_text(json.dumps(found))
 
 
-def load_checkpoint(job: Any) -> tuple[dict[str, torch.Tensor], Any]:
-    """Return detbench's tensors and config, from which a peer builds the same model."""
+def load_checkpoint(job: Any, *, by_size: bool) -> tuple[dict[str, torch.Tensor], Any]:
+    """Return detbench's tensors and config, from which a peer builds the same model.
+
+    A cell's anchors are ordered `by_size` first, as in detectron2, or else by aspect ratio.
+    """
     content = torch.load(job.weights, weights_only=True)
     config = json.loads(json.dumps(content["config"]), object_hook=lambda x: SimpleNamespace(**x))
-    return {k: x for k, x in content["model"].items() if "cell_anchors" not in k}, config
+    tensors = {name: x for name, x in content["model"].items() if "cell_anchors" not in name}
+    if by_size != (config.MODEL.GEOMETRY == "aligned"):
+        ratios = len(config.MODEL.RPN.ASPECT_RATIOS)
+        sizes = len(tensors["rpn.head.cls_logits.bias"]) // ratios
+        stored = (ratios, sizes, -1) if by_size else (sizes, ratios, -1)
+        for name in (x for x in tensors if x.startswith(("rpn.head.cls_", "rpn.head.bbox_"))):
+            tensors[name] = tensors[name].unflatten(0, stored).transpose(0, 1).flatten(0, 2)
+    return tensors, config

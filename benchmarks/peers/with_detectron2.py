@@ -78,7 +78,7 @@ class Detectron2:
     version = f"detectron2 {detectron2.__version__}"
 
     def __init__(self, job: Any) -> None:
-        tensors, ours = timing.load_checkpoint(job)
+        tensors, ours = timing.load_checkpoint(job, by_size=True)
         for name, x in tensors.items():  # The background's score goes last; its box and mask go.
             drop = 4 if "predictor.bbox_pred" in name else int("mask_fcn_logits" in name)
             tensors[name] = x.roll(-1, 0) if "cls_score" in name else x[drop:]

@@ -94,7 +94,7 @@ class Torchvision:
     version = f"torchvision {torchvision.__version__}"
 
     def __init__(self, job: Any) -> None:
-        tensors, cfg = timing.load_checkpoint(job)
+        tensors, cfg = timing.load_checkpoint(job, by_size=False)
         for pattern, theirs in NAMES.items():
             tensors = {re.sub(pattern, theirs, name): x for name, x in tensors.items()}
         self.job, self.model = job, build(cfg).to(timing.DEVICE)
