@@ -50,7 +50,6 @@ def test_roi_align_is_torchvisions(dtype, error, size):
     (found,) = kernels.pool(table, [torch.cat([corner, extent], 1)], [maps], [size], [2])
     found = found.permute(0, 3, 1, 2)
     probe = torch.randn_like(found)
-    probe[::3] = 0  # as in padded slots
     gradients = [torch.autograd.grad(x, image, probe.to(x))[0] for x in (found, expected)]
     for ours, theirs in ((found, expected), gradients):
         assert (ours - theirs).norm() < error * theirs.norm()

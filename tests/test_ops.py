@@ -14,6 +14,7 @@ from detbench.ops.boxes import BoxCoder, pairwise_iou
 from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.nms import nms_mask
 from detbench.ops.roi_align import Pooling, RoIs, roi_align_by_level
+from detbench.ops.ways import PLAIN
 from detbench.structures import Pyramid
 
 
@@ -76,6 +77,16 @@ def test_roi_align_twin_is_torchvisions(aligned, ratio, count):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     gradients = (torch.autograd.grad(x, levels[:2], probe) for x in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+def test_one_head_with_adaptive_sampling_leaves_the_others_their_twin():
+    pyramid, corners = Pyramid.of([torch.randn(1, 5, 24, 32)]), random_boxes(9, within=90)
+    rois = RoIs(corners, *torch.zeros(2, 9, dtype=torch.long))
+    fixed, adaptive = ((rois, Pooling((1 / 4,), 7, ratio, False)) for ratio in (2, 0))
+    expected = kernels.roi_align_at_once(pyramid, [fixed]) + roi_align_by_level(pyramid, [adaptive])
+    torch.testing.assert_close(
+        PLAIN.roi_align(pyramid, [fixed, adaptive]), expected, atol=0, rtol=0
+    )
 
 
 def assert_pasted(masks, boxes, geometry, expected):

@@ -169,8 +169,9 @@ def show(batch: int, found: dict[str, dict[str, dict[str, Any]]]) -> None:
             cell += f" ({min(values):.3g}-{max(values):.3g})" if values[1:] else ""
             named = values and len(runs) > 1 and not title.startswith(" ")
             cells.append(f"{cell}, {chosen[library]}" if named else cell)
-        compared = "images/s" in title and "detbench" in found and medians[1:]
-        rows.append([title, *cells, f"{medians[0] / max(medians[1:]):.2f}" if compared else ""])
+        compared = "images/s" in title and "detbench" in found and cells[0] and medians[1:]
+        if medians:
+            rows.append([title, *cells, f"{medians[0] / max(medians[1:]):.2f}" if compared else ""])
     print(f"\nBatch {batch}: median (least-most)\n{table([['', *found, 'ratio'], *rows], left=9)}")
     versions = {x["versions"] for runs in found.values() for x in runs.values()}
     print(*sorted(versions), sep="\n", flush=True)
@@ -203,7 +204,7 @@ def main() -> None:
                 own = job | {"setting": setting, "images": images}
                 if figures := measure(python, library, own, folder):
                     found.setdefault(library, {})[setting] = figures
-            if ours := found.get("detbench", {}).get("default"):
+            if "step" in (ours := found.get("detbench", {}).get("default", {})):
                 ours |= end_to_end(args, settings, batch, folder / str(batch))
             show(batch, found)
             if args.beside:

@@ -75,8 +75,8 @@ def figures(library: Library, job: Any) -> Iterator[tuple[str, list[float]]]:
     held += islice(stream, 3)
     yield "step", rates(library, cycle(held), job, lead=8 * GPU)[0]
     join = getattr(library, "join", None)  # Only detbench, which run.py also times end to end.
-    if not join:  # The lead lets cuDNN meet the usual shapes.
-        timed = rates(library, stream, job, lead=2 * job.steps * GPU)
+    if not join:  # The lead uses up what the workers made ahead, and cuDNN meets the shapes.
+        timed = rates(library, stream, job, lead=2 * max(job.workers, job.steps * GPU))
         yield from zip(("training", "waiting"), timed, strict=True)
     rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     yield "memory", [(torch.cuda.max_memory_allocated() if GPU else rss) / 2**30]
@@ -86,9 +86,8 @@ def figures(library: Library, job: Any) -> Iterator[tuple[str, list[float]]]:
         file = json.loads(Path(job.test).read_text())["images"][0]["file_name"]
         image = np.array(Image.open(file).convert("RGB"))
         yield "latency", [1000 * x for x in seconds(lambda: library.predict(image), 12)[2:]]
-        taken, scores = [], []
-        while len(taken) < 3 and sum(taken) < 20:
-            taken += seconds(lambda: scores.append(100 * library.evaluate()), 1)
+        scores = []
+        taken = seconds(lambda: scores.append(100 * library.evaluate()), 2)
         yield from (("evaluation", [job.images / x for x in taken]), ("ap", scores[:1]))
     if join and GPU:
         join()

@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser.parse_intermixed_args(words[1:])
         if getattr(args, "nproc", 1) > 1:
             return launch(args.nproc, [*words, "--nproc=1"])
-        _import_torch()
+        _import_for_good("torch" if name == "evaluate" else "torchvision")
         command.run(args)
     except DetbenchError as error:
         show(error)
@@ -64,10 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _import_torch() -> None:
+def _import_for_good(module: str) -> None:
     """Spare the collector torch's objects. That saves a second, and pauses between steps."""
     if "torch" not in sys.modules:
         gc.disable()
-        importlib.import_module("torchvision")
+        importlib.import_module(module)
         gc.freeze()
         gc.enable()

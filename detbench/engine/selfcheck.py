@@ -30,14 +30,14 @@ def check_kernels(device: torch.device) -> None:
     if not torch.equal(kept.cpu(), nms.nms_mask(boxes, valid, 0.5001)):
         raise Mismatch("the NMS kernel keeps other boxes than torchvision")
 
-    table, grad = (torch.randn(x, generator=random) for x in ((600, 24), (40, 9, 9, 24)))
+    table, grad = (torch.randn(x, generator=random) for x in ((600, 24), (40, 7, 7, 24)))
     windows = torch.rand(40, 4, generator=random) * 20 - 2
     maps = torch.tensor([[0, 20, 24], [480, 10, 12]]).repeat(20, 1)
 
     def both_ways(device: torch.device) -> torch.Tensor:
-        where = [windows.to(device)], [maps.to(device)]
-        (bins,) = kernels.pool(table.to(device), *where, [9], [2])
-        spread = kernels.unpool([grad.to(device)], *where, len(table), [2])
+        where = list(windows.to(device).chunk(2)), list(maps.to(device).chunk(2))
+        bins = torch.cat(kernels.pool(table.to(device), *where, [7, 7], [2, 2]))
+        spread = kernels.unpool(list(grad.to(device).chunk(2)), *where, len(table), [2, 2])
         return torch.cat([bins.flatten(), spread.flatten()]).cpu()
 
     if not torch.allclose(both_ways(device), both_ways(torch.device("cpu")), 1e-3, 1e-3):

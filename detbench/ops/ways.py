@@ -31,9 +31,10 @@ def _all_rows(valid: Tensor) -> tuple[Tensor, Tensor]:
 
 def _plain_roi_align(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
     # On a CPU, the kernel's twin is several times faster than torchvision's operator.
-    if pyramid.pixels.is_cpu and all(pooling.ratio > 0 for _, pooling in requests):
-        return kernels.roi_align_at_once(pyramid, requests)
-    return roi_align_by_level(pyramid, requests)
+    twin = [pyramid.pixels.is_cpu and pooling.ratio > 0 for _, pooling in requests]
+    if any(twin) != all(twin):
+        return [_plain_roi_align(pyramid, [request])[0] for request in requests]
+    return (kernels.roi_align_at_once if twin[0] else roi_align_by_level)(pyramid, requests)
 
 
 def _fast_nms(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:

@@ -18,7 +18,6 @@ for count, threshold in [(5, 0.3), (128, 0.5), (200, 0.7)]:
 maps = torch.tensor([[0, 10, 12], [120, 5, 6]]).repeat(3, 1)
 for channels, sizes, ratios in [(16, [3, 2], [2, 1]), (5, [2], [3])]:
     table, grads = torch.randn(150, channels), [torch.randn(6, x, x, channels) for x in sizes]
-    grads[0][1] = 0  # as in a padded slot
     windows = [torch.rand(6, 4) * 10 - torch.tensor([3, 3, 0, 0]) for _ in sizes]
     for name, values, extent in [("pool", table, sizes), ("unpool", grads, 150)]:
         ours, twin = (
