@@ -66,7 +66,8 @@ def _add_doubled(x: Tensor, coarser: Tensor) -> Tensor:
         if torch.compiler.is_exporting() or doubled.shape != x.shape:
             doubled = doubled[:, :, : x.shape[2], : x.shape[3]]
         return x + doubled
-    # The gradient of a broadcast is a sum. That of `interpolate` compiles to a slow scatter.
+    # The gradient of a broadcast is a sum. That of `interpolate` compiles to a scatter, which
+    # takes nearly twice as long on a CPU.
     blocks = x.permute(0, 2, 3, 1).unflatten(2, (width, 2)).unflatten(1, (height, 2))
     blocks = blocks + coarser.permute(0, 2, 3, 1)[:, :, None, :, None]
     return blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
