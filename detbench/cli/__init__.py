@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _import_for_good(module: str) -> None:
-    """Spare the collector torch's objects. That saves a second, and pauses between steps."""
+    """Spare the collector torch's objects. That saves about a second in each process."""
     if "torch" not in sys.modules:
         gc.disable()
         importlib.import_module(module)

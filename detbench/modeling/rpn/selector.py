@@ -28,6 +28,7 @@ class ProposalSelector:
         self, outputs: list[Tensor], anchors: Anchors, sizes: Tensor, way: Way
     ) -> Proposals:
         """Select from each level's [B, anchors, 5] outputs, for images of [B, 2] sizes."""
+        # Export keeps `min` symbolic. torch 2.11 cannot compile `sym_min` of two numbers.
         images, slots = len(sizes), min(self.before_nms, outputs[0].shape[1])
         scores, indices, deltas, first = [], [], [], 0
         for output in outputs:
