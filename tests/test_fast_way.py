@@ -137,6 +137,15 @@ def uncompiled(monkeypatch):
     monkeypatch.setattr("detbench.engine.setup.choose_effort", lambda *_: Effort(True, True))
 
 
+def assert_runs_agree(root):
+    fast, plain = ([x["loss"] for x in logged(root / name)] for name in ("fast", "plain"))
+    assert fast == pytest.approx(plain, rel=1e-3)
+    fast, plain = saved(root / "fast"), saved(root / "plain")
+    torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-4)
+    for name, momentum in plain["optimizer"]["momentum"].items():
+        assert (fast["optimizer"]["momentum"][name] - momentum).norm() <= 2e-3 * momentum.norm()
+
+
 def test_training_fast_and_plain_agree_and_trial_steps_leave_no_trace(uncompiled, train, tmp_path):
     settings = LIVE_NORMS | {
         "INPUT.MIN_SIZE_TRAIN": (32, 64, 96),
@@ -149,12 +158,7 @@ def test_training_fast_and_plain_agree_and_trial_steps_leave_no_trace(uncompiled
 
     assert "fast path agrees" in printed.out
     assert "the others take the plain way" in printed.err
-    fast, plain = ([x["loss"] for x in logged(tmp_path / name)] for name in ("fast", "plain"))
-    assert fast == pytest.approx(plain, rel=1e-3)
-    fast, plain = saved(tmp_path / "fast"), saved(tmp_path / "plain")
-    torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-4)
-    for name, momentum in plain["optimizer"]["momentum"].items():
-        assert (fast["optimizer"]["momentum"][name] - momentum).norm() <= 2e-3 * momentum.norm()
+    assert_runs_agree(tmp_path)
 
 
 def cut_off_the_box_head(monkeypatch):

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchvision
-from helpers import everywhere, logged, pipeline, read, saved, tiny_model
+from helpers import everywhere, pipeline, read, tiny_model
 from test_families import FAMILIES
-from test_fast_way import assert_agree, losses_and_gradients
+from test_fast_way import assert_agree, assert_runs_agree, losses_and_gradients
 
 from detbench import Predictor
 from detbench.engine.accelerate import Effort
@@ -77,12 +77,7 @@ def assert_trains_as_the_plain_way(train, settings, root):
     printed = train(settings | {"ACCELERATE": "on", "OUTPUT_DIR": root / "fast"})
     assert "in CUDA graphs" in printed.out and "plain way" not in printed.err
     train(settings | {"ACCELERATE": "off", "OUTPUT_DIR": root / "plain"})
-    fast, plain = ([x["loss"] for x in logged(root / name)] for name in ("fast", "plain"))
-    assert fast == pytest.approx(plain, rel=1e-3)
-    fast, plain = saved(root / "fast"), saved(root / "plain")
-    torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-4)
-    for name, momentum in plain["optimizer"]["momentum"].items():
-        assert (fast["optimizer"]["momentum"][name] - momentum).norm() <= 2e-3 * momentum.norm()
+    assert_runs_agree(root)
 
 
 def test_compiled_and_captured(train, tmp_path):
