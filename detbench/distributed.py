@@ -32,12 +32,6 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def cores() -> int:
-    """Return this process's share of the machine's cores."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (usable or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
 def open_host_group(timeout: timedelta) -> None:
     """Call on all ranks together, once the process group exists."""
     world = dist.group.WORLD
@@ -80,12 +74,12 @@ def from_first_rank(tensor: Tensor) -> Tensor:
     return result
 
 
-def highest(number: int) -> int:
-    """Return the largest of all ranks' numbers. This is cheap enough for every step."""
-    result = torch.tensor(int(number))
+def highest(numbers: list[int]) -> list[int]:
+    """Return the largest of each number over all ranks, without waiting for a GPU."""
+    result = torch.tensor(numbers)
     if world_size() > 1:
         dist.all_reduce(result, dist.ReduceOp.MAX, _host_group())
-    return int(result)
+    return result.tolist()
 
 
 def gather(value: T) -> list[T]:
@@ -97,4 +91,4 @@ def gather(value: T) -> list[T]:
 
 
 def barrier() -> None:
-    highest(0)
+    highest([0])

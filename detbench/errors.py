@@ -33,6 +33,10 @@ class PeerError(DetbenchError):
         self.exit_status = exit_status
 
 
+class Mismatch(Exception):
+    """The fast way computes something else than the plain way. Its caller falls back."""
+
+
 class Stopped(DetbenchError):
     """A signal asked the run to stop, and it has."""
 

@@ -13,9 +13,12 @@ import pytest
 import torch
 from helpers import TINY, words
 from hypothesis import settings
+from support import driverless
+from support.standin_gpu import stand_in_gpu
 
 from detbench.cli import main
 from detbench.data.shapes import draw_shapes
+from detbench.inference.selfcheck import kernels_detect_soundly
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -40,6 +43,25 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     return draw_shapes(tmp_path_factory.mktemp("data") / "shapes.json", 12, seed=0, size=(64, 96))
+
+
+@pytest.fixture
+def stand_in():
+    """Make `cuda:0` a stand-in that computes on the CPU, and notes what a GPU would mind."""
+    if not driverless.is_possible():
+        pytest.skip("the stand-in needs a CUDA build of torch, on Linux without a GPU")
+    kernels_detect_soundly.cache_clear()
+    with stand_in_gpu() as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """Return a real GPU where there is one, and else the stand-in's."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("stand_in")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture

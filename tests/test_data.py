@@ -231,8 +231,9 @@ def test_polygons_come_back_exactly_however_they_are_packed(point, shapes, tmp_p
 
 def test_workers_do_not_change_batches(shapes):
     plan, make = pipeline(shapes, {"INPUT.BRIGHTNESS": 0.3, "INPUT.MIN_SIZE_TRAIN": (48, 64)})
+    # So many that each slot is reused, for larger and smaller batches, while all are held.
     alone, shared_out = (
-        list(prefetch(make, islice(plan.plans(), 5), workers=n, pin=False)) for n in (0, 2)
+        list(prefetch(make, islice(plan.plans(), 30), workers=n, pin=False)) for n in (0, 2)
     )
     torch.testing.assert_close(alone, shared_out, atol=0, rtol=0)
 

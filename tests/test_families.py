@@ -13,7 +13,8 @@ import torchvision
 from helpers import ROOT, TINY, logged, pipeline, read, saved, shared, tiny_model, write
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from test_fast_way import TORCHVISION, assert_agree, losses_and_gradients
+from support.comparisons import TORCHVISION, assert_agree, losses_and_gradients
+from support.families import C4, FAMILIES, KEYPOINTS, RETINANET
 
 from detbench import Predictor, build_model, load_config, load_weights
 from detbench.data.keypoints import mirror_order
@@ -23,46 +24,6 @@ from detbench.ops.ways import FAST
 
 sys.path.append(str(ROOT / "benchmarks"))
 import legacy_configs
-
-RES5 = {"FEATURE_EXTRACTOR": "ResNet50Conv5ROIFeatureExtractor", "POOLER_SCALES": 1 / 16}
-C4 = {
-    "MODEL.BACKBONE.CONV_BODY": "R-18-C4",
-    "MODEL.RPN.USE_FPN": False,
-    "MODEL.RPN.ANCHOR_STRIDE": 16,
-    **{f"MODEL.ROI_{head}_HEAD.{k}": x for head in ("BOX", "MASK") for k, x in RES5.items()},
-    "MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR": True,
-    "MODEL.ROI_MASK_HEAD.RESOLUTION": 8,
-}
-KEYPOINTS = {
-    "MODEL.KEYPOINT_ON": True,
-    "MODEL.ROI_KEYPOINT_HEAD.SHARE_BOX_FEATURE_EXTRACTOR": False,
-    "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": 3,
-    "MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS": 8,
-    "MODEL.ROI_KEYPOINT_HEAD.POOLER_SCALES": 0.25,
-    "MODEL.ROI_KEYPOINT_HEAD.POOLER_SAMPLING_RATIO": 2,
-    "MODEL.ROI_KEYPOINT_HEAD.RESOLUTION": 56,
-}
-RETINANET = {
-    "MODEL.MASK_ON": False,
-    "MODEL.RETINANET_ON": True,
-    "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET",
-    "MODEL.RETINANET.INFERENCE_TH": 0.001,
-    "MODEL.RETINANET.PRE_NMS_TOP_N": 20,
-}
-FAMILIES = {
-    "C4": (C4, {"bbox", "segm"}),
-    "keypoints": (KEYPOINTS, {"bbox", "segm", "keypoints"}),
-    "RetinaNet": (RETINANET, {"bbox"}),
-    "RPN": ({"MODEL.MASK_ON": False, "MODEL.RPN_ONLY": True}, {"box_proposal"}),
-    "DCN": (
-        {"MODEL.RESNETS.STAGE_WITH_DCN": "0,0,1,1", "MODEL.RESNETS.WITH_MODULATED_DCN": True},
-        {"bbox", "segm"},
-    ),
-    "TTA": (
-        {f"TEST.BBOX_AUG.{k}": x for k, x in {"ENABLED": 1, "H_FLIP": 1, "SCALES": 48}.items()},
-        {"bbox", "segm"},
-    ),
-}
 
 
 def test_every_legacy_config_has_the_originals_counts_or_is_refused():

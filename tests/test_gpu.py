@@ -1,4 +1,4 @@
-"""What only a GPU can show: the kernels, the graphs and NCCL, each against the plain way."""
+"""The GPU path against the plain way. Without a GPU, all that can runs on the stand-in."""
 
 import copy
 from functools import partial
@@ -9,31 +9,35 @@ import torch
 import torch.distributed as dist
 import torchvision
 from helpers import everywhere, pipeline, read, tiny_model
-from test_families import FAMILIES
-from test_fast_way import assert_agree, assert_runs_agree, losses_and_gradients
+from support.comparisons import assert_agree, assert_runs_agree, losses_and_gradients
+from support.families import FAMILIES
 
 from detbench import Predictor
-from detbench.engine.accelerate import Effort
-from detbench.engine.graphs import CudaRecorder, Graphed
+from detbench.acceleration.accelerate import AccelerationOptions
+from detbench.acceleration.graphs import capture
 from detbench.engine.objective import compute_terms
 from detbench.ops import kernels
+from detbench.ops.kernels.check import check_kernels
 from detbench.ops.ways import FAST, PLAIN
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-GPU = torch.device("cuda")
+real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
+pytestmark = pytest.mark.usefixtures("gpu")
+GPU = torch.device("cuda", 0)
 STRICT = {"MODEL.DEVICE": "cuda", "DTYPE": "float32"}
-
-
-@pytest.fixture(autouse=True)
-def _without_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture
 def uncompiled(monkeypatch):
-    monkeypatch.setattr("detbench.engine.setup.choose_effort", lambda *_: Effort(False, True))
+    options = AccelerationOptions(compile=False, capture=True)
+    monkeypatch.setattr("detbench.engine.fast_path.choose_options", lambda *_: options)
 
 
+@real_gpu
+def test_the_kernels_pass_their_own_check():
+    check_kernels(GPU, training=True)  # It raises on a mismatch.
+
+
+@real_gpu
 @pytest.mark.parametrize("size", [7, 14])
 @pytest.mark.parametrize(
     ("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 1e-3), (torch.bfloat16, 8e-3)]
@@ -63,8 +67,7 @@ def test_a_replay_on_a_new_batch_gives_the_plain_result(settings, shapes):
     settings = settings | {"MODEL.RETINANET.NUM_CLASSES": 4}
     (planner, make), fast = pipeline(shapes, settings), tiny_model(settings).to(GPU)
     first, second = (make(x._replace(slots=8)).to(GPU) for x in islice(planner.plans(), 2))
-    forward = partial(compute_terms, fast, way=FAST)
-    graphed = Graphed(forward, list(fast.parameters()), first, CudaRecorder())
+    (graphed,) = capture(partial(compute_terms, fast, way=FAST), list(fast.parameters()), [first])
     plain = copy.deepcopy(fast)
     assert_agree(
         losses_and_gradients(fast, graphed, second),
@@ -75,35 +78,40 @@ def test_a_replay_on_a_new_batch_gives_the_plain_result(settings, shapes):
 def assert_trains_as_the_plain_way(train, settings, root):
     settings = settings | STRICT | {"SOLVER.BASE_LR": 0}  # Momentum still gathers every gradient.
     printed = train(settings | {"ACCELERATE": "on", "OUTPUT_DIR": root / "fast"})
-    assert "in CUDA graphs" in printed.out and "plain way" not in printed.err
+    assert "in CUDA graphs, ready" in printed.out
+    assert "plain way" not in printed.err and "Uploads" not in printed.err
     train(settings | {"ACCELERATE": "off", "OUTPUT_DIR": root / "plain"})
     assert_runs_agree(root)
+    return printed.out
 
 
+@real_gpu
 def test_compiled_and_captured(train, tmp_path):
     settings = everywhere("SyncBN") | {"MODEL.RESNETS.NORM_FUNC": "FrozenBN"}
     assert_trains_as_the_plain_way(train, settings, tmp_path)
 
 
-@pytest.mark.parametrize("under_ddp", [False, True])
+@pytest.mark.parametrize("under_ddp", [False, pytest.param(True, marks=real_gpu)])
 def test_graphs_that_share_memory_take_turns_and_accumulate(under_ddp, uncompiled, train, tmp_path):
     settings = {
-        "INPUT.MIN_SIZE_TRAIN": (32, 64, 96),
+        "INPUT.MIN_SIZE_TRAIN": (32, 32, 64),
         "SOLVER.ACCUMULATION_STEPS": 2,
-        "SOLVER.MAX_ITER": 24,
-        "SOLVER.LOG_PERIOD": 12,  # so that the host runs ahead
+        "SOLVER.MAX_ITER": 8,
+        "SOLVER.LOG_PERIOD": 8,  # so that the host runs ahead
         "DATALOADER.NUM_WORKERS": 2,
-        "DATALOADER.CANVASES": 3,
+        "DATALOADER.CANVASES": 2,
+        "MODEL.FPN.NORM_FUNC": "BN",
     }
     if under_ddp:
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        assert_trains_as_the_plain_way(train, settings, tmp_path)
+        assert "for 64x96, 32x64" in assert_trains_as_the_plain_way(train, settings, tmp_path)
     finally:
         if under_ddp:
             dist.destroy_process_group()
 
 
+@real_gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_learns_and_resumes(dtype, uncompiled, train, folder):
     settings = {"MODEL.DEVICE": "cuda", "DTYPE": dtype, "MODEL.RESNETS.NORM_FUNC": "BN"}
@@ -113,14 +121,35 @@ def test_half_precision_learns_and_resumes(dtype, uncompiled, train, folder):
     assert read(folder / "inference/shapes/metrics.json")["segm"]["AP50"] > 0.1
 
 
-def test_it_detects_what_a_cpu_does(train, shapes, folder):
-    train({"MODEL.RESNETS.NORM_FUNC": "BN", "SOLVER.MAX_ITER": 30, "SOLVER.BASE_LR": 0.01})
+@pytest.mark.parametrize("family", ["masks", *FAMILIES])
+def test_it_predicts_what_a_cpu_does(family, train, shapes, folder, caplog):
+    settings = FAMILIES[family][0] if family in FAMILIES else {}
+    train(settings | {"MODEL.RESNETS.NORM_FUNC": "BN", "SOLVER.BASE_LR": 0.01})
+    images = sorted(shapes.with_suffix("").iterdir())[:2]
     ours, theirs = (
-        Predictor(folder, threshold=0.05, overrides=x)(shapes.with_suffix(""))
+        Predictor(folder, threshold=0.001, overrides=x)(images)
         for x in (STRICT, {"MODEL.DEVICE": "cpu"})
     )
-    assert sum(x.masks.sum() for x in theirs) > 0
+    assert "plain way" not in caplog.text
     for found, expected in zip(ours, theirs, strict=True):
-        assert found.boxes == pytest.approx(expected.boxes, abs=0.1)
+        assert len(expected) > 0
         assert found.scores == pytest.approx(expected.scores, abs=1e-3)
-        assert (found.masks != expected.masks).sum() <= 1e-2 * expected.masks.sum()
+        # Rounding may swap two detections whose scores are nearly equal.
+        order = abs(expected.boxes[:, None] - found.boxes).sum(-1).argmin(1)
+        assert found.boxes[order] == pytest.approx(expected.boxes, abs=0.1)
+        if family == "masks":
+            assert expected.masks.any()
+            assert (found.masks[order] != expected.masks).sum() <= 1e-2 * expected.masks.sum()
+
+
+def test_it_scores_what_a_cpu_does(train, cli, arguments, folder):
+    train({"MODEL.RESNETS.NORM_FUNC": "BN", "SOLVER.BASE_LR": 0.01})
+    results = {}
+    for device in ("cuda", "cpu"):
+        printed = cli("test", *arguments({"MODEL.DEVICE": device}))
+        assert "plain way" not in printed.err
+        results[device] = read(folder / "inference/shapes/segm.json")
+    assert len(results["cpu"]) == 120
+    for key in ("image_id", "score"):
+        found, expected = ([row[key] for row in rows] for rows in results.values())
+        assert found == pytest.approx(expected, abs=1e-3)

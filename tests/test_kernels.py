@@ -1,3 +1,6 @@
+from collections import defaultdict
+from unittest.mock import Mock
+
 import pytest
 import torch
 from helpers import ROOT, python
@@ -27,13 +30,30 @@ def compile_for_hopper(kernel, types, constants, warps):
 
 def test_kernels_compile_to_gpu_code():
     """The interpreter accepts Python that the compiler does not."""
-    from detbench.ops.kernels import triton_nms, triton_roi_align
+    from detbench.ops.kernels import triton_nms, triton_overlaps, triton_roi_align
 
     assert compile_for_hopper(triton_nms.mark_overlaps, ["*fp32", "*i32", "fp32"], [2048, 128], 4)
     assert compile_for_hopper(triton_nms.sweep, ["*i32", "*i8"], [2048], 1)
     for table, backward in [("*bf16", False), ("*fp32", True)]:
         types, constants = [table, "*fp32", "*i64", "*bf16"], [7, 2, 256, 256, backward]
         assert compile_for_hopper(triton_roi_align.visit_bin, types, constants, 1 + backward)
+    types = ["*fp32", "*i8", "*i64", "*fp32", "*fp32", "*i64", "*i8", "*fp32", *["i32"] * 3, "fp32"]
+    for mark in (False, True):
+        assert compile_for_hopper(triton_overlaps.walk_objects, types, [1024, mark], 4)
+
+
+def test_the_matchers_memory_does_not_grow_with_the_object_slots(monkeypatch):
+    """All that the kernel writes to is allocated by the function that launches it."""
+    from detbench.ops.kernels import triton_overlaps
+
+    monkeypatch.setattr(triton_overlaps, "walk_objects", defaultdict(Mock))
+    anchors, allocated = torch.zeros(1, 268_569, 4), []
+    for slots in (8, 512):
+        objects, valid = torch.zeros(8, slots, 4), torch.ones(8, slots, dtype=torch.bool)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            triton_overlaps.best_overlaps(objects, valid, anchors, True)
+        allocated.append(sum(max(x.self_cpu_memory_usage, 0) for x in profile.events()))
+    assert 8 * 268_569 * 12 < allocated[0] < allocated[1] < 1.01 * allocated[0]
 
 
 def test_operators_are_registered_soundly():
@@ -43,5 +63,6 @@ def test_operators_are_registered_soundly():
     for operator, inputs in [
         (kernels.pool, (table, *where, [2, 3], [2, 1])),
         (kernels.nms_mask, (boxes, boxes[..., 0] > 0.2, 0.5)),
+        (kernels.best_overlaps, (boxes, boxes[..., 0] > 0.2, boxes[:1, :5], True)),
     ]:
         assert set(torch.library.opcheck(operator, inputs).values()) == {"SUCCESS"}

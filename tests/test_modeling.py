@@ -8,11 +8,14 @@ from torch import nn
 from torchvision.models.detection._utils import Matcher as TheirMatcher
 
 from detbench import build_model, load_config
-from detbench.modeling.layers import layer_then_norm
+from detbench.modeling.filter import DetectionFilter
+from detbench.modeling.layers import Conv2d, layer_then_norm
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.rpn.head import RPNHead
 from detbench.modeling.sampler import Sampler, random_keys
-from detbench.structures import Pyramid
+from detbench.ops.geometry import GEOMETRIES
+from detbench.ops.ways import FAST, PLAIN
+from detbench.structures import Detections, Pyramid
 
 
 @pytest.mark.parametrize("keep_best", [False, True])
@@ -21,7 +24,7 @@ def test_matcher_is_torchvisions_and_ignores_padding(keep_best):
     valid = torch.arange(70) < torch.tensor(counts)[:, None]
     objects[~valid] = torch.nan
 
-    slot, positive, negative = Matcher(0.5, 0.3, keep_best)(objects, valid, candidates)
+    slot, positive, negative = Matcher(0.5, 0.3, keep_best)(objects, valid, candidates, PLAIN)
 
     for image, count in enumerate(counts[:2]):
         theirs = TheirMatcher(0.5, 0.3, keep_best)(
@@ -155,7 +158,7 @@ def test_variants_train_every_parameter_and_detect(settings, shapes):
 
 
 def test_a_narrow_strided_1x1_has_torchs_gradient():
-    layer = nn.Conv2d(6, 4, 1, 2, bias=False).to(memory_format=torch.channels_last)
+    layer = Conv2d(6, 4, 1, 2, bias=False).to(memory_format=torch.channels_last)
     x = torch.randn(2, 6, 15, 24).contiguous(memory_format=torch.channels_last)
     (ours,) = torch.autograd.grad(layer_then_norm(layer, nn.Tanh(), x).sum(), layer.weight)
     (theirs,) = torch.autograd.grad(layer.double()(x.double()).tanh().sum(), layer.weight)
@@ -182,3 +185,26 @@ def test_padding_is_zero_after_normalising():
     torch.testing.assert_close(x[0, :3, :5], images[0, :3, :5, 2] - 102.9801)
     assert not x[:, 3:].any()
     assert not x[:, :, 5:].any()
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("nms_slots", [2048, 60, 12], ids=["all", "enough", "too few"])
+@pytest.mark.parametrize("nms_threshold", [0, 0.3])
+def test_padded_candidates_give_the_plain_detections(
+    geometry, nms_slots, nms_threshold, monkeypatch
+):
+    monkeypatch.setattr("detbench.modeling.filter._NMS_SLOTS", nms_slots)
+    boxes, scores = random_boxes(600, within=40), torch.rand(3, 200)
+    boxes[::17, 2] = boxes[::17, 0]
+    boxes[5::23] = torch.nan
+    scores[1] = 0
+    labels = torch.randint(1, 3, (600,))
+    keep = DetectionFilter(0.2, nms_threshold, 12, GEOMETRIES[geometry])
+
+    def candidates(way):
+        image, slot, own = way.candidates(scores, scores > keep.min_score)
+        return Detections(image, boxes[image * 200 + slot], own, labels[image * 200 + slot], {})
+
+    expected = keep(candidates(PLAIN), 3)
+    assert len(expected.boxes) > 15
+    torch.testing.assert_close(keep.from_padded(candidates(FAST), 3, FAST), expected)

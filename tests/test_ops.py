@@ -3,13 +3,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as coco_mask
 from torchvision.models.detection import _utils as their_utils
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
+from detbench.data import rle
 from detbench.inference.masks import encode_masks
-from detbench.ops import kernels
+from detbench.ops import kernels, overlaps
 from detbench.ops.boxes import BoxCoder, pairwise_iou
 from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.nms import nms_mask
@@ -115,3 +119,45 @@ def test_aligned_pasting_samples_at_pixel_centres():
     grid = (centres.float() - near) / (far - near) * 2 - 1
     theirs = F.grid_sample(masks[:, None], grid, align_corners=False)[:, 0]
     assert_pasted(masks, boxes, "aligned", theirs)
+
+
+@given(st.lists(arrays(bool, array_shapes(min_dims=2, max_dims=2)), min_size=1, max_size=4))
+def test_edges_become_pycocotools_rles(masks):
+    """Each column's edges are listed by themselves, so that some meet and cancel."""
+    masks = [mask.repeat(1 + 300 * (i % 2), 0) for i, mask in enumerate(masks)]  # for long runs
+    owners, edges = [], []
+    for owner, mask in enumerate(masks):
+        x, y = np.diff(mask.T, prepend=False, append=False).nonzero()
+        edges.append(x * len(mask) + y)
+        owners.append(np.full(len(x), owner))
+    sizes = np.array([mask.shape for mask in masks])
+    found = rle.compress_edges(np.concatenate(owners), np.concatenate(edges), sizes)
+    for ours, mask in zip(found, masks, strict=True):
+        theirs = coco_mask.encode(np.asfortranarray(mask, np.uint8))
+        assert ours == {"size": theirs["size"], "counts": theirs["counts"].decode()}
+
+
+def test_pasting_in_several_passes_and_of_no_masks(monkeypatch):
+    masks, boxes = torch.rand(30, 14, 14), random_boxes(30, within=80)
+    places = torch.randint(40, 90, (30, 2)), GEOMETRIES["legacy"], 0.5
+    at_once = encode_masks(masks, boxes, *places)
+    monkeypatch.setattr("detbench.inference.masks._COLUMNS_AT_ONCE", 40)
+    assert encode_masks(masks, boxes, *places) == at_once
+    assert encode_masks(masks[:0], boxes[:0], places[0][:0], *places[1:]) == []
+
+
+def test_the_matchers_work_follows_the_real_objects(monkeypatch):
+    compared = []
+
+    def counting_iou(objects, candidates):
+        compared.append(objects.shape[1])
+        return pairwise_iou(objects, candidates)
+
+    monkeypatch.setattr(overlaps, "pairwise_iou", counting_iou)
+    valid = torch.arange(512) < torch.tensor([[40], [3]])
+    objects, candidates = random_boxes(2, 512), random_boxes(1, 100)
+    *_, object_iou = overlaps.best_overlaps(objects, valid, candidates, True)
+    assert compared == [32, 8]
+    expected = torchvision.ops.box_iou(objects[valid], candidates[0]).amax(1)
+    torch.testing.assert_close(object_iou[valid], expected)
+    assert (object_iou[~valid] == -1).all()

@@ -80,6 +80,7 @@ def test_one_training_step(case, cli, folder):
     settings = {
         "DATASETS.TRAIN": path / "annotations.json",
         "MODEL.WEIGHT": weights,
+        "DTYPE": "float32",  # as recorded
         "MODEL.RPN.FPN_POST_NMS_PER_BATCH": True,
         "OUTPUT_DIR": folder,
     }

@@ -1,6 +1,7 @@
 """Whole runs of a tiny model, through the commands that users type."""
 
 import json
+import math
 import os
 import pty
 import re
@@ -10,10 +11,23 @@ import sys
 
 import pytest
 import torch
-from helpers import TEST_NET, TINY, TRAIN_NET, logged, python, read, saved, write
+from helpers import (
+    TEST_NET,
+    TINY,
+    TRAIN_NET,
+    first_batch,
+    logged,
+    python,
+    read,
+    saved,
+    tiny_model,
+    write,
+)
 from torch._inductor.runtime.runtime_utils import cache_dir
 
 import detbench
+from detbench.engine.flops import count_flops
+from detbench.engine.objective import Objective
 
 LOSSES = ["loss_classifier", "loss_box_reg", "loss_mask", "loss_objectness", "loss_rpn_box_reg"]
 
@@ -211,7 +225,19 @@ def test_bench_reports_speed_and_memory_without_data_or_files(cli, tmp_path, mon
     assert all(
         result[x]["images_per_second"] > 0 < result[x]["peak_mib"] for x in ("step", "with_loader")
     )
+    assert 0 < result["flops_per_second"]["step"] < result["flops_per_second"]["convolution"]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_step_counts_as_the_flops_of_the_direct_method(shapes):
+    """An RPN on a frozen body, whose only backward pass is at the sampled anchors."""
+    settings = {"MODEL.RPN_ONLY": True, "MODEL.MASK_ON": False}
+    model = tiny_model(settings | {"MODEL.RESNETS.BACKBONE_OUT_CHANNELS": 128})
+    model.backbone.requires_grad_(False)
+    objective = Objective(model, torch.device("cpu"), torch.float32)
+    pixels = 2 * sum(math.ceil(64 / x) * math.ceil(96 / x) for x in (4, 8, 16, 32, 64))
+    fpn_and_rpn = 2 * pixels * 2 * 9 * 128 * 128  # The body and the 1x1 layers add a little.
+    assert fpn_and_rpn < count_flops(objective, first_batch(shapes)) < 1.15 * fpn_and_rpn
 
 
 def test_demo_draws_trains_and_saves_pictures(cli, folder):

@@ -1,5 +1,6 @@
 # A Mask R-CNN small enough to train in a test.
 _BASE_: base/rcnn_fpn.yaml
+DTYPE: float32 # so that tests can compare runs closely, on any CPU
 MODEL:
   DEVICE: cpu
   MASK_ON: True

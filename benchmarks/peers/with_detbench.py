@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ import torch.distributed as dist
 import detbench
 from detbench.config.resolve import resolve
 from detbench.data.build import build_datasets
-from detbench.device import choose_device
 from detbench.engine.setup import set_up
 from detbench.engine.step import Step
 from detbench.engine.tester import run_tests
-from detbench.inference.build import build_inference
+from detbench.runtime.allocator import freed_memory_kept
+from detbench.runtime.device import choose_device, policy_for
 
 
 class Detbench:
@@ -23,12 +24,14 @@ class Detbench:
 
     def __init__(self, job: Any) -> None:
         self.folder = tempfile.TemporaryDirectory()
-        cfg = resolve(
-            detbench.load_config(job.config, [*job.overrides, "OUTPUT_DIR", self.folder.name])
+        precision = ["DTYPE", "float32"] if job.setting == "fp32" else []
+        overrides = [*job.overrides, *precision, "OUTPUT_DIR", self.folder.name]
+        cfg = resolve(detbench.load_config(job.config, overrides))
+        self.run = set_up(cfg, policy_for(choose_device(timing.DEVICE)), None, testing=False)
+        self.load_predictor = partial(
+            detbench.Predictor, job.weights, threshold=0.05, overrides=precision
         )
-        self.run = set_up(cfg, choose_device(timing.DEVICE), None, testing=False)
-        self.dtype = self.run.step.objective.dtype
-        self.detector = build_inference(self.run.cfg, self.run.model, self.dtype)
+        self.predictor: detbench.Predictor | None = None
 
     def batches(self) -> Iterator[Any]:
         return ([x.to(self.run.model.device) for x in parts] for parts in self.run.feed.steps(0, 4))
@@ -38,16 +41,19 @@ class Detbench:
 
     def join(self) -> None:
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-        self.run.step = Step(self.run.step.objective, self.run.step.solver)
+        step = self.run.step
+        self.run.step = Step(step.objective, step.solver, step.upload)
 
     def evaluate(self) -> float:
         _, datasets = build_datasets(self.run.cfg, train=False, test=True)
-        scores = run_tests(self.run.cfg, self.run.model, self.dtype, self.run.classes, datasets)
+        scores = run_tests(self.run.cfg, self.run.model, self.run.classes, datasets)
         return scores["test"]["segm"]["AP"]
 
     def predict(self, image: np.ndarray) -> object:
-        return self.detector(self.detector.resizer([image]))
+        self.predictor = self.predictor or self.load_predictor()
+        return self.predictor(image)
 
 
 if __name__ == "__main__":
-    timing.main(Detbench)
+    with freed_memory_kept():  # as in the commands
+        timing.main(Detbench)

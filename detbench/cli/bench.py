@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
     timings = {"step": result.step, "with_loader": result.with_loader}
     if args.json:
         figures = {name: timing._asdict() for name, timing in timings.items()}
-        print(json.dumps({"setting": result.setting, **figures}))
+        rates = {"step": result.step_flop_rate, "convolution": result.convolution_flop_rate}
+        print(json.dumps({"setting": result.setting, **figures, "flops_per_second": rates}))
     else:
         names = ("step alone", "with the loader")
         rows = [
@@ -49,3 +50,7 @@ def run(args: argparse.Namespace) -> None:
             for k, x in zip(names, timings.values(), strict=True)
         ]
         print(result.setting, table([["", "images/s", "peak memory, GiB"], *rows]), sep="\n")
+        print(
+            f"The step reaches {result.step_flop_rate / 1e9:,.0f} GFLOP/s on one device; a lone "
+            f"3x3 convolution reaches {result.convolution_flop_rate / 1e9:,.0f}."
+        )

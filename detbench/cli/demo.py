@@ -17,8 +17,8 @@ def run(args: argparse.Namespace) -> None:
     from detbench.config.node import Config
     from detbench.config.resolve import resolve
     from detbench.data.shapes import draw_shapes
-    from detbench.device import choose_device
     from detbench.engine.folder import make_output_dir
+    from detbench.runtime.device import choose_device
 
     def load(*settings: str) -> Config:
         return detbench.load_config("demo/shapes.yaml", [*settings, *args.overrides])

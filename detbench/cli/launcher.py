@@ -19,6 +19,7 @@ def launch(ranks: int, words: Sequence[str]) -> int:
     import torch.distributed as dist
 
     from detbench import distributed
+    from detbench.runtime.cores import usable_cores
 
     if distributed.world_size() > 1:
         raise InputError("--nproc starts the processes itself. Use it or a launcher, not both.")
@@ -27,7 +28,8 @@ def launch(ranks: int, words: Sequence[str]) -> int:
     port = listener.getsockname()[1]
     options: Any = {"is_master": True, "wait_for_workers": False}
     store = dist.TCPStore("127.0.0.1", port, master_listen_fd=listener.detach(), **options)
-    environment = {"OMP_NUM_THREADS": str(max(1, distributed.cores() // ranks))} | dict(os.environ)
+    threads = max(1, len(usable_cores()) // ranks)
+    environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))

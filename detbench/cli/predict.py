@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from detbench.console import ProgressBar, log, transcript
     from detbench.files import write_json, writing_to
     from detbench.inference.predictor import expand
+    from detbench.runtime.allocator import freed_memory_kept
 
     with transcript(to_stderr=True), writing_to(args.output):
         files = list(dict.fromkeys(map(str, expand(args.images))))
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         rows, failed = list[dict[str, object]](), []
         args.output.mkdir(parents=True, exist_ok=True)
         write_json(args.output / "predictions.json", rows)  # It marks the folder as ours.
-        with ProgressBar("predicting", len(fresh)) as bar:
+        with ProgressBar("predicting", len(fresh)) as bar, freed_memory_kept():
             for file, picture in zip(fresh, picture_paths(fresh, args.output), strict=True):
                 try:
                     (found,) = predictor(file)

@@ -58,7 +58,8 @@ KEYS: dict[str, Key] = {
     ),
     "DTYPE": Key(
         "auto",
-        "Precision of convolutions and matrix products. auto: bfloat16 on a GPU that has it.",
+        "Precision of convolutions and matrix products. auto: bfloat16 where the hardware has "
+        "it, but a CPU scores and predicts in float32.",
         one_of("auto", "float32", "bfloat16", "float16"),
     ),
     "ACCELERATE": Key(
@@ -318,7 +319,7 @@ KEYS: dict[str, Key] = {
         "DATALOADER",
         NUM_WORKERS=Key(
             4,
-            "Loading processes per rank, at most its cores. Unset, on a GPU: all but one, up to "
+            "Loading processes per rank. Unset: its cores, up to 4; on a GPU all but one, up to "
             "16.",
             NOT_NEGATIVE,
         ),

@@ -28,8 +28,9 @@ def resolve(cfg: Config) -> Config:
     unset = (*CONVENTIONS, *CLASS_KEYS, KEYPOINTS_KEY, "DATALOADER.NUM_WORKERS")
     derived = {name: KEYS[name].default for name in unset}
     chosen = checked(cfg.chosen().items(), "the config")
-    if chosen.get("DATALOADER.CANVASES") == -1:  # which asks for it to be derived
-        del chosen["DATALOADER.CANVASES"]
+    for name in ("DATALOADER.CANVASES", "DTYPE"):
+        if chosen.get(name) == KEYS[name].default:  # which asks for it to be derived
+            del chosen[name]
     cfg = Config.of(chosen | {"OUTPUT_DIR": os.path.expanduser(cfg.OUTPUT_DIR)}, derived)
     cfg = scaled_to_batch(cfg)
     LEGACY_CATALOG.module = import_catalog(cfg.PATHS_CATALOG)

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from detbench.console import log
@@ -12,6 +14,9 @@ from detbench.data.training_set import TrainingSet
 from detbench.data.transforms import ColourJitter
 from detbench.errors import InputError
 from detbench.ops.geometry import GEOMETRIES
+
+# About a second of decoding. A fork costs as much, since each page then faults when it is written.
+_PIXELS_WORTH_A_FORK = 30_000_000
 
 
 def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
@@ -44,6 +49,14 @@ def build_examples(cfg: CfgNode, datasets: list[Dataset], classes: list[str]) ->
 def build_feed(cfg: CfgNode, examples: TrainingSet, *, pin: bool) -> Feed:
     parts = build_planner(cfg, examples), build_batch_maker(cfg, examples)
     return Feed(*parts, cfg.DATALOADER.NUM_WORKERS, pin, cfg.SOLVER.ACCUMULATION_STEPS)
+
+
+def workers_for_one_pass(cfg: CfgNode, sizes: NDArray[np.int64]) -> int:
+    """Return how many workers should load images of these [N, 2] sizes, once each."""
+    is_little = sizes.prod(1).sum() < _PIXELS_WORTH_A_FORK
+    if is_little and "DATALOADER.NUM_WORKERS" in cfg.derived:
+        return 0
+    return cfg.DATALOADER.NUM_WORKERS
 
 
 def build_planner(cfg: CfgNode, examples: TrainingSet) -> Planner:

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from detbench import distributed
 from detbench.console import ProgressBar
 from detbench.data.box_checks import check_boxes, check_crowds
 from detbench.data.catalog import Location, locate
@@ -18,6 +17,7 @@ from detbench.data.coco import Annotations, read_coco
 from detbench.data.image_files import find_images
 from detbench.data.images import Pixels, examine_image, read_image
 from detbench.errors import InputError, some
+from detbench.runtime.cores import usable_cores
 
 _HEADERS_CHECKED = 2000
 
@@ -106,7 +106,8 @@ def with_images(
     every = 1 if decode else -(-len(files) // _HEADERS_CHECKED)
     sample = (np.arange(len(files)) % every == 0) | ~data.sizes.all(1)
     images = np.flatnonzero(sample & (dataset.files != b"")).tolist()
-    with ThreadPoolExecutor(distributed.cores()) as pool, ProgressBar("images", len(images)) as bar:
+    threads = len(usable_cores())
+    with ThreadPoolExecutor(threads) as pool, ProgressBar("images", len(images)) as bar:
         for image, found in zip(images, pool.map(examine, images), strict=True):
             bar.advance()
             if isinstance(found, InputError):

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.utils import data
 
 from detbench import distributed
+from detbench.data.handover import Receiver, Sender
 from detbench.data.images import stack
 from detbench.data.planner import Plan, Planner
 from detbench.data.training_set import TrainingSet
@@ -27,6 +29,11 @@ from detbench.structures import Batch
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+_TASKS_PER_WORKER = 2  # that are asked for ahead of time
+
+# Only a NUM_WORKERS that the user chose can exceed the cores, as for a slow network drive.
+warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 @dataclass(frozen=True)
@@ -90,36 +97,44 @@ def _pad(rows: list[NDArray[Any]], slots: int) -> Tensor:
 def prefetch(
     make: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, pin: bool
 ) -> Iterator[Result]:
-    """Yield `make(task)`, a tuple of tensors, for each task, from up to `workers` processes."""
+    """Yield `make(task)`, a named tuple of tensors, for each task, from so many processes."""
+    # A slot is written again only after its result and all that were asked for behind it.
+    slots = (_TASKS_PER_WORKER + 1) * workers
     loader = data.DataLoader(
-        _Job(make),
+        _Job(make, slots),
         batch_size=None,
-        sampler=tasks,
-        num_workers=min(workers, distributed.cores()),
-        pin_memory=pin,
+        sampler=enumerate(tasks),
+        num_workers=workers,
+        prefetch_factor=_TASKS_PER_WORKER if workers else None,
+        pin_memory=pin and not workers,
         worker_init_fn=_answer_only_to_parent,
         generator=torch.Generator(),  # Or it would draw from the caller's.
     )
+    receiver = Receiver(pin=pin and torch.accelerator.is_available())
     for result in loader:
         if isinstance(result, InputError):
             raise result
-        yield result
+        yield receiver.unpack(result) if workers else result
 
 
 @dataclass
 class _Job(data.Dataset[Any], Generic[Task]):
-    make: Callable[[Task], Any]
+    """Each worker has its own copy."""
 
-    def __getitem__(self, task: Task) -> Any:
+    make: Callable[[Task], Any]
+    slots: int
+    sender: Sender = field(default_factory=Sender)
+
+    def __getitem__(self, numbered: tuple[int, Task]) -> Any:
+        number, task = numbered
         try:
             result = self.make(task)
         except InputError as error:
             return error  # Raised in a worker, it would come back with a traceback in its text.
-        if data.get_worker_info():
-            # Left to the queue's thread, a full /dev/shm would drop the batch, and hang the run.
-            for tensor in result:
-                tensor.share_memory_()
-        return result
+        worker = data.get_worker_info()
+        if worker is None:
+            return result
+        return self.sender.pack(result, worker.id, number % self.slots)
 
 
 def _answer_only_to_parent(worker: int) -> None:

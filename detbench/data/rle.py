@@ -3,6 +3,7 @@
 Runs go down the columns, and alternate between background and foreground, background first.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -58,15 +59,47 @@ def rasterise(polygons: list[list[float]], size: tuple[int, int]) -> dict[str, A
     return {"size": list(size), "counts": merged["counts"].decode()}
 
 
-def runs_between(edges: Runs, size: tuple[int, int]) -> Runs:
-    """Return the runs that start and end at these sorted pixels, counted down the columns."""
-    bounds = np.concatenate([[0], edges, [size[0] * size[1]]])
-    runs = bounds[1:] - bounds[:-1]
-    if runs[1:].all():
-        return runs
-    # A run that leaves the foot of one column and enters the head of the next has no edge there.
-    runs[0] = 1
-    return np.diff(bounds[np.concatenate([[True], (runs[:-1] > 0) & (runs[1:] > 0), [True]])])
+def compress_edges(owner: Runs, edges: Runs, sizes: Runs) -> list[dict[str, Any]]:
+    """Return the compressed RLEs of masks, each of which starts blank and flips at its edges.
+
+    Args:
+        owner: [E] the mask of each edge, in ascending order.
+        edges: [E] pixels, counted down the columns, and ascending within a mask.
+        sizes: [masks, 2] height and width.
+    """
+    # Laid end to end, each with a pixel to spare, the masks' edges are one ascending list.
+    areas = sizes.prod(1)
+    origins = np.cumsum(areas + 1) - (areas + 1)
+    places = (origins[owner] + edges)[edges < areas[owner]]
+    # Two edges at one pixel cancel, as where a run goes from a column's foot to the next's head.
+    firsts = np.flatnonzero(np.diff(places, prepend=-1))
+    places = places[firsts[np.diff(firsts, append=len(places)) % 2 == 1]]
+
+    edges_before = places.searchsorted(origins + areas)
+    run_ends = np.insert(places, edges_before, origins + areas)
+    runs = np.diff(run_ends, prepend=-1)
+    first_runs = np.concatenate([[0], edges_before[:-1]]) + np.arange(len(sizes))
+    runs[first_runs] -= 1  # the spare pixel
+    texts = _compress_all(runs, first_runs)
+    return [{"size": x, "counts": text} for x, text in zip(sizes.tolist(), texts, strict=True)]
+
+
+def _compress_all(runs: Runs, first_runs: Runs) -> list[str]:
+    """Undo `_decompress` for many masks at once, which is several times faster than one by one."""
+    numbers = runs.copy()
+    numbers[2:] -= runs[:-2]
+    unchanged = (first_runs[:, None] + np.arange(3)).clip(max=len(runs) - 1)
+    numbers[unchanged] = runs[unchanged]
+    bits = np.frexp(np.where(numbers < 0, ~numbers, numbers))[1] + 1  # with the sign
+    lengths = (bits + 4) // 5
+    ends = lengths.cumsum()
+    starts = ends - lengths
+    places = np.arange(ends[-1]) - np.repeat(starts, lengths)
+    codes = np.repeat(numbers, lengths) >> (5 * places) & 31 | 32
+    codes[ends - 1] -= 32
+    text = (codes + 48).astype(np.uint8).tobytes().decode()
+    bounds = [*starts[first_runs].tolist(), len(text)]
+    return [text[start:end] for start, end in pairwise(bounds)]
 
 
 def decode(rle: dict[str, Any]) -> NDArray[np.bool_]:

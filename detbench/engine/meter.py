@@ -13,11 +13,12 @@ import torch
 
 from detbench import distributed
 from detbench.console import log
-from detbench.device import peak_memory_mib
 from detbench.engine.setup import Run
 from detbench.engine.step import Outcome
 from detbench.files import append_json
 from detbench.report.board import to_tensorboard
+from detbench.runtime.device import peak_memory_mib
+from detbench.runtime.precision import dtype_name
 
 T = TypeVar("T")
 
@@ -111,7 +112,7 @@ def announce(run: Run) -> None:
     log.info(
         f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
         f"images at a rate of {solver.BASE_LR:g}, on {distributed.world_size()} x "
-        f"{objective.device.type} in {str(objective.dtype).removeprefix('torch.')}; writing to "
+        f"{objective.device.type} in {dtype_name(objective.dtype)}; writing to "
         f"{Path(run.cfg.OUTPUT_DIR).resolve()}"
     )
     late = [x for x in run.schedule.milestones if x >= solver.MAX_ITER]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from detbench.acceleration.accelerate import ShapeDispatcher
 from detbench.ops.ways import PLAIN, Way
 from detbench.structures import Batch
 
@@ -46,11 +47,11 @@ class Objective(nn.Module):
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.device, self.dtype = model, device, dtype
-        self.fast: dict[Shape, Forward] = {}
-        self.effort = "plain"  # in words
+        self.fast = ShapeDispatcher()
 
     def forward(self, batch: Batch) -> Terms:
-        return self.fast.get(shape_of(batch), self.plain)(batch)
+        function = self.fast.find(batch) or self.plain
+        return function(batch)
 
     def plain(self, batch: Batch) -> Terms:
         with self.autocast():

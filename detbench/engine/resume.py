@@ -16,6 +16,7 @@ _MODEL_KEYS = (
     "MODEL.ROI_HEADS.PLUGIN_HEADS",
 )
 _FREE_KEYS = ("MODEL.ROI_BOX_HEAD.SMOOTH_L1_BETA", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS")
+_OF_THE_MACHINE = ("DATALOADER.NUM_WORKERS", "DTYPE")  # These are derived at each start.
 _FIX = "Choose another OUTPUT_DIR; to start from this model there, give it as MODEL.WEIGHT."
 
 
@@ -29,12 +30,14 @@ def resumed_config(cfg: Config, checkpoint: Checkpoint, classes: list[str]) -> C
     stored = checkpoint.config
     if stored is None:
         return follow_weights(cfg, checkpoint.weights)
-    cfg = cfg.deriving({k: x for k, x in stored.derived.items() if k != "DATALOADER.NUM_WORKERS"})
+    cfg = cfg.deriving({k: x for k, x in stored.derived.items() if k not in _OF_THE_MACHINE})
     changes = {
         name: f"{name} {stored.at(name)!r} -> {value!r}"
         for name, value in flatten(cfg)
         if value != stored.at(name) and name != "OUTPUT_DIR"
     }
+    if stored.DTYPE == "auto" and "DTYPE" in cfg.derived:  # It has only been spelled out.
+        del changes["DTYPE"]
     if other := [
         x for k, x in changes.items() if k.startswith(_MODEL_KEYS) and not k.startswith(_FREE_KEYS)
     ]:

@@ -16,17 +16,18 @@ from detbench import distributed
 from detbench.config.node import Config
 from detbench.config.resolve import resolve
 from detbench.console import Transcript, log, transcript
-from detbench.device import choose_device
 from detbench.engine.agreement import check_same_config
 from detbench.engine.watchdog import Watchdog
 from detbench.errors import DetbenchError, InputError, TrainingError, first_line
+from detbench.runtime.cores import share_of_cores
+from detbench.runtime.device import DevicePolicy, choose_device, policy_for
 
 _sessions = count()  # A launcher's store outlives a session, so each needs its own keys.
 
 
 class Session(NamedTuple):
     cfg: Config  # resolved
-    device: torch.device
+    policy: DevicePolicy
     transcript: Transcript
 
 
@@ -35,13 +36,11 @@ def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Sessio
     with transcript(to_stderr=log_to_stderr) as record:
         try:
             cfg = resolve(cfg)
-            device = choose_device(cfg.MODEL.DEVICE)
-            if device.type == "cuda":  # The step leaves the cores idle, and needs many images.
-                workers = min(max(distributed.cores() - 1, 1), 16)
-                cfg = cfg.deriving({"DATALOADER.NUM_WORKERS": workers})
-            with _ranks_joined(device, cfg.DISTRIBUTED.TIMEOUT), _shortages_explained():
+            policy = policy_for(choose_device(cfg.MODEL.DEVICE))
+            with _ranks_joined(policy, cfg.DISTRIBUTED.TIMEOUT), _shortages_explained():
                 check_same_config(cfg)
-                yield Session(cfg, device, record)
+                workers = policy.loader_workers(share_of_cores())
+                yield Session(cfg.deriving({"DATALOADER.NUM_WORKERS": workers}), policy, record)
         except DetbenchError as error:
             with suppress(OSError):  # The disk may be what failed.
                 log.error(error, extra={"file_only": True})
@@ -49,8 +48,9 @@ def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Sessio
 
 
 @contextmanager
-def _ranks_joined(device: torch.device, seconds: float) -> Iterator[None]:
+def _ranks_joined(policy: DevicePolicy, seconds: float) -> Iterator[None]:
     """Join the launcher's other processes, unless there are none or the caller already has."""
+    device = policy.device
     if device.type == "cuda":
         torch.cuda.set_device(device)
     # The backend's own limit is only a backstop: the watchdog's comes first, and says more.
@@ -63,7 +63,6 @@ def _ranks_joined(device: torch.device, seconds: float) -> Iterator[None]:
     store = dist.PrefixStore(prefix, _rendezvous(timeout))
     watchdog = Watchdog(store.clone(), seconds)
     try:
-        backend = "nccl" if device.type == "cuda" else "gloo"
         rank, ranks = distributed.rank(), distributed.world_size()
         if rank == 0:
             store.set("device", device.type)
@@ -72,7 +71,9 @@ def _ranks_joined(device: torch.device, seconds: float) -> Iterator[None]:
                 f"Rank 0 runs on {first}, but rank {rank} on {device.type}. Check each node's "
                 "GPUs, or set MODEL.DEVICE."
             )
-        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
+        dist.init_process_group(
+            policy.backend, timeout=timeout, store=store, rank=rank, world_size=ranks
+        )
         distributed.open_host_group(timeout)
         yield
         distributed.barrier()

@@ -1,8 +1,7 @@
 """Everything that precedes the first step. It checks all input, and writes nothing."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
 import torch
 
@@ -16,16 +15,9 @@ from detbench.data.build import build_datasets, build_examples, build_feed
 from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader import Feed
 from detbench.data.survey import anchor_fit, note_shared_images
-from detbench.device import choose_dtype
-from detbench.engine.accelerate import (
-    accelerate,
-    choose_effort,
-    commonest_shapes,
-    is_wanted,
-    object_slots,
-)
 from detbench.engine.agreement import check_same_data, check_same_start
 from detbench.engine.checkpoint import Checkpoint
+from detbench.engine.fast_path import choose_upload, prepare_fast_path
 from detbench.engine.health import Health
 from detbench.engine.models import with_legacy_classes
 from detbench.engine.norm_report import check_synchronisation, report_norms, warn_of_blank_parts
@@ -40,15 +32,16 @@ from detbench.evaluation.loop import check_test_set
 from detbench.inference.loading import load_for
 from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.runtime.device import DevicePolicy
+from detbench.runtime.precision import dtype_name, training_dtype
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
-
-_CANVASES_ON_GPU = 3
 
 
 @dataclass
 class Run:
     cfg: Config  # resolved
+    policy: DevicePolicy
     model: GeneralizedRCNN
     step: Step
     feed: Feed
@@ -61,11 +54,16 @@ class Run:
     def classes(self) -> list[str]:
         return self.feed.make_batch.examples.classes
 
+    def close(self) -> None:
+        """Free the CUDA graphs. This must precede the end of the process group."""
+        self.step.objective.fast.release()
+
 
 def set_up(
-    cfg: Config, device: torch.device, checkpoint: Checkpoint | None, *, testing: bool
+    cfg: Config, policy: DevicePolicy, checkpoint: Checkpoint | None, *, testing: bool
 ) -> Run:
-    dtype = choose_dtype(cfg.DTYPE, device)
+    device = policy.device
+    cfg, dtype = _choose_precision(cfg, device, checkpoint)
     images_per_pass = check_batch_size(cfg, distributed.world_size())
     warn_of_idle_keys(cfg)
     train_sets, test_sets, classes = _open_data(cfg, testing=testing)
@@ -74,13 +72,13 @@ def set_up(
     outputs = (checkpoint.weights.class_count or 0) if checkpoint else 0
     cfg = follow_classes(cfg, len(classes), "the training data", outputs)
     if cfg.DATALOADER.CANVASES < 0:
-        cfg = cfg.deriving({"DATALOADER.CANVASES": _CANVASES_ON_GPU * (device.type == "cuda")})
+        cfg = cfg.deriving({"DATALOADER.CANVASES": policy.canvases})
     examples = build_examples(cfg, train_sets, classes)
     examples.check()
     cfg = follow_keypoints(cfg, len(examples.mirror), "the training data")
     cfg = follow_epochs(cfg, len(examples))
     log.info(f"Training data: {examples.summary()}")
-    feed = build_feed(cfg, examples, pin=device.type == "cuda")
+    feed = build_feed(cfg, examples, pin=policy.pin_memory)
     canvases = ", ".join(f"{h}x{w}" for h, w in feed.planner.canvases) or "their largest image"
     log.info(f"Batches are padded to {canvases}: {feed.planner.padding():.0%} of their pixels")
 
@@ -101,14 +99,16 @@ def set_up(
         hazards |= calibrate(cfg, model, weights, partial(feed, 0))
 
     objective = Objective(model, device, dtype)
-    feed = _speed_up(cfg, objective, feed, start)
-    step = Step(objective, solver, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
+    steps = range(start, cfg.SOLVER.MAX_ITER)
+    feed = prepare_fast_path(cfg.ACCELERATE, policy, objective, feed, steps)
+    upload = choose_upload(cfg.ACCELERATE, policy, feed)
+    step = Step(objective, solver, upload, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
     limits = {"clip_norm": cfg.SOLVER.CLIP_GRAD_NORM, "patience": cfg.SOLVER.DEAD_RUN_PATIENCE}
     schedule = build_schedule(cfg)
     health = Health(schedule, hazards, **limits)
     if checkpoint and "health" in checkpoint.content:
         health.load_state_dict(checkpoint.content["health"])
-    return Run(cfg, model, step, feed, test_sets, start, schedule, health)
+    return Run(cfg, policy, model, step, feed, test_sets, start, schedule, health)
 
 
 def _open_data(cfg: Config, *, testing: bool) -> tuple[list[Dataset], list[Dataset], list[str]]:
@@ -145,23 +145,13 @@ def _follow_start(
     return follow_weights(cfg, weights), weights
 
 
-def _speed_up(cfg: Config, objective: Objective, feed: Feed, start: int) -> Feed:
-    """Prepare the fast way if it is wanted, and return a feed whose batches fit it."""
-    planner, steps = feed.planner, cfg.SOLVER.MAX_ITER - start
-    if steps <= 0 or not is_wanted(cfg.ACCELERATE, objective.device):
-        return feed
-    slotted = replace(planner, least_slots=object_slots(planner.object_counts))
-    upcoming = list(islice(slotted.plans(start), min(steps, 1000)))
-    plans = commonest_shapes(upcoming, len(planner.canvases) or 2)
-    examples = [feed.example(plan).to(objective.device) for plan in plans]
-    if effort := choose_effort(cfg.ACCELERATE, objective, examples, steps * feed.parts):
-        accelerate(objective, examples, effort, cfg.ACCELERATE)
-    if not objective.fast:
-        return feed
-    fitting = sum((*plan.canvas, plan.slots) in objective.fast for plan in upcoming) / len(upcoming)
-    if fitting < 0.9:
-        log.warning(
-            f"Only {fitting:.0%} of the batches have one of those shapes; the others take the "
-            "plain way. DATALOADER.CANVASES 3 pads all to a few."
-        )
-    return replace(feed, planner=slotted)
+def _choose_precision(
+    cfg: Config, device: torch.device, checkpoint: Checkpoint | None
+) -> tuple[Config, torch.dtype]:
+    """Return the step's precision, and a config that hands it on to the checkpoints."""
+    begun_in = None
+    if checkpoint:
+        stored = checkpoint.config
+        begun_in = stored.DTYPE if stored else "auto"
+    dtype = training_dtype(cfg.DTYPE, device, begun_in)
+    return cfg.deriving({"DTYPE": dtype_name(dtype)}), dtype

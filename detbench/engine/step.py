@@ -1,6 +1,6 @@
 """One update: forward, backward, all-reduce and SGD. Nothing here waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -29,7 +29,15 @@ class Outcome(NamedTuple):
 
 
 class Step:
-    def __init__(self, objective: Objective, solver: Solver, *, allow_unused: bool = False) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        solver: Solver,
+        upload: Callable[[Batch], Batch],
+        *,
+        allow_unused: bool = False,
+    ) -> None:
+        self.upload = upload
         self.objective, self.solver, self.allow_unused = objective, solver, allow_unused
         self.norm_state = NormState(objective.model)
         joined = distributed.is_active()
@@ -45,7 +53,7 @@ class Step:
             with (
                 self._replica.no_sync() if self._replica and number < len(parts) else nullcontext()
             ):
-                terms: Terms = (self._replica or self.objective)(batch.to(self.objective.device))
+                terms: Terms = (self._replica or self.objective)(self.upload(batch))
                 counts.append(distributed.total(terms.counts))
                 # DDP averages over the ranks, which leaves the gradient of the global mean.
                 weight = distributed.world_size() / len(parts)

@@ -4,14 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from detbench import distributed
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.data.build import build_datasets
+from detbench.data.build import build_datasets, workers_for_one_pass
 from detbench.data.dataset import Dataset
-from detbench.device import choose_dtype
 from detbench.engine.agreement import check_same_data, check_same_start
 from detbench.engine.checkpoint import POINTER, last_checkpoint
 from detbench.engine.folder import make_output_dir
@@ -23,7 +20,10 @@ from detbench.evaluation.scoring import Metrics
 from detbench.inference.build import build_inference
 from detbench.inference.loading import load_trained
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.packing import weights_packed
 from detbench.report.page import write_report
+from detbench.runtime.allocator import freed_memory_kept
+from detbench.runtime.precision import inference_dtype
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
 
@@ -33,8 +33,8 @@ Scores = dict[str, dict[str, Metrics]]
 
 def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> Scores:
     """Score a checkpoint: by default `OUTPUT_DIR`'s newest, or else `MODEL.WEIGHT`."""
-    with open_session(cfg) as (cfg, device, transcript):
-        dtype = choose_dtype(cfg.DTYPE, device)
+    with open_session(cfg) as (cfg, policy, transcript):
+        inference_dtype(cfg.DTYPE, policy.device)  # A wrong one must fail before any writing.
         _, datasets = build_datasets(cfg, train=False, test=True)
         if not datasets:
             raise InputError("DATASETS.TEST is empty. Add DATASETS.TEST FILE.json, in COCO format.")
@@ -47,7 +47,8 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
             check_test_set(dataset, classes or _legacy_classes(weights, dataset), model)
         if distributed.rank() == 0:
             transcript.path = make_output_dir(Path(cfg.OUTPUT_DIR)) / "log.txt"
-        scores = run_tests(cfg, model.to(device), dtype, classes, datasets)
+        with freed_memory_kept():
+            scores = run_tests(cfg, model.to(policy.device), classes, datasets)
         if distributed.rank() == 0:
             write_report(Path(cfg.OUTPUT_DIR), list(scores), Path(weights.source).name)
         return scores
@@ -65,7 +66,6 @@ def _weights_to_test(cfg: Config, given: str | os.PathLike[str] | None) -> Weigh
 def run_tests(
     cfg: Config,
     model: GeneralizedRCNN,
-    dtype: torch.dtype,
     classes: list[str] | None,
     datasets: list[Dataset],
 ) -> Scores:
@@ -75,14 +75,16 @@ def run_tests(
             dataset = replace(dataset, annotations=one_class(dataset.annotations))
             classes = dataset.annotations.names
         evaluator = Evaluator(
-            build_inference(cfg, model, dtype),
+            build_inference(cfg, model),
             classes or dataset.annotations.listed_names,
             batch_size=max(1, cfg.TEST.IMS_PER_BATCH // distributed.world_size()),
-            workers=cfg.DATALOADER.NUM_WORKERS,
+            workers=workers_for_one_pass(cfg, dataset.annotations.sizes),
             limit=100 if model.only_proposes else max(100, model.keep.per_image),
             sigmas=cfg.TEST.KEYPOINT_SIGMAS,
         )
-        scores[dataset.name] = evaluator(dataset, Path(cfg.OUTPUT_DIR) / "inference" / dataset.name)
+        folder = Path(cfg.OUTPUT_DIR) / "inference" / dataset.name
+        with weights_packed(model):
+            scores[dataset.name] = evaluator(dataset, folder)
         _log_expected(cfg, scores[dataset.name])
     return scores
 

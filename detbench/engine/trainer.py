@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -20,20 +21,22 @@ from detbench.engine.step import Outcome
 from detbench.engine.tester import Scores
 from detbench.engine.validation import Validation
 from detbench.errors import Stopped
-
-_STEPS_UNREAD = {"cpu": 1, "cuda": 20}  # Reading figures, or asking the other ranks, takes a wait.
+from detbench.runtime.allocator import freed_memory_kept
 
 
 def train(cfg: Config, *, skip_test: bool = False) -> Scores:
     """Train, or go on with the run in `OUTPUT_DIR`, and then score each of `DATASETS.TEST`."""
     started = time.monotonic()
-    with open_session(cfg) as (cfg, device, transcript), RunFolder(Path(cfg.OUTPUT_DIR)) as folder:
+    with ExitStack() as stack:
+        cfg, policy, transcript = stack.enter_context(open_session(cfg))
+        folder = stack.enter_context(RunFolder(Path(cfg.OUTPUT_DIR)))
         checkpoint = last_checkpoint(folder.path)
-        run = set_up(cfg, device, checkpoint, testing=not skip_test)
+        run = stack.enter_context(closing(set_up(cfg, policy, checkpoint, testing=not skip_test)))
         saver = Saver(run.cfg, run.model, run.step.solver, run.health, run.classes, checkpoint)
         validate, iteration = Validation(run, saver), run.start
         ended = checkpoint is not None and checkpoint.path.name == FINAL
         del checkpoint  # It is as large as the model and its momentum.
+        stack.enter_context(freed_memory_kept())
         folder.claim()
         transcript.path = folder.path / "log.txt"
         with stop_requests(started + 60 * (cfg.SOLVER.MAX_MINUTES or math.inf)) as stop:
@@ -49,6 +52,7 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
                     saver.save(iteration, final=True)
                 limit = "EARLY_STOP" if validate.stalled(iteration) else "MAX_ITER"
                 log.info(f"The run is complete. Raise SOLVER.{limit}, or use another OUTPUT_DIR.")
+            run.close()  # The last evaluation can use the graphs' memory.
             with stop.at_once():
                 scores = {} if skip_test else validate(iteration)
                 if not scores:
@@ -63,7 +67,7 @@ def _loop(run: Run, saver: Saver, validate: Validation, stop: StopRequest) -> in
     device, health = run.model.device, run.health
     lines = saver.folder / "metrics.jsonl"
     meter = Meter(lines, steps=last, clip_norm=health.clip_norm, device=device)
-    read_period = _STEPS_UNREAD[device.type]
+    read_period = run.policy.metrics_period
     periods = read_period, solver.LOG_PERIOD, solver.CHECKPOINT_PERIOD
     batches = meter.timed(run.feed.steps(run.start, last - run.start))
 
@@ -71,7 +75,7 @@ def _loop(run: Run, saver: Saver, validate: Validation, stop: StopRequest) -> in
         for iteration, batch in enumerate(batches, run.start + 1):
             run.step(batch, schedule(iteration - 1))
             bar.advance()
-            signal, late = stop.agreed() if iteration % read_period == 0 else (0, False)
+            signal, late = stop.poll(read_period)
             finished, testing = iteration == last or late, _is_due(run, iteration)
             reading, logging, saving = (finished or (x and iteration % x == 0) for x in periods)
             if not (reading or logging or saving or testing or signal):

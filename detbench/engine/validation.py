@@ -8,7 +8,7 @@ import torch
 
 from detbench import distributed
 from detbench.console import log
-from detbench.data.build import build_examples
+from detbench.data.build import build_examples, workers_for_one_pass
 from detbench.data.dataset import Dataset
 from detbench.data.loader import BatchMaker, prefetch
 from detbench.data.planner import Plan, View
@@ -18,6 +18,7 @@ from detbench.engine.setup import Run
 from detbench.engine.tester import Scores, run_tests
 from detbench.files import append_json, read_json_lines
 from detbench.inference.build import build_resizer
+from detbench.modeling.packing import weights_packed
 from detbench.norms.calibration import in_mode
 from detbench.report.board import to_tensorboard
 from detbench.report.page import write_report
@@ -36,7 +37,7 @@ class Validation:
         run = self.run
         if iteration == self._iteration or not run.test_sets:
             return self._scores
-        scores = run_tests(run.cfg, run.model, run.step.objective.dtype, run.classes, run.test_sets)
+        scores = run_tests(run.cfg, run.model, run.classes, run.test_sets)
         aps = [
             x["AP" if "AP" in x else "AR@100"] for tasks in scores.values() for x in tasks.values()
         ]
@@ -86,8 +87,9 @@ def validation_losses(run: Run, dataset: Dataset) -> dict[str, float]:
         plans.append(Plan([view], resizer.canvas(size), max(1, examples.object_counts[image])))
     make = BatchMaker(examples, ColourJitter(), run.model.geometry)
     own, rows = plans[distributed.rank() :: distributed.world_size()], list[Any]()
-    with in_mode(run.model, training=False):
-        for batch in prefetch(make, own, workers=cfg.DATALOADER.NUM_WORKERS, pin=False):
+    workers = workers_for_one_pass(cfg, examples.sizes[[plan.views[0].image for plan in own]])
+    with in_mode(run.model, training=False), weights_packed(run.model):
+        for batch in prefetch(make, own, workers=workers, pin=False):
             terms = objective.plain(batch.to(objective.device))
             rows += zip(terms.names, terms.totals.tolist(), terms.counts.tolist(), strict=True)
     totals, counts = defaultdict[str, float](float), defaultdict[str, float](float)

@@ -22,6 +22,7 @@ from detbench.inference.detect import Detector, Instance, Prepared, Resizer
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.report.drawing import Mark, draw
 from detbench.report.tables import ap_table, legacy_summary
+from detbench.runtime.device import policy_for
 from detbench.weights.record import KEYPOINTS
 
 _CPU_PIXELS = 2_000_000  # in one batch. On a CPU, a larger one only takes more memory.
@@ -130,16 +131,21 @@ class Evaluator:
         by_canvas: dict[Size, list[int]] = defaultdict(list)
         for image in range(len(dataset)):
             by_canvas[self.detector.resizer.canvas(dataset.annotations.size(image))].append(image)
-        on_gpu, batches = self.detector.model.device.type == "cuda", []
+        policy = policy_for(self.detector.model.device)
+        batches = []
         for (height, width), images in by_canvas.items():
-            fitting = self.batch_size if on_gpu else max(1, _CPU_PIXELS // (height * width))
+            fitting = (
+                self.batch_size
+                if policy.supports_graphs
+                else max(1, _CPU_PIXELS // (height * width))
+            )
             step = min(self.batch_size, fitting)
             batches += [images[i : i + step] for i in range(0, len(images), step)]
         batches = batches[distributed.rank() :: distributed.world_size()]
         read = _Reader(dataset, self.detector.resizer)
         found: dict[int, list[Instance]] = {}
         with ProgressBar(dataset.name, sum(map(len, batches))) as bar:
-            loaded = prefetch(read, batches, workers=self.workers, pin=on_gpu)
+            loaded = prefetch(read, batches, workers=self.workers, pin=policy.pin_memory)
             for images, batch in zip(batches, loaded, strict=True):
                 found.update(zip(images, self.detector(batch), strict=True))
                 bar.advance(len(images))

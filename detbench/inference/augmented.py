@@ -6,7 +6,6 @@ from torch import Tensor
 
 from detbench.data.images import Size
 from detbench.inference.detect import Detector, Prepared, Resizer
-from detbench.ops.ways import PLAIN
 from detbench.structures import Detections
 
 
@@ -31,10 +30,10 @@ class AugmentedDetector(Detector):
             pyramid = model.features(images, sizes)
             if not parts:
                 first, first_sizes = pyramid, sizes
-            found = model.candidates(pyramid, sizes, model.keep.min_score, PLAIN)
+            found = model.candidates(pyramid, sizes, model.keep.min_score, self.way)
             if mirrored:
                 found.boxes[:, [0, 2]] = width - found.boxes[:, [2, 0]]
             boxes = model.geometry.rescale(found.boxes, sizes[0], first_sizes[0])
             parts.append(found._replace(boxes=boxes))
         kept = model.keep(Detections.joined(parts), len(sizes))
-        return model.describe(first, kept, PLAIN), first_sizes
+        return model.describe(first, kept, self.way), first_sizes.cpu()

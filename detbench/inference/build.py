@@ -5,7 +5,12 @@ from yacs.config import CfgNode
 
 from detbench.inference.augmented import AugmentedDetector, Unresized
 from detbench.inference.detect import Detector, Resizer
+from detbench.inference.selfcheck import kernels_detect_soundly
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.obstacles import fixed_shape_obstacle
+from detbench.ops.ways import FAST, PLAIN, Way
+from detbench.runtime.device import policy_for
+from detbench.runtime.precision import inference_dtype
 
 
 def build_resizer(cfg: CfgNode) -> Resizer:
@@ -13,12 +18,25 @@ def build_resizer(cfg: CfgNode) -> Resizer:
     return Resizer(*sides, cfg.DATALOADER.SIZE_DIVISIBILITY)
 
 
-def build_inference(cfg: CfgNode, model: GeneralizedRCNN, dtype: torch.dtype) -> Detector:
-    threshold, resizer = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD, build_resizer(cfg)
-    if not (node := cfg.TEST.BBOX_AUG).ENABLED:
-        return Detector(model, resizer, dtype, threshold)
+def build_inference(
+    cfg: CfgNode, model: GeneralizedRCNN, dtype: torch.dtype | None = None
+) -> Detector:
+    """Unless a `dtype` is given, it follows what the user set, not what training derived."""
+    dtype = dtype or inference_dtype(cfg.chosen().get("DTYPE", "auto"), model.device)
+    threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
+    resizer = build_resizer(cfg)
+    node = cfg.TEST.BBOX_AUG
+    if not node.ENABLED:
+        return Detector(model, resizer, dtype, threshold, _choose_way(cfg, model))
     scales = [(resizer, node.H_FLIP)]
     others = (Resizer(side, node.MAX_SIZE, resizer.multiple) for side in node.SCALES)
     scales += [(other, node.SCALE_H_FLIP) for other in others]
     views = [(own, mirrored) for own, both in scales for mirrored in (False, True)[: 1 + both]]
-    return AugmentedDetector(model, Unresized(0, 0, 1), dtype, threshold, views)
+    return AugmentedDetector(model, Unresized(0, 0, 1), dtype, threshold, PLAIN, views)
+
+
+def _choose_way(cfg: CfgNode, model: GeneralizedRCNN) -> Way:
+    wanted = cfg.ACCELERATE != "off" and policy_for(model.device).supports_graphs
+    if wanted and not fixed_shape_obstacle(model) and kernels_detect_soundly(model.device):
+        return FAST
+    return PLAIN

@@ -12,6 +12,7 @@ from detbench.inference.masks import encode_masks
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import in_mode
 from detbench.ops.boxes import sides
+from detbench.ops.ways import PLAIN, Way
 from detbench.report.drawing import Mark
 from detbench.structures import Detections
 
@@ -63,6 +64,7 @@ class Detector:
     resizer: Resizer
     dtype: torch.dtype
     mask_threshold: float
+    way: Way
 
     def __call__(self, batch: Prepared) -> list[list[Instance]]:
         """Return each image's objects, best first."""
@@ -70,12 +72,19 @@ class Detector:
         autocast = torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
         with in_mode(self.model, training=False), autocast, torch.no_grad():
             found, sizes = self._find(batch)
-        sizes, originals = sizes[found.images], batch.original_sizes.to(device)[found.images]
-        boxes, extras = geometry.rescale(found.boxes, sizes, originals), dict(found.extras)
+        extras = dict(found.extras)
+        small_masks = extras.pop("masks", None)
+        found = _on_host(found._replace(extras=extras))
+        extras = found.extras
+        sizes, originals = sizes[found.images], batch.original_sizes[found.images]
+        boxes = geometry.rescale(found.boxes, sizes, originals)
         masks: Any = [None] * len(boxes)
-        if "masks" in extras:
-            small = extras.pop("masks").float()
-            masks = encode_masks(small, boxes, originals, geometry, self.mask_threshold)
+        if small_masks is not None:
+            if self.way is PLAIN:  # Pasting on a GPU belongs to the fast way and its self-check.
+                small_masks = small_masks.cpu()
+            masks = encode_masks(
+                small_masks.float(), boxes, originals, geometry, self.mask_threshold
+            )
         if "keypoints" in extras:
             zoom = F.pad((originals / sizes).flip(1), (0, 1), value=1)
             extras["keypoints"] = (extras["keypoints"] * zoom[:, None]).flatten(1)
@@ -89,6 +98,14 @@ class Detector:
         return instances
 
     def _find(self, batch: Prepared) -> tuple[Detections, Tensor]:
-        """Return the detections, and the [B, 2] sizes of the images that they refer to."""
+        """Return the detections, and on the host the [B, 2] sizes of the images they refer to."""
         images, sizes = (x.to(self.model.device, non_blocking=True) for x in batch[:2])
-        return self.model.detect(images, sizes), sizes
+        return self.model.detect(images, sizes, self.way), batch.sizes
+
+
+def _on_host(found: Detections) -> Detections:
+    """Bring the four standard fields over in one copy. fp32 holds their integers exactly."""
+    columns = [found.images[:, None], found.scores[:, None], found.labels[:, None], found.boxes]
+    table = torch.cat([column.float() for column in columns], 1).cpu()
+    extras = {name: x.cpu() for name, x in found.extras.items()}
+    return Detections(table[:, 0].long(), table[:, 3:], table[:, 1], table[:, 2].long(), extras)

@@ -1,17 +1,25 @@
-"""Turns the head's small masks into RLEs of their images, without making a full-size mask."""
+"""Turns the head's small masks into RLEs of their images, without making a mask of any size.
 
-from collections import defaultdict
+An RLE lists where each column of pixels enters and leaves the mask. Bilinear resampling is linear
+between the rows of the small mask, so these edges can be solved for. The cost follows the boxes'
+widths, not their areas.
+
+D: masks. M: cells along a side of a small mask. N: columns of pixels, over all masks.
+"""
+
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from detbench.data import rle
 from detbench.ops.geometry import Geometry
-from detbench.ops.masks import paste_weights, paste_windows
+from detbench.ops.masks import paste_windows
 
-_PIXELS_AT_ONCE = 2**22
+_COLUMNS_AT_ONCE = 2**18  # A batch of ordinary images needs one pass.
 
 
 def encode_masks(
@@ -19,33 +27,75 @@ def encode_masks(
 ) -> list[dict[str, Any]]:
     """Paste [D, M, M] probabilities within their boxes, in images of [D, 2] sizes, and encode them.
 
-    Masks of like size are pasted together on the device, and only their edges leave it.
+    Boxes and sizes are on the host. The masks may be on a GPU, and only their edges leave it.
     """
-    windows, limits = paste_windows(boxes, masks.shape[-1], geometry), sizes.flip(1)
-    first = windows[:, :2].floor().long().clamp(min=0).minimum(limits)
-    end = (windows[:, 2:].floor().long() + 1).minimum(limits).maximum(first)
-    spans, image_sizes = (end - first).tolist(), sizes.tolist()
-    alike = defaultdict(list)
-    for index, (width, height) in enumerate(spans):
-        alike[width.bit_length(), height.bit_length()].append(index)
-    encoded = {}
-    for members in alike.values():
-        width, height = np.max([spans[i] for i in members], 0).tolist()
-        step = max(1, _PIXELS_AT_ONCE // max(width * height, 1))
-        for group in (members[i : i + step] for i in range(0, len(members), step)):
-            own = torch.tensor(group, device=masks.device)
-            weights = []
-            for axis, length in enumerate((width, height)):
-                # One blank pixel more on each side closes every run.
-                pixels = first[own, axis, None] + torch.arange(-1, length + 1, device=masks.device)
-                inside = (pixels >= first[own, axis, None]) & (pixels < end[own, axis, None])
-                along = paste_weights(windows[own], pixels, masks.shape[-1], axis=axis)
-                weights.append(along * inside[..., None])
-            columns = weights[0][:, 1:-1] @ masks[own].mT @ weights[1].mT > threshold
-            mask, x, y = (columns[..., 1:] ^ columns[..., :-1]).nonzero(as_tuple=True)
-            edges = (x + first[own[mask], 0]) * sizes[own[mask], 0] + y + first[own[mask], 1]
-            ends = mask.bincount(minlength=len(group)).cumsum(0).tolist()
-            for index, part in zip(group, np.split(edges.cpu().numpy(), ends), strict=False):
-                size = tuple(image_sizes[index])
-                encoded[index] = rle.compress(rle.runs_between(part, size), size)
-    return [encoded[index] for index in range(len(masks))]
+    windows = paste_windows(boxes, masks.shape[-1], geometry).numpy()
+    limits = sizes.flip(1).numpy()
+    first = np.floor(windows[:, :2]).clip(0, limits).astype(np.int64)
+    end = (np.floor(windows[:, 2:]) + 1).clip(first, limits).astype(np.int64)
+    passes = np.cumsum(end[:, 0] - first[:, 0]) // _COLUMNS_AT_ONCE
+    starts = np.flatnonzero(np.diff(passes, prepend=-1))
+    encoded = []
+    for start, stop in zip(starts, [*starts[1:], len(masks)], strict=False):
+        own = slice(start, stop)
+        owner, x, y = _edges(masks[own], windows[own], first[own], end[own], threshold)
+        image_sizes = sizes[own].numpy()
+        encoded += rle.compress_edges(owner, x * image_sizes[owner, 0] + y, image_sizes)
+    return encoded
+
+
+def _edges(
+    masks: Tensor,
+    windows: NDArray[np.float32],
+    first: NDArray[np.int64],
+    end: NDArray[np.int64],
+    threshold: float,
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+    """Return the mask, x and y of each pixel that differs from the one above it, in RLE order.
+
+    Only the pixels from the [D, 2] `first` to before `end` can be set.
+    """
+    side = masks.shape[-1] + 2  # A window has a blank cell on each side.
+    cell_size = np.maximum(windows[:, 2:] - windows[:, :2], 1e-6) / side
+    widths = end[:, 0] - first[:, 0]
+    owner = np.repeat(np.arange(len(masks)), widths)
+    x = np.arange(len(owner)) + np.repeat(first[:, 0] + widths - widths.cumsum(), widths)
+
+    # Each column of pixels lies between two columns of cells.
+    across = ((x + 0.5 - windows[owner, 0]) / cell_size[owner, 0] - 0.5).clip(0, side - 1)
+    left = np.minimum(across.astype(np.int64), side - 2)
+    column, cell, share = _crossings(masks, owner * side + left, across - left, threshold)
+
+    owner = owner[column]
+    y = np.ceil((cell + share + 0.5) * cell_size[owner, 1] + windows[owner, 1] - 0.5)
+    y = y.clip(first[owner, 1], end[owner, 1]).astype(np.int64)
+    return owner, x[column], y
+
+
+def _crossings(
+    masks: Tensor, left: NDArray[np.int64], right_share: NDArray[np.float64], threshold: float
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
+    """Find where each of N columns passes the threshold, on the masks' device.
+
+    Args:
+        left: [N] the column of cells to the left, counted over all masks with their blank cells.
+        right_share: [N] the weight of the next column of cells.
+
+    Returns:
+        For each crossing: its column, the cell above it, and its share of the way to the next.
+    """
+    index = torch.from_numpy(left).to(masks.device, non_blocking=True)
+    weight = torch.from_numpy(right_share).float().to(masks.device, non_blocking=True)
+    cell_columns = F.pad(masks.nan_to_num().mT, (1, 1, 1, 1)).flatten(0, 1)
+    side = cell_columns.shape[1]
+    values = cell_columns.index_select(0, index)
+    values = values.lerp_(cell_columns.index_select(0, index + 1), weight[:, None]).flatten()
+    # Every column starts and ends in a blank cell, so they can be searched as one.
+    inside = values > threshold
+    (place,) = (inside[1:] ^ inside[:-1]).nonzero(as_tuple=True)
+    above = values.index_select(0, place)
+    below = values.index_select(0, place + 1)
+    share = ((threshold - above) / (below - above)).clamp(0, 1)
+    places, shares = torch.stack([place.double(), share.double()]).cpu().numpy()
+    column, cell = np.divmod(places.astype(np.int64), side)
+    return column, cell, shares

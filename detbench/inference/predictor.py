@@ -13,13 +13,14 @@ from PIL import Image, ImageOps
 from detbench.console import log
 from detbench.data import rle
 from detbench.data.images import Pixels, examine_image, read_image, to_8_bits
-from detbench.device import choose_device, choose_dtype
 from detbench.errors import InputError, some
 from detbench.files import missing_file
 from detbench.inference.build import build_inference
 from detbench.inference.detect import Instance
 from detbench.inference.loading import load_standalone
+from detbench.modeling.packing import pack_weights
 from detbench.report.drawing import draw
+from detbench.runtime.device import choose_device
 
 Source = str | os.PathLike[str] | NDArray[np.uint8] | Image.Image
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".gif"}
@@ -101,8 +102,9 @@ class Predictor:
         overrides: Iterable[Any] | Mapping[str, Any] = (),
     ) -> None:
         cfg, model, self.classes = load_standalone(checkpoint, config, overrides, threshold)
-        device = choose_device(cfg.MODEL.DEVICE)
-        self._detector = build_inference(cfg, model.to(device), choose_dtype(cfg.DTYPE, device))
+        model.to(choose_device(cfg.MODEL.DEVICE))
+        pack_weights(model)
+        self._detector = build_inference(cfg, model)
 
     def __call__(self, *sources: Source | Iterable[Source]) -> list[Prediction]:
         """Predict on files, folders, PIL images and [H, W, 3] uint8 RGB arrays: one result each."""

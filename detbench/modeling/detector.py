@@ -53,7 +53,11 @@ class GeneralizedRCNN(nn.Module):
         """Find objects in [B, H, W, 3] uint8 RGB images, whose unpadded sizes are [B, 2]."""
         pyramid = self.features(images, sizes)
         found = self.candidates(pyramid, sizes, self.keep.min_score, way)
-        return self.describe(pyramid, self.keep(found, len(sizes)), way)
+        if way.pads_candidates:
+            kept = self.keep.from_padded(found, len(sizes), way)
+        else:
+            kept = self.keep(found, len(sizes))
+        return self.describe(pyramid, kept, way)
 
     def candidates(
         self, pyramid: Pyramid, sizes: Tensor, least: Tensor | float, way: Way

@@ -111,6 +111,9 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
+    if all(mode == training for mode in modes.values()):  # as in each call of a `Predictor`
+        yield
+        return
     model.train(training)
     try:
         yield

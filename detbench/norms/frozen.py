@@ -28,13 +28,9 @@ class FrozenBatchNorm(nn.Module):
         self.register_buffer("running_mean", torch.zeros(num_features))
         self.register_buffer("running_var", torch.full((num_features,), 1 - eps))
 
-    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
-        scale = self.weight * (self.running_var + self.eps).rsqrt()
-        return scale, self.bias - self.running_mean * scale
-
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
         check_channels(x, self.num_features)
-        scale, shift = self.scale_and_shift()
+        scale, shift = scale_and_shift(self)
         return torch.addcmul(per_channel(shift, x), x, per_channel(scale, x)).to(x.dtype)
 
     def extra_repr(self) -> str:
@@ -43,3 +39,9 @@ class FrozenBatchNorm(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
         state_dict.pop(prefix + "num_batches_tracked", None)
         super()._load_from_state_dict(state_dict, prefix, *args, **kw)
+
+
+def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
+    """Return what a batch norm with fixed statistics multiplies by, and what it then adds."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return scale, norm.bias - norm.running_mean * scale

@@ -104,9 +104,10 @@ def pool(
 ) -> list[Tensor]:
     """Pool a [pixels, C] table to [R, size, size, C] for each request. The kernel's twin."""
     results = []
+    exact_table = table.float()
     for own, where, size, ratio in zip(windows, maps, sizes, ratios, strict=True):
         index, weight = _taps(own, where, size, ratio)
-        bins = F.embedding_bag(index, table.float(), mode="sum", per_sample_weights=weight)
+        bins = F.embedding_bag(index, exact_table, mode="sum", per_sample_weights=weight)
         results.append(bins.view(len(own), size, size, table.shape[1]).to(table.dtype))
     return results
 
@@ -119,9 +120,9 @@ def unpool(
     for grad, own, where, ratio in zip(grads, windows, maps, ratios, strict=True):
         index, weight = _taps(own, where, grad.shape[1], ratio)
         # The transposed sum: each pixel gathers the bins that read it.
-        readers = index.flatten().argsort(stable=True)
+        readers = index.flatten().int().argsort(stable=True)  # int32 sorts twice as fast.
         counts = index.flatten().bincount(minlength=pixels)
         bags = readers // index.shape[1], grad.flatten(0, 2).float(), counts.cumsum(0) - counts
-        weight = weight.flatten()[readers]
+        weight = weight.flatten().index_select(0, readers)
         parts.append(F.embedding_bag(*bags, mode="sum", per_sample_weights=weight))
     return reduce(Tensor.add_, parts)

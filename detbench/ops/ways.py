@@ -8,6 +8,7 @@ from torch import Tensor
 
 from detbench.ops import kernels
 from detbench.ops.nms import nms_mask
+from detbench.ops.overlaps import best_overlaps
 from detbench.ops.roi_align import Request, roi_align_by_level
 from detbench.structures import Pyramid
 
@@ -19,6 +20,20 @@ class Way:
     # Takes a [B, S] mask of slots. Returns the flat indices of the slots that a head runs on,
     # and which of those are real, or None if all are.
     rows: Callable[[Tensor], tuple[Tensor, Tensor | None]]
+    best_overlaps: Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor, Tensor, Tensor]]
+    pads_candidates: bool = False  # In detection, every image gets the same number of them.
+
+    def candidates(self, scores: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the row, column and score of each wanted entry of a matrix.
+
+        With `pads_candidates`, the others are returned too, with a score of -1.
+        """
+        if not self.pads_candidates:
+            row, column = wanted.nonzero(as_tuple=True)
+            return row, column, scores[row, column]
+        index = torch.arange(scores.numel(), device=scores.device)
+        columns = scores.shape[1]
+        return index // columns, index % columns, scores.masked_fill(~wanted, -1).flatten()
 
 
 def _real_rows(valid: Tensor) -> tuple[Tensor, None]:
@@ -41,11 +56,15 @@ def _fast_nms(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     return torch.ops.detbench.nms_mask(boxes, valid, threshold)
 
 
-PLAIN = Way(nms_mask, _plain_roi_align, _real_rows)
+def _fast_overlaps(*arguments: Tensor | bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return torch.ops.detbench.best_overlaps(*arguments)
+
+
+PLAIN = Way(nms_mask, _plain_roi_align, _real_rows, best_overlaps)
 """Drops padded RoIs before the heads, so shapes depend on the data."""
 
-FAST = Way(_fast_nms, kernels.roi_align_at_once, _all_rows)
+FAST = Way(_fast_nms, kernels.roi_align_at_once, _all_rows, _fast_overlaps, pads_candidates=True)
 """Keeps every shape fixed, and never waits for the host."""
 
-PORTABLE = Way(nms_mask, roi_align_by_level, _all_rows)
+PORTABLE = Way(nms_mask, roi_align_by_level, _all_rows, best_overlaps)
 """Uses only operators that ONNX has."""

@@ -42,7 +42,7 @@ def _mark(batch: Batch, slot: int, label: int, name: str) -> Mark:
         (patch,) = crop_masks(*bitmaps, torch.tensor([slot]), square, side)
         patch = patch[: max(height - top, 0), : max(width - left, 0)].numpy()
         x, y = np.nonzero(np.diff(patch.T, prepend=False, append=False))
-        runs = rle.runs_between((x + left) * height + y + top, (height, width))
-        mask = rle.compress(runs, (height, width))
+        edges = (x + left) * height + y + top
+        (mask,) = rle.compress_edges(np.zeros_like(edges), edges, np.array([[height, width]]))
     points = batch.keypoints[0, slot].tolist()
     return Mark(label, name, None, (x1, y1, x2 - x1, y2 - y1), mask, points)

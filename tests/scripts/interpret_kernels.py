@@ -2,8 +2,8 @@
 
 import torch
 
-from detbench.ops import nms, roi_align
-from detbench.ops.kernels import triton_nms, triton_roi_align
+from detbench.ops import nms, overlaps, roi_align
+from detbench.ops.kernels import triton_nms, triton_overlaps, triton_roi_align
 
 torch.manual_seed(0)
 for count, threshold in [(5, 0.3), (128, 0.5), (200, 0.7)]:
@@ -26,4 +26,17 @@ for channels, sizes, ratios in [(16, [3, 2], [2, 1]), (5, [2], [3])]:
         )
         assert sum(x.abs().sum() for x in twin) > 0
         torch.testing.assert_close(ours, twin, atol=1e-4, rtol=1e-4)
+
+valid = torch.tensor([[1, 0, 1, 1, 0, 0], [0] * 6, [1] * 6]).bool()
+objects = (torch.rand(3, 6, 2, 2) * 20).cumsum(2).flatten(2)
+objects[~valid] = torch.nan
+objects[2, 4] = objects[2, 1]  # Of two equal objects, the first is the match.
+for images, count, mark_closest in [(1, 1100, True), (3, 50, True), (3, 50, False)]:
+    candidates = (torch.rand(images, count, 2, 2) * 20).cumsum(2).flatten(2)
+    ours, twin = (
+        x.best_overlaps(objects, valid, candidates, mark_closest)
+        for x in (triton_overlaps, overlaps)
+    )
+    assert twin[2].any() == mark_closest
+    torch.testing.assert_close(ours, twin, atol=0, rtol=0)
 print("kernels agree")

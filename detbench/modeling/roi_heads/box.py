@@ -101,8 +101,8 @@ class BoxHead(nn.Module):
         pooled = self.pooler(pyramid, chosen.boxes, chosen.images, way)
         logits, deltas = self.predictor(self.feature_extractor(pooled, chosen.real))
         scores = logits.softmax(1)[:, 1:] * chosen.counted[:, None]
-        roi, label = (scores > least).nonzero(as_tuple=True)
+        roi, label, scores = way.candidates(scores, scores > least)
         images = chosen.images[roi]
         boxes = self.coder.decode(deltas[roi, label + 1], chosen.boxes[roi])
         boxes = self.pooler.geometry.clip(boxes, sizes[images])
-        return Detections(images, boxes, scores[roi, label], label + 1, {})
+        return Detections(images, boxes, scores, label + 1, {})

@@ -46,7 +46,7 @@ class RoIHeads(nn.Module):
     def forward(
         self, pyramid: Pyramid, proposals: Proposals, batch: Batch, way: Way
     ) -> dict[str, Tally]:
-        samples = self._sample(proposals, batch)
+        samples = self._sample(proposals, batch, way)
         leading = Samples(*[field[:, : self.sampler.most_positives] for field in samples])
         chosen = {"box": Chosen.of(samples.boxes, samples.valid, way)}
         for name, head in (("mask", self.mask), ("keypoint", self.keypoint)):
@@ -97,13 +97,13 @@ class RoIHeads(nn.Module):
             extras |= plugin_extras(name, getattr(self, name), rois, taken=extras)
         return extras
 
-    def _sample(self, proposals: Proposals, batch: Batch) -> Samples:
+    def _sample(self, proposals: Proposals, batch: Batch, way: Way) -> Samples:
         """Sample from the proposals and the objects' own boxes, whose identities are negative."""
         object_ids = -1 - torch.arange(batch.valid.shape[1], device=batch.valid.device)
         ids = torch.cat([proposals.ids, object_ids.expand_as(batch.valid)], 1)
         boxes = torch.cat([proposals.boxes, batch.boxes], 1)
         valid = torch.cat([proposals.valid, batch.valid], 1)
-        slot, positive, negative = self.matcher(batch.boxes, batch.valid, boxes)
+        slot, positive, negative = self.matcher(batch.boxes, batch.valid, boxes, way)
         # Other seeds than the RPN's, or both would favour the same anchors.
         keys = random_keys(batch.seeds ^ 0x2545F4914F6CDD1D, ids)
         index, positive, sampled = self.sampler(keys, positive & valid, negative & valid)

@@ -27,18 +27,27 @@ class MaskPredictor(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """Return [R, M, M] fp32 logits for each RoI's own class; the others are never needed."""
-        layer, doubling, x = self.mask_fcn_logits, self.conv5_mask, x.permute(0, 2, 3, 1)
+        layer = self.mask_fcn_logits
+        doubling = self.conv5_mask
+        rois, _, side, _ = x.shape
+        x = x.permute(0, 2, 3, 1)
         assert layer.bias is not None
-        weight = layer.weight.flatten(1).index_select(0, labels)[:, None, None]
+        weight = layer.weight.flatten(1).index_select(0, labels)
         bias = layer.bias.index_select(0, labels)[:, None, None]
         if doubling is None:
-            return (x * weight).sum(-1) + bias
+            return _dot(x, weight) + bias
         # Its 2x2 blocks do not overlap, so it is a matrix product, and only the logits are moved.
         assert doubling.bias is not None
-        x = F.linear(x, doubling.weight.permute(2, 3, 1, 0).flatten(0, 2))
-        x = (x.unflatten(3, (4, doubling.out_channels)) + doubling.bias.to(x.dtype)).relu()
-        blocks = (x * weight[:, None]).sum(-1).unflatten(3, (2, 2))
+        kernel = doubling.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        x = F.linear(x.flatten(0, 2), kernel, doubling.bias.repeat(4)).relu_()
+        blocks = _dot(x.view(rois, side, side, 2, 2, doubling.out_channels), weight)
         return blocks.transpose(2, 3).flatten(3).flatten(1, 2) + bias
+
+
+def _dot(features: Tensor, weight: Tensor) -> Tensor:
+    """Multiply [R, ..., C] features by each RoI's own [R, C] weights, and sum over C."""
+    products = features.flatten(1, -2) * weight[:, None].to(features.dtype)
+    return products.sum(-1).float().view(features.shape[:-1])
 
 
 class MaskHead(nn.Module):

@@ -62,7 +62,7 @@ class RetinaNet(nn.Module):
         outputs = [self.head(level) for level in pyramid.levels]
         logits, deltas = (torch.cat([x[i] for x in outputs], 1) for i in (0, 1))
         anchors = self.anchor_generator(pyramid.levels).boxes[None]
-        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors)
+        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors, way)
         labels = batch.labels.gather(1, slot) * positive
         wanted = labels[..., None] == torch.arange(1, logits.shape[2] + 1, device=labels.device)
         focal = sigmoid_focal_loss(logits, wanted.float(), *self.focus).sum(-1)
@@ -91,5 +91,5 @@ class RetinaNet(nn.Module):
             first += logits.shape[1]
         boxes, scores, labels = (torch.cat(x, 1) for x in zip(*parts, strict=True))
         boxes = self.anchor_generator.geometry.clip(boxes, sizes[:, None])
-        kept = (scores > least).nonzero(as_tuple=True)
-        return Detections(kept[0], boxes[kept], scores[kept], labels[kept], {})
+        image, slot, scores = way.candidates(scores, scores > least)
+        return Detections(image, boxes[image, slot], scores, labels[image, slot], {})

@@ -10,7 +10,7 @@ from detbench.modeling.rpn.anchors import AnchorGenerator, Anchors
 from detbench.modeling.rpn.head import RPNHead
 from detbench.modeling.rpn.selector import ProposalSelector
 from detbench.modeling.sampler import Sampler, random_keys
-from detbench.ops.boxes import BoxCoder, pairwise_iou, take
+from detbench.ops.boxes import BoxCoder, take
 from detbench.ops.ways import Way
 from detbench.structures import Batch, Detections, Proposals, Pyramid, Tally
 
@@ -40,7 +40,8 @@ class RPN(nn.Module):
         with torch.no_grad():
             outputs = [self.head(level) for level in pyramid.levels]
             proposals = self.select_train(outputs, anchors, batch.sizes, way)
-        return proposals, {**self._losses(pyramid, anchors, batch), **_recalls(proposals, batch)}
+        losses = self._losses(pyramid, anchors, batch, way)
+        return proposals, {**losses, **_recalls(proposals, batch, way)}
 
     def propose(self, pyramid: Pyramid, sizes: Tensor, way: Way) -> Proposals:
         outputs = [self.head(level) for level in pyramid.levels]
@@ -51,12 +52,14 @@ class RPN(nn.Module):
     ) -> Detections:
         """Return the proposals as detections of one class."""
         boxes, logits, _, valid = self.propose(pyramid, sizes, way)
-        kept = (valid & (logits.sigmoid() >= least)).nonzero(as_tuple=True)
-        labels = torch.ones_like(kept[0])
-        return Detections(kept[0], boxes[kept], logits[kept].sigmoid(), labels, {})
+        scores = logits.sigmoid()
+        image, slot, scores = way.candidates(scores, valid & (scores >= least))
+        return Detections(image, boxes[image, slot], scores, torch.ones_like(image), {})
 
-    def _losses(self, pyramid: Pyramid, anchors: Anchors, batch: Batch) -> dict[str, Tally]:
-        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None])
+    def _losses(
+        self, pyramid: Pyramid, anchors: Anchors, batch: Batch, way: Way
+    ) -> dict[str, Tally]:
+        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None], way)
         if self.straddle >= 0:
             inside = self._inside(anchors.boxes, batch.sizes)
             positive, negative = positive & inside, negative & inside
@@ -80,11 +83,12 @@ class RPN(nn.Module):
         return (corners[:, :2] >= -self.straddle).all(-1) & (corners[:, 2:] < limit).all(-1)
 
 
-def _recalls(proposals: Proposals, batch: Batch) -> dict[str, Tally]:
+def _recalls(proposals: Proposals, batch: Batch, way: Way) -> dict[str, Tally]:
     """A thousand proposals overlap most large objects by chance, hence the stricter second."""
-    iou, objects = pairwise_iou(batch.boxes, proposals.boxes), batch.valid.sum(1)
-    overlapped, fitted = iou.amax(2) >= 0.5, iou[:, :, :100].amax(2) >= 0.7
+    *_, iou = way.best_overlaps(batch.boxes, batch.valid, proposals.boxes, False)
+    *_, top_iou = way.best_overlaps(batch.boxes, batch.valid, proposals.boxes[:, :100], False)
+    objects = batch.valid.sum(1)
     return {
-        "proposal_recall": Tally((overlapped & batch.valid).sum(), objects.sum()),
-        "top_proposal_recall": Tally((fitted & batch.valid).sum(), objects.clamp(max=100).sum()),
+        "proposal_recall": Tally((iou >= 0.5).sum(), objects.sum()),
+        "top_proposal_recall": Tally((top_iou >= 0.7).sum(), objects.clamp(max=100).sum()),
     }

@@ -1,4 +1,4 @@
-"""NMS and ROIAlign as operators of fixed shape, which `torch.compile` and CUDA graphs can hold.
+"""NMS, ROIAlign and matching as operators of fixed shape, for `torch.compile` and CUDA graphs.
 
 Each runs a Triton kernel on CUDA and its PyTorch twin elsewhere. Triton is imported on first use,
 because CPU builds of torch come without it.
@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detbench.ops import nms, roi_align
+from detbench.ops import nms, overlaps, roi_align
 from detbench.ops.roi_align import Request, locate
 from detbench.structures import Pyramid
 
 nms_mask = torch.library.custom_op("detbench::nms_mask", nms.nms_mask, mutates_args=())
 pool = torch.library.custom_op("detbench::pool", roi_align.pool, mutates_args=())
 unpool = torch.library.custom_op("detbench::unpool", roi_align.unpool, mutates_args=())
+best_overlaps = torch.library.custom_op(
+    "detbench::best_overlaps", overlaps.best_overlaps, mutates_args=()
+)
 
 
 def roi_align_at_once(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]:
@@ -49,6 +52,24 @@ def _(*arguments: Any) -> Tensor:
     from detbench.ops.kernels import triton_roi_align
 
     return triton_roi_align.unpool(*arguments)
+
+
+@best_overlaps.register_kernel("cuda")
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    from detbench.ops.kernels import triton_overlaps
+
+    return triton_overlaps.best_overlaps(*arguments)
+
+
+@best_overlaps.register_fake
+def _(objects: Tensor, valid: Tensor, candidates: Tensor, mark_closest: bool) -> tuple[Tensor, ...]:
+    shape = valid.shape[0], candidates.shape[1]
+    return (
+        candidates.new_empty(shape),
+        candidates.new_empty(shape, dtype=torch.long),
+        candidates.new_empty(shape, dtype=torch.bool),
+        candidates.new_empty(valid.shape),
+    )
 
 
 @nms_mask.register_fake

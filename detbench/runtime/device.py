@@ -1,12 +1,55 @@
-"""Picks the device and the precision."""
+"""Picks the device, and says how work is arranged on it."""
 
+import gc
 import re
 import sys
+from dataclasses import dataclass
 
 import torch
 
 from detbench import distributed
 from detbench.errors import InputError
+
+
+@dataclass(frozen=True)
+class DevicePolicy:
+    """What differs between a CPU, which does each operation as it is asked, and a GPU."""
+
+    device: torch.device
+    backend: str  # of the process group
+    pin_memory: bool
+    canvases: int  # unless DATALOADER.CANVASES is set
+    metrics_period: int  # in steps: reading figures, or asking the other ranks, takes a wait
+    supports_graphs: bool  # and with them streams and the Triton kernels
+    spare_cores: int  # that the loader's workers leave to the training process
+    max_workers: int  # unless DATALOADER.NUM_WORKERS is set
+
+    def loader_workers(self, cores: int) -> int:
+        return min(max(cores - self.spare_cores, 1), self.max_workers)
+
+
+def policy_for(device: torch.device) -> DevicePolicy:
+    if device.type == "cuda":
+        return DevicePolicy(
+            device,
+            backend="nccl",
+            pin_memory=True,
+            canvases=3,
+            metrics_period=20,
+            supports_graphs=True,
+            spare_cores=1,
+            max_workers=16,
+        )
+    return DevicePolicy(
+        device,
+        backend="gloo",
+        pin_memory=False,
+        canvases=0,
+        metrics_period=1,
+        supports_graphs=False,
+        spare_cores=0,
+        max_workers=4,
+    )
 
 
 def choose_device(setting: str) -> torch.device:
@@ -30,17 +73,17 @@ def choose_device(setting: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if setting == "auto":
-        return torch.bfloat16 if has_bf16 else torch.float32
-    if setting == "bfloat16" and device.type == "cuda" and not has_bf16:
-        raise InputError("DTYPE is bfloat16, which this GPU lacks. Use float16 or float32.")
-    return getattr(torch, setting)
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
+    return f"{name} (CPU, {torch.get_num_threads()} threads)"
 
 
 def forget_peak_memory(device: torch.device) -> None:
+    """Hand back what trial passes have left in a GPU's cache, and measure the peak anew."""
     if device.type == "cuda":
+        gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
 

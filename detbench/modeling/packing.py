@@ -1,0 +1,42 @@
+"""Lets inference fold, cast and pack each layer's weights once, instead of at every call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from detbench.ops.convolution import PackedConv, PackedLinear
+
+
+class PackedForms(dict[torch.dtype, PackedConv | PackedLinear]):
+    """A layer's packed form for each dtype that it has run in."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedForms, ()  # oneDNN's tensors cannot be copied, so a copy packs its own.
+
+
+class Packable(nn.Module):
+    """A layer that keeps its packed weights, while `packed` is not None."""
+
+    packed: PackedForms | None = None
+
+
+def pack_weights(model: nn.Module) -> None:
+    """Promise that a model stays in eval mode and on its device, and that no weight changes."""
+    for module in model.modules():
+        if isinstance(module, Packable):
+            module.packed = PackedForms()
+
+
+@contextmanager
+def weights_packed(model: nn.Module) -> Iterator[None]:
+    """Make `pack_weights`'s promise for a while."""
+    pack_weights(model)
+    try:
+        yield
+    finally:
+        for module in model.modules():
+            if isinstance(module, Packable):
+                del module.packed

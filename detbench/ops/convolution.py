@@ -1,0 +1,152 @@
+"""Chooses how a convolution is computed, and packs weights that will not change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from detbench.ops import winograd
+from detbench.runtime.precision import has_native_bf16
+
+# For each dtype, the least channels and pixels in a batch. Below these, Winograd's transforms cost
+# more than its products save.
+_WINOGRAD_FROM = {torch.float32: (128, 500), torch.bfloat16: (256, 2000)}
+_WINOGRAD_MIN_SIDE = 7
+# The algorithms here were timed on x86 only. Other CPUs keep torch's own choice.
+_IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+class ConvOptions(NamedTuple):
+    """The last arguments of `F.conv2d`."""
+
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: int
+
+
+def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions) -> Tensor:
+    """Compute `F.conv2d`, by the quickest algorithm."""
+    if _suits_winograd(x, weight, options):
+        return winograd.conv3x3(x, winograd.transform_kernel(weight, compute_dtype(x)), bias)
+    return F.conv2d(x, weight, bias, *options)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """Return the dtype in which a convolution or a matrix product would take this input."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+def is_eager_on_cpu(x: Tensor) -> bool:
+    """Tell whether operators run one by one on a CPU, with no compiler to fuse or export them."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+
+
+@contextmanager
+def torchs_own_algorithms() -> Iterator[None]:
+    """Turn off oneDNN, and with it this module's algorithms."""
+    before = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
+def _is_tunable(x: Tensor) -> bool:
+    onednn = torch.backends.mkldnn
+    return is_eager_on_cpu(x) and _IS_X86 and onednn.is_available() and bool(onednn.enabled)
+
+
+def _suits_winograd(x: Tensor, weight: Tensor, options: ConvOptions) -> bool:
+    is_plain_3x3 = weight.shape[2:] == (3, 3) and options == ((1, 1), (1, 1), (1, 1), 1)
+    if not (is_plain_3x3 and _is_tunable(x) and weight.dtype == torch.float32):
+        return False
+    dtype = compute_dtype(x)
+    if dtype not in _WINOGRAD_FROM or (dtype == torch.bfloat16 and not _has_bf16_without_amx()):
+        return False
+    min_channels, min_pixels = _WINOGRAD_FROM[dtype]
+    images, _, height, width = x.shape
+    return (
+        min(weight.shape[:2]) >= min_channels
+        and min(height, width) >= _WINOGRAD_MIN_SIDE
+        and images * height * width >= min_pixels
+    )
+
+
+@cache
+def _has_bf16_without_amx() -> bool:
+    """With AMX, products are so cheap that the transforms are unlikely to repay."""
+    has_amx = torch.cpu.get_capabilities().get("amx_bf16")
+    return has_native_bf16(torch.device("cpu")) and not has_amx
+
+
+def _suits_onednn(x: Tensor) -> bool:
+    if not _is_tunable(x) or not x.numel():
+        return False
+    if x.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return x.dtype == torch.float32
+
+
+class PackedConv:
+    """A convolution for inference. Each algorithm's form of the weight is made on first use."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, options: ConvOptions, dtype: torch.dtype
+    ) -> None:
+        self._weight = weight
+        self._bias = None if bias is None else bias.to(dtype)
+        self._options = options
+        self._dtype = dtype
+        self._blocked_weight: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self._dtype)
+        if _suits_winograd(x, self._weight, self._options):
+            return winograd.conv3x3(x, self._winograd_kernel, self._bias)
+        if not _suits_onednn(x):
+            return F.conv2d(x, self._cast_weight, self._bias, *self._options)
+        stride, padding, dilation, groups = self._options
+        arguments = padding, stride, dilation, groups
+        if self._blocked_weight is None:
+            # The input's shape only guides the layout, which serves inputs of any shape.
+            self._blocked_weight = torch.ops.mkldnn._reorder_convolution_weight(
+                self._weight.to(self._dtype), *arguments, list(x.shape)
+            )
+        return torch.ops.mkldnn._convolution_pointwise(
+            x, self._blocked_weight, self._bias, *arguments, "none", [], ""
+        )
+
+    @cached_property
+    def _cast_weight(self) -> Tensor:
+        return self._weight.to(self._dtype)
+
+    @cached_property
+    def _winograd_kernel(self) -> Tensor:
+        return winograd.transform_kernel(self._weight, self._dtype).contiguous()
+
+
+class PackedLinear:
+    """A linear layer for inference."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._weight = weight.to(dtype)
+        self._bias = None if bias is None else bias.to(dtype)
+        self._blocked_weight: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self._weight.dtype)
+        if not _suits_onednn(x):
+            return F.linear(x, self._weight, self._bias)
+        if self._blocked_weight is None:
+            self._blocked_weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, len(x))
+        return torch.ops.mkldnn._linear_pointwise(
+            x, self._blocked_weight, self._bias, "none", [], ""
+        )

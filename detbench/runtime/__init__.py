@@ -1,0 +1,1 @@
+"""What a process runs on: its device, precision, cores and memory."""

@@ -1,0 +1,63 @@
+"""Decides what `DTYPE` means on a device, for training and for inference."""
+
+import torch
+
+from detbench import distributed
+from detbench.console import log
+from detbench.errors import InputError
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Tell whether the device multiplies bf16 in hardware. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    if not (features.get("avx512_bf16") or features.get("amx_bf16")):
+        return False
+    # oneDNN does the work, and a build of torch or ONEDNN_MAX_CPU_ISA can rule that out.
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def inference_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """On a CPU, `auto` is fp32, so that a checkpoint scores the same on every machine."""
+    if setting == "auto":
+        return torch.bfloat16 if device.type != "cpu" and has_native_bf16(device) else torch.float32
+    return _checked(setting, device)
+
+
+def training_dtype(setting: str, device: torch.device, begun_in: str | None) -> torch.dtype:
+    """Return the precision of the step. All ranks must call it together, and get the same.
+
+    Args:
+        begun_in: the `DTYPE` in the checkpoint that is resumed, or None for a new run. It is
+            `auto` in the checkpoints of release 0.1.0, which trained as it predicted.
+    """
+    if setting != "auto":
+        return _checked(setting, device)
+    native = all(distributed.gather(has_native_bf16(device)))
+    if begun_in is None:
+        return torch.bfloat16 if native else torch.float32
+    if begun_in == "auto":
+        return inference_dtype("auto", device) if native else torch.float32
+    if begun_in == "float16" and device.type == "cpu":
+        slow = True
+    else:
+        slow = begun_in == "bfloat16" and not native
+    if slow:
+        log.warning(
+            f"The run began in {begun_in}, which would be emulated here, so it goes on in float32. "
+            f"To keep its precision, set DTYPE {begun_in} or resume on the earlier hardware."
+        )
+        return torch.float32
+    return getattr(torch, begun_in)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return the dtype as `DTYPE` spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def _checked(setting: str, device: torch.device) -> torch.dtype:
+    if setting == "bfloat16" and device.type == "cuda" and not has_native_bf16(device):
+        raise InputError("DTYPE is bfloat16, which this GPU lacks. Use float16 or float32.")
+    return getattr(torch, setting)

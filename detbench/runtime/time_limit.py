@@ -1,0 +1,41 @@
+"""Bounds the time of work that can hang inside a driver."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from detbench.errors import TrainingError, show
+
+_GRACE_SECONDS = 30.0
+
+
+@contextmanager
+def time_limit(seconds: float, work: str, fix: str) -> Iterator[None]:
+    """Raise TimeoutError in work that takes too long.
+
+    Python cannot interrupt a call that is stuck in native code. If the work still has not ended a
+    while later, the process ends with a message, which gives the `fix`.
+    """
+    message = f"{work} took over {seconds:g} s"
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(message)
+
+    def end_process() -> None:
+        error = TrainingError(f"{message}, and cannot be interrupted. {fix}")
+        show(error)
+        os._exit(error.exit_status)
+
+    with ExitStack() as undo:
+        last_resort = threading.Timer(seconds + _GRACE_SECONDS, end_process)
+        last_resort.start()
+        undo.callback(last_resort.cancel)
+        if hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGALRM, interrupt)
+            timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, *timer)
+            undo.callback(signal.signal, signal.SIGALRM, handler)
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+        yield

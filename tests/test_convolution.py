@@ -1,0 +1,136 @@
+"""The CPU's own algorithms and packed weights, against torch in float64."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import everywhere, tiny_model
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from detbench import Predictor
+from detbench.modeling import layers
+from detbench.modeling.packing import pack_weights, weights_packed
+from detbench.norms.frozen import FrozenBatchNorm
+from detbench.ops import convolution, winograd
+
+x86 = pytest.mark.skipif(not convolution._IS_X86, reason="other CPUs keep torch's algorithms")
+
+
+def assert_near(found, expected, error):
+    assert found.shape == expected.shape
+    assert (found - expected).norm() <= error * expected.norm()
+
+
+@given(st.integers(1, 5), st.integers(1, 19), st.integers(1, 19), st.booleans(), st.booleans())
+def test_winograd_is_a_convolution_with_its_gradients(images, height, width, bias, in_parts):
+    torch.manual_seed(0)
+    inputs = [torch.randn(images, 6, height, width), torch.randn(4, 6, 3, 3), torch.randn(4)]
+    ours = [x.requires_grad_() for x in inputs[: 2 + bias]]
+    exact = [x.detach().double().requires_grad_() for x in ours]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "_PIXELS_AT_ONCE", 30 if in_parts else 10**6)
+        kernel = winograd.transform_kernel(ours[1], torch.float32)
+        found = winograd.conv3x3(ours[0], kernel, ours[2] if bias else None).mul_(2)
+    expected = 2 * F.conv2d(*exact, padding=1)
+    assert_near(found, expected, 3e-6)
+    probe = torch.randn(found.shape)
+    gradients = torch.autograd.grad(found, ours, probe)
+    for pair in zip(gradients, torch.autograd.grad(expected, exact, probe.double()), strict=True):
+        assert_near(*pair, 1e-5)
+
+
+def test_winograd_in_bf16_loses_about_one_bit_more_than_the_direct_method():
+    inputs = [torch.randn(2, 32, 13, 18).bfloat16(), torch.randn(16, 32, 3, 3), torch.randn(16)]
+    x, weight, bias = (tensor.requires_grad_() for tensor in inputs)
+    probe = torch.randn(2, 16, 13, 18).bfloat16()
+
+    def results(y):
+        return y, *torch.autograd.grad(y, inputs, probe.to(y.dtype))
+
+    exact = results(F.conv2d(x.double(), weight.double(), bias.double(), padding=1))
+    ours = results(winograd.conv3x3(x, winograd.transform_kernel(weight, torch.bfloat16), bias))
+    assert ours[0].dtype == torch.bfloat16
+    for found, expected in zip(ours, exact, strict=True):
+        assert_near(found.double(), expected.double(), 2 * 2**-8)
+
+
+@x86
+@pytest.mark.parametrize(
+    ("options", "autocast", "share"),
+    [
+        ({}, False, 0.4),
+        ({}, True, 1),
+        ({"stride": 2}, False, 1),
+        ({"dilation": 2}, False, 1),
+        ({"groups": 2}, False, 1),
+    ],
+)
+def test_only_the_layers_that_gain_take_winograd(options, autocast, share):
+    layer, x = layers.conv(128, 128, 3, **options), torch.randn(1, 128, 64, 64)
+    with torch.autocast("cpu", enabled=autocast), FlopCounterMode(display=False) as counter:
+        found = layer(x)
+    expected = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), *layer.options)
+    assert_near(found, expected, 1e-2 if autocast else 3e-6)
+    direct = 2 * expected[0, 0].numel() * layer.weight.numel()
+    assert share - 0.15 < counter.get_total_flops() / direct <= share
+
+
+@pytest.mark.parametrize("side", [2, 30], ids=["scales the output", "scales the kernel"])
+def test_a_folded_norm_gives_the_norms_result(side):
+    layer, norm = layers.conv(8, 8, 3, bias=False), FrozenBatchNorm(8)
+    for buffer in norm.buffers():
+        buffer.uniform_(0.5, 2)
+    x, weight = torch.randn(2, 8, side, side), layer.weight
+    statistics = (t.double() for t in (norm.running_mean, norm.running_var, norm.weight, norm.bias))
+    expected = F.batch_norm(F.conv2d(x.double(), weight.double(), padding=1), *statistics)
+    found, probe = layers.layer_then_norm(layer, norm, x), torch.randn(expected.shape)
+    assert_near(found, expected, 1e-6)
+    gradients = [torch.autograd.grad(y, weight, probe.to(y.dtype))[0] for y in (found, expected)]
+    assert_near(*gradients, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 2}, {"dilation": 2, "groups": 4}, {"kernel": 1, "bias": False}]
+)
+@torch.no_grad()
+def test_a_packed_convolution_serves_inputs_of_any_shape(options, dtype):
+    layer = layers.conv(128, 128, **{"kernel": 3} | options).to(memory_format=torch.channels_last)
+    exact = copy.deepcopy(layer).double()
+    pack_weights(layer)
+    for shape in [(2, 128, 5, 7), (1, 128, 24, 31), (0, 128, 14, 14), (3, 128, 1, 1)]:
+        x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            found = layer(x)
+        assert found.dtype == dtype
+        assert_near(found, exact(x.double()), 3e-6 if dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("norm", ["FrozenBN", "BN", "SyncBN", "GN"])
+def test_packing_changes_no_detection_and_ends_with_its_block(norm):
+    model = tiny_model(everywhere(norm)).eval()
+    batch = torch.randint(256, (2, 64, 96, 3), dtype=torch.uint8), torch.tensor([[64, 96]] * 2)
+    for _ in range(2):  # The second time, a stale copy of the weights would show.
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point() and "anchors" not in name:
+                tensor.mul_(torch.empty_like(tensor).uniform_(0.8, 1.2))
+                tensor.add_(0.1 * torch.rand_like(tensor) * (tensor.dim() == 1))
+        expected = model.detect(*batch)
+        with weights_packed(model):
+            found = model.detect(*batch)
+        assert len(expected.boxes) > 10
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+
+
+def test_a_predictor_folds_once_and_can_still_be_pickled(train, shapes, folder, monkeypatch):
+    train({"SOLVER.MAX_ITER": 1})
+    predictor, image = Predictor(folder, threshold=0), shapes.with_suffix("") / "0001.jpg"
+    expected = predictor(image)[0].to_json()
+    assert pickle.loads(pickle.dumps(predictor))(image)[0].to_json() == expected
+    monkeypatch.setattr(layers, "scale_and_shift", None)
+    monkeypatch.setattr(layers, "PackedConv", None)
+    assert predictor(image)[0].to_json() == expected
