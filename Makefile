@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The oldest supported torch, and the tests that lean on torch's internals or its compilers.
+OLDEST := torch==2.11.* torchvision==0.26.*
+OLDEST_TESTS := $(addprefix tests/test_,convolution.py fast_way.py gpu_waits.py kernels.py)
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint gpu-check
 
 demo: .venv/.base
 	$(BIN)/detbench demo OUTPUT_DIR runs/demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pytest -n 2 --dist worksteal $(OLDEST_TESTS) $(ARGS)
+
+gpu-check: .venv/.dev
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -25,3 +34,9 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@ .venv/.base
+
+.venv-oldest/.ready: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install $(foreach pin,$(OLDEST),'$(pin)') -e . \
+		hypothesis pytest pytest-xdist
+	touch $@

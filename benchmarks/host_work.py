@@ -1,14 +1,17 @@
 """The work that stays on the host however fast the GPU is, in CPU time on one core.
 
-That is making training batches at 800/1333; and in evaluation, encoding 100 masks for each image,
-scoring them and writing the results. The detections are the objects' own boxes, moved at random.
+That is making training batches at 800/1333, and taking them over from a worker; and in evaluation,
+encoding 100 masks for each image, scoring them and writing the results. The detections are the
+objects' own boxes, moved at random.
 """
 
 import argparse
 import tempfile
 import time
-from itertools import islice
+from collections import deque
+from itertools import islice, repeat
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 
 import torch
@@ -17,10 +20,14 @@ import torch.nn.functional as F
 from detbench import load_config
 from detbench.data.build import build_datasets, build_examples, build_feed
 from detbench.data.dataset import Dataset
+from detbench.data.handover import Sender
+from detbench.data.loader import prefetch
 from detbench.evaluation.loop import Evaluator
 from detbench.inference.detect import Instance
 from detbench.inference.masks import encode_masks
 from detbench.ops.geometry import GEOMETRIES
+from detbench.runtime.allocator import freed_memory_kept
+from detbench.structures import Batch
 
 
 def detections(dataset: Dataset, image: int) -> tuple[torch.Tensor, ...]:
@@ -36,6 +43,41 @@ def detections(dataset: Dataset, image: int) -> tuple[torch.Tensor, ...]:
         size.expand(100, 2),
         torch.from_numpy(data.classes[chosen] + 1),
     )
+
+
+def blank_batch(images: int) -> Batch:
+    """Make a batch of the largest canvas, with slots for the most crowded image of COCO."""
+    slots = 96
+    return Batch(
+        images=torch.zeros(images, 800, 1344, 3, dtype=torch.uint8),
+        sizes=torch.zeros(images, 2, dtype=torch.long),
+        seeds=torch.zeros(images, dtype=torch.long),
+        boxes=torch.zeros(images, slots, 4),
+        labels=torch.zeros(images, slots, dtype=torch.long),
+        valid=torch.zeros(images, slots, dtype=torch.bool),
+        masks=torch.zeros(images, slots, 112, 112, dtype=torch.bool),
+        mask_windows=torch.zeros(images, slots, 4),
+        keypoints=torch.zeros(images, slots, 0, 3),
+        fields=torch.zeros(images, slots, 0, dtype=torch.float64),
+    )
+
+
+def handover_seconds(images: int) -> float:
+    """Return this process's CPU time for each batch from a worker, once every slot has been used.
+
+    It includes the copy that goes to pinned memory on a GPU. The kept heap stands in for that.
+    """
+    lead = 10
+    window = 20
+    seconds = []
+    with freed_memory_kept():
+        batches = prefetch(blank_batch, repeat(images), workers=1, pin=torch.cuda.is_available())
+        deque(islice(batches, lead), maxlen=0)
+        for _ in range(5):
+            started = time.process_time()
+            deque(islice(batches, window), maxlen=0)
+            seconds.append((time.process_time() - started) / window)
+    return median(seconds)
 
 
 def main() -> None:
@@ -57,15 +99,19 @@ def main() -> None:
             feed = build_feed(
                 cfg, build_examples(cfg, [dataset], dataset.annotations.names), pin=False
             )
+            sender = Sender()
             started = time.process_time()
             for plan in islice(feed.planner.plans(), 128 // batch):
-                for tensor in feed.make_batch(plan):
-                    tensor.share_memory_()
+                sender.pack(feed.make_batch(plan), worker=0, slot=0)
             rate = 128 / (time.process_time() - started)
             print(
                 f"Loading at {name}, batch {batch}: {rate:.0f} images/s; "
                 f"{feed.planner.padding():.0%} padding"
             )
+
+    for batch in (2, 16):
+        milliseconds = 1000 * handover_seconds(batch)
+        print(f"Taking over a batch of {batch} at 800x1344: {milliseconds:.1f} ms")
 
     found, encoding = {}, 0.0
     for image in range(len(dataset)):

@@ -20,16 +20,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from detbench import distributed
 from detbench.data.dataset import open_datasets
 from detbench.report.tables import table
+from detbench.runtime.cores import usable_cores
+from detbench.runtime.precision import has_native_bf16
 
 HERE, GPU = Path(__file__).parent, torch.cuda.is_available()
-SETTINGS = {
-    "detbench": ["default"],
-    "torchvision": ["fp32", "bf16", "bf16-compiled"] if GPU else ["fp32", "fp32-channels-last"],
-    "detectron2": ["fp32", "bf16"] if GPU else ["fp32"],
-}
+BF16 = has_native_bf16(torch.device("cuda" if GPU else "cpu"))
+if GPU:
+    SETTINGS = {
+        "detbench": ["default"],
+        "torchvision": ["fp32", "bf16", "bf16-compiled"],
+        "detectron2": ["fp32", "bf16"],
+    }
+else:
+    SETTINGS = {
+        "detbench": ["default"],
+        "torchvision": ["fp32", "fp32-channels-last"],
+        "detectron2": ["fp32"],
+    }
+    if BF16:
+        SETTINGS["detbench"].append("fp32")
+        SETTINGS["torchvision"] += ["bf16", "bf16-channels-last"]
 RUNS = [f"{library}:{setting}" for library, own in SETTINGS.items() for setting in own]
 # An indented row is of the setting that won the row above it.
 ROWS = {
@@ -61,11 +73,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--images", type=int, default=600 if GPU else 20, help="to evaluate; 0 skips it"
     )
-    parser.add_argument("--workers", type=int, default=distributed.cores() - 1 if GPU else 0)
+    parser.add_argument("--workers", type=int, default=len(usable_cores()) - 1 if GPU else 0)
     parser.add_argument(
         "--detectron2", default=sys.executable, metavar="PYTHON", help="one that has it"
     )
     parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--save", metavar="FILE", help="append each run's figures, as JSON lines")
     parser.add_argument("--beside", metavar="SCRIPT", help="also run SCRIPT --batch N --compile")
     return parser.parse_intermixed_args()
 
@@ -139,7 +152,10 @@ def end_to_end(
     }
 
 
-def measure(python: str, library: str, job: dict[str, Any], folder: Path) -> dict[str, Any]:
+def measure(
+    python: str, library: str, job: dict[str, Any], folder: Path
+) -> tuple[dict[str, Any], int]:
+    """Return the figures that a library got to, and its exit status."""
     (folder / "job.json").write_text(json.dumps(job | {"started": time.time()}))
     (folder / "figures.json").write_text("{}")
     done = subprocess.run(
@@ -151,7 +167,14 @@ def measure(python: str, library: str, job: dict[str, Any], folder: Path) -> dic
     figures = json.loads((folder / "figures.json").read_text())
     medians = (f"{key} {median(figures[key]):.3g}" for key in ROWS if key in figures)
     print(f"{library} ({job['setting']}), batch {job['batch']}:", ", ".join(medians), flush=True)
-    return figures
+    return figures, done.returncode
+
+
+def save(file: str | None, library: str, setting: str, batch: int, figures: Any) -> None:
+    if file:
+        record = {"library": library, "setting": setting, "batch": batch, "figures": figures}
+        with open(file, "a") as lines:
+            print(json.dumps(record), file=lines)
 
 
 def show(batch: int, found: dict[str, dict[str, dict[str, Any]]]) -> None:
@@ -177,7 +200,7 @@ def show(batch: int, found: dict[str, dict[str, dict[str, Any]]]) -> None:
     print(*sorted(versions), sep="\n", flush=True)
 
 
-def main() -> None:
+def main() -> int:
     args = parse()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -191,8 +214,9 @@ def main() -> None:
         once = ["MODEL.WEIGHT", args.weights, "SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 1]
         train_net(args.config, [*common, *once, "ACCELERATE", "off"], folder / "start")
         weights = str(folder / "start/model_final.pth")
-        common += ["MODEL.WEIGHT", weights, "ACCELERATE", "on" if GPU else "off"]
-        print(f"Weights: {args.weights}", flush=True)
+        common += ["MODEL.WEIGHT", weights, "ACCELERATE", "on" if GPU else "auto"]
+        print(f"Weights: {args.weights or 'random'}", flush=True)
+        failed = False
         for batch in args.batches:
             settings = [*common, "SOLVER.IMS_PER_BATCH", batch]
             job = vars(args) | data | {"batch": batch, "weights": weights, "overrides": settings}
@@ -202,14 +226,19 @@ def main() -> None:
                 # A compiled backbone would spend an evaluation on compiling.
                 images = args.images * (batch == args.batches[0] and "compiled" not in setting)
                 own = job | {"setting": setting, "images": images}
-                if figures := measure(python, library, own, folder):
+                figures, status = measure(python, library, own, folder)
+                failed = failed or status != 0
+                if figures:
                     found.setdefault(library, {})[setting] = figures
+                    save(args.save, library, setting, batch, figures)
             if "step" in (ours := found.get("detbench", {}).get("default", {})):
                 ours |= end_to_end(args, settings, batch, folder / str(batch))
+                save(args.save, "detbench", "default", batch, ours)
             show(batch, found)
             if args.beside:
                 subprocess.run([sys.executable, args.beside, "--batch", str(batch), "--compile"])
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

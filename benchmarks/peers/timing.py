@@ -34,8 +34,11 @@ class Library(Protocol):
 
 
 def clock() -> float:
+    """One CPU thread is timed in CPU seconds, which other work on the machine disturbs less."""
     if GPU:
         torch.cuda.synchronize()
+    elif torch.get_num_threads() == 1:
+        return time.process_time()
     return time.perf_counter()
 
 
