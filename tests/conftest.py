@@ -18,7 +18,6 @@ from support.standin_gpu import stand_in_gpu
 
 from detbench.cli import main
 from detbench.data.shapes import draw_shapes
-from detbench.inference.selfcheck import kernels_detect_soundly
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -50,7 +49,6 @@ def stand_in():
     """Make `cuda:0` a stand-in that computes on the CPU, and notes what a GPU would mind."""
     if not driverless.is_possible():
         pytest.skip("the stand-in needs a CUDA build of torch, on Linux without a GPU")
-    kernels_detect_soundly.cache_clear()
     with stand_in_gpu() as gpu:
         yield gpu
 

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from detbench import Predictor
 from detbench.modeling import layers
 from detbench.modeling.packing import pack_weights, weights_packed
+from detbench.norms.batch import BatchNorm
 from detbench.norms.frozen import FrozenBatchNorm
 from detbench.ops import convolution, winograd
 
@@ -108,6 +109,16 @@ def test_a_packed_convolution_serves_inputs_of_any_shape(options, dtype):
             found = layer(x)
         assert found.dtype == dtype
         assert_near(found, exact(x.double()), 3e-6 if dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("options", [{"affine": False}, {"track_running_stats": False}])
+@torch.no_grad()
+def test_a_batch_norm_that_lacks_some_terms_is_not_folded(options):
+    block = layers.with_norm(layers.conv(4, 4, 3), lambda c: BatchNorm(c, **options)).eval()
+    x = torch.randn(2, 4, 5, 5)
+    expected = block(x)
+    pack_weights(block)
+    assert_near(block(x), expected, 1e-6)
 
 
 @pytest.mark.parametrize("norm", ["FrozenBN", "BN", "SyncBN", "GN"])

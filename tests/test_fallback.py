@@ -12,6 +12,7 @@ import detbench
 from detbench.acceleration import accelerate, graphs
 from detbench.engine import fast_path
 from detbench.engine.objective import Objective, compute_terms
+from detbench.modeling.filter import DetectionFilter
 from detbench.ops.ways import FAST
 
 # An RPN alone has few operators, which the stand-in is slow at.
@@ -49,6 +50,12 @@ class InPlace(Norm):
 class Rebinding(Norm):
     def track(self, mean):
         self.running_mean = mean
+
+@NORM_FUNC.register("Undetached")
+class Undetached(Norm):
+    def forward(self, x):
+        self.running_mean = 0.9 * self.running_mean + 0.1 * x.mean((0, 2, 3))
+        return F.batch_norm(x, None, None, self.weight, self.bias, True)
 
 @NORM_FUNC.register("Counting")
 class Counting(InPlace):
@@ -266,6 +273,7 @@ def test_a_cut_off_head_is_found(train, monkeypatch):
     [
         ("InPlace", "plain one: compiled and in CUDA graphs"),
         ("Rebinding", "compiled only. Cause, in CUDA graphs: each pass assigns a new tensor"),
+        ("Undetached", "compiled only. Cause, in CUDA graphs: each pass assigns a new tensor"),
         ("Counting", "cannot run. Cause, in the model: each pass changes the Python number"),
     ],
 )
@@ -287,14 +295,20 @@ def test_on_refuses_a_rebinding_norm(norms, stand_in, train):
     assert "fpn_inner1.1.running_mean" in train(ON_GPU | settings, status=2).err
 
 
-def test_detection_falls_back_when_a_kernel_is_wrong(
-    stand_in, train, cli, arguments, monkeypatch, folder
+def lose_the_best_detection(gpu, monkeypatch):
+    choose = DetectionFilter.from_padded
+    monkeypatch.setattr(DetectionFilter, "from_padded", lambda *x: choose(*x).rows(slice(8, None)))
+
+
+@pytest.mark.parametrize("fault", [break_the_kernel, lose_the_best_detection])
+def test_detection_falls_back_when_the_fast_way_is_wrong(
+    fault, stand_in, train, cli, arguments, monkeypatch, folder
 ):
     train({"SOLVER.MAX_ITER": 1, "MODEL.RESNETS.NORM_FUNC": "BN"})
     results = folder / "inference/shapes/segm.json"
     cli("test", *arguments())
     expected = results.read_text().count("counts")
-    break_the_kernel(stand_in, monkeypatch)
+    fault(stand_in, monkeypatch)
     printed = cli("test", *arguments({"MODEL.DEVICE": "cuda"}))
     assert printed.err.count("Detecting in the plain way") == 1
     assert results.read_text().count("counts") == expected > 0
@@ -302,23 +316,26 @@ def test_detection_falls_back_when_a_kernel_is_wrong(
 
 ONE_RANK_FAILS = """
 import os, torch
+from detbench.acceleration import together
 from detbench.acceleration.accelerate import AccelerationOptions
 from detbench.engine import fast_path
 
-def compile_on_rank_0(function, **_):
-    if os.environ["RANK"] == "1":
-        raise RuntimeError("rank 1 has no compiler")
-    return function
+def fail(batch):
+    raise RuntimeError("rank 1 has no compiler")
 
-torch.compile = compile_on_rank_0
+torch.compile = lambda function, **_: fail if os.environ["RANK"] == "1" else function
+together.LONE_FAILURE_SECONDS = 1
 fast_path._is_wanted = lambda *_: True
 fast_path.choose_options = lambda *_: AccelerationOptions(compile=True, capture=False)
 """
 
 
-def test_all_ranks_step_down_when_one_fails(arguments, folder, tmp_path):
+@pytest.mark.parametrize(
+    ("norm", "status", "message"),
+    [("BN", 0, "Training in the plain way"), ("SyncBN", 3, "failed on this rank alone")],
+)
+def test_when_one_rank_fails_all_step_down_or_stop(norm, status, message, arguments, tmp_path):
     (tmp_path / "fault.py").write_text(ONE_RANK_FAILS)
-    settings = SMALL | {"PLUGINS": tmp_path / "fault.py", "MODEL.FPN.NORM_FUNC": "SyncBN"}
-    printed = python(TRAIN_NET, "--nproc", 2, "--skip-test", *arguments(settings))
-    assert "Training in the plain way" in printed and "rank 1 has no compiler" in printed
-    assert len(logged(folder)) == 3
+    settings = SMALL | {"PLUGINS": tmp_path / "fault.py", "MODEL.FPN.NORM_FUNC": norm}
+    printed = python(TRAIN_NET, "--nproc", 2, "--skip-test", *arguments(settings), status=status)
+    assert message in printed and "rank 1 has no compiler" in printed

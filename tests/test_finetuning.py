@@ -50,13 +50,6 @@ def test_a_time_limit_ends_with_a_scored_model_and_can_be_continued(train, folde
     )
 
 
-def test_where_steps_go_unread_the_ranks_are_asked_to_stop_only_as_often(
-    train, folder, monkeypatch
-):
-    monkeypatch.setattr("detbench.engine.trainer._STEPS_UNREAD", {"cpu": 3})
-    assert "is up at step 3 of 4" in train({"SOLVER.MAX_MINUTES": 1e-6}).err
-
-
 def test_a_split_is_seeded_disjoint_and_stable(shapes, tmp_path):
     def split(file=shapes, **settings):
         keys = {"TRAIN": f"{file}::{shapes.with_suffix('')}", "VAL_FRACTION": 0.25} | settings

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchvision
-from helpers import everywhere, pipeline, read, tiny_model
+from helpers import everywhere, pipeline, read, saved, tiny_model
 from support.comparisons import assert_agree, assert_runs_agree, losses_and_gradients
 from support.families import FAMILIES
 
@@ -109,6 +109,17 @@ def test_graphs_that_share_memory_take_turns_and_accumulate(under_ddp, uncompile
     finally:
         if under_ddp:
             dist.destroy_process_group()
+
+
+def test_a_run_goes_on_after_cuda_has_refused_a_capture(uncompiled, train, monkeypatch, folder):
+    def compute(model, batch, way):
+        batch.valid.sum().item()
+        return compute_terms(model, batch, way)
+
+    monkeypatch.setattr("detbench.engine.fast_path.compute_terms", compute)
+    printed = train(STRICT | {"MODEL.RPN_ONLY": True, "MODEL.MASK_ON": False})
+    assert "cannot run. Cause, in CUDA graphs" in printed.err
+    assert saved(folder)["iteration"] == 4
 
 
 @real_gpu

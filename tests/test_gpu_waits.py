@@ -48,7 +48,7 @@ def test_a_step_never_waits_and_its_graphs_end_before_the_process_group(
         assert pageable_uploads == 0
         assert launches < 100 + parameters / 4  # A copy of each gradient would be more.
     # The host is held back only behind two steps, of two graphs each.
-    assert stand_in.queued_replays[1:] == [4, 4, 4, 4]
+    assert stand_in.queued_replays == [4, 4, 4, 4]
 
 
 def test_the_plain_step_does_wait(stand_in, shapes):
@@ -69,22 +69,27 @@ def test_detection_waits_once_for_a_batch(images, stand_in):
 
 def test_evaluation_waits_four_times_for_a_batch(stand_in, train, cli, arguments):
     train({"SOLVER.MAX_ITER": 1, "MODEL.RESNETS.NORM_FUNC": "BN"})
-    cli("test", *arguments(ON_GPU))  # The kernels' check is done once.
-    stand_in.waits.clear()
-    cli("test", *arguments(ON_GPU | {"TEST.IMS_PER_BATCH": 12}))
-    assert len([wait for wait in stand_in.waits if not wait.startswith("upload at engine")]) == 4
+    waits = []
+    for batches in (1, 3):  # The difference leaves out the start-up.
+        stand_in.waits.clear()
+        cli("test", *arguments(ON_GPU | {"TEST.IMS_PER_BATCH": 12 // batches}))
+        waits.append(len(stand_in.waits))
+    assert waits[1] - waits[0] == 2 * 4
 
 
 @pytest.mark.parametrize(
-    ("skipped", "message"), [("wait_stream", "without waiting"), ("record_stream", "record_stream")]
+    ("owner", "skipped", "message"),
+    [("Stream", "wait_stream", "without waiting"), ("Event", "synchronize", "still using")],
 )
-def test_an_upload_needs_both_of_its_precautions(skipped, message, stand_in, shapes, monkeypatch):
+def test_uploads_need_both_of_their_waits(owner, skipped, message, stand_in, shapes, monkeypatch):
+    def upload_and_use(upload):
+        return [upload(batch).boxes.sum() for _ in range(6)]
+
     batch = first_batch(shapes)
-    assert torch.equal(Uploader(CUDA)(batch).boxes.cpu(), batch.boxes)
-    owner = torch.cuda.Stream if skipped == "wait_stream" else type(batch.to(CUDA).boxes)
-    monkeypatch.setattr(owner, skipped, lambda *_: None)
+    assert upload_and_use(Uploader(CUDA))[-1].item() == batch.boxes.sum()
+    monkeypatch.setattr(getattr(torch.cuda, owner), skipped, lambda *_: None)
     with pytest.raises(Race, match=message):
-        Uploader(CUDA)(batch).boxes.sum()
+        upload_and_use(Uploader(CUDA))
 
 
 def test_the_stand_in_refuses_mixed_devices(stand_in):

@@ -221,6 +221,7 @@ def test_person_search_learns_alike_on_one_and_two_ranks_and_resumes(tmp_path, m
 
     def command(name, steps, **more):
         settings = {"OUTPUT_DIR": name, "SOLVER.MAX_ITER": steps, "SOLVER.LOG_PERIOD": 1} | more
+        settings["DTYPE"] = "float32"  # One and two ranks are compared closely.
         return [
             "train",
             "--config",

@@ -48,6 +48,7 @@ class Workload(NamedTuple):
     model: nn.Module  # holds all the state that they use
     autocast: Callable[[], AbstractContextManager[Any]]  # for `function`
     device: torch.device
+    has_collectives: bool  # within a pass, as SyncBN on several ranks has
 
 
 class Examples(NamedTuple):
@@ -161,7 +162,7 @@ class _Stages:
         together(partial(check_kernels, self.workload.device, training=True))
 
     def check_python_state(self) -> None:
-        together(self._check_python_state)
+        self._run_passes(self._check_python_state)
 
     def compile(self) -> None:
         torch._dynamo.config.optimize_ddp = False  # It would cut the graph at DDP's buckets.
@@ -182,7 +183,7 @@ class _Stages:
         parameters: list[Any] = [x for x in self.workload.model.parameters() if x.requires_grad]
         inputs = [own.for_capture for own in self.examples]
         record = partial(capture, self.function, parameters, inputs)
-        self.graphs += together(partial(_in_time, len(inputs), record))
+        self.graphs += self._run_passes(partial(_in_time, len(inputs), record))
         for graph, own, recorded in zip(self.graphs, self.examples, expected, strict=True):
             pairs = zip(own.for_checks, recorded, strict=True)
             either_agrees(*(partial(self._compare_replay, graph, *pair) for pair in pairs))
@@ -232,11 +233,14 @@ class _Stages:
         together(partial(self.check.compare_with_reference, found, expected))
 
     def _compare_replay(self, graph: Function, inputs: Any, expected: Any) -> None:
-        found = together(partial(_in_time, 1, partial(self.check.measure, graph, inputs)))
+        found = self._run_passes(partial(_in_time, 1, partial(self.check.measure, graph, inputs)))
         together(partial(self.check.compare_replay, found, expected))
 
     def _measure(self, function: Function, inputs: Any) -> Any:
-        return together(partial(self.check.measure, function, inputs))
+        return self._run_passes(partial(self.check.measure, function, inputs))
+
+    def _run_passes(self, work: Callable[[], Any]) -> Any:
+        return together(work, has_collectives=self.workload.has_collectives)
 
 
 def _in_time(shapes: int, work: Callable[[], Any]) -> Any:

@@ -5,7 +5,7 @@ They are two graphs, so that the division by all ranks' counts and DDP's all-red
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -96,8 +96,15 @@ def _recording(stream: Any, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
     # `thread_local` lets NCCL's watchdog go on meanwhile.
     capturing = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
     # The first context restores the stream even after a failed capture.
-    with torch.cuda.stream(stream), capturing:
-        yield graph
+    try:
+        with torch.cuda.stream(stream), capturing:
+            yield graph
+    except Exception:
+        # torch 2.11 leaves its allocator recording if CUDA has refused the capture. It then frees
+        # no memory that a second stream has used. This call raises if it is not recording.
+        with suppress(Exception):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        raise
 
 
 def _pass_both_ways(function: Function, parameters: list[Tensor], inputs: Any) -> None:

@@ -22,8 +22,7 @@ def changed_state(model: nn.Module, run: Callable[[], object]) -> ChangedState:
     changed = ChangedState([], [])
     for name, value in _attributes(model).items():
         if name in aliases and isinstance(value, Tensor):
-            moved = value is not before[name] or value.data_ptr() != aliases[name].data_ptr()
-            if moved and value.grad_fn is None:  # Else each pass makes it anew from parameters.
+            if value is not before[name] or value.data_ptr() != aliases[name].data_ptr():
                 changed.rebound_tensors.append(name)
         elif isinstance(value, int | float) and repr(value) != repr(before.get(name)):
             changed.numbers.append(name)
@@ -34,5 +33,5 @@ def _attributes(model: nn.Module) -> dict[str, Any]:
     attributes = {}
     for prefix, module in model.named_modules():
         for name, value in (vars(module) | module._buffers | module._parameters).items():
-            attributes[f"{prefix}.{name}"] = value
+            attributes[f"{prefix}.{name}".lstrip(".")] = value
     return attributes

@@ -1,14 +1,18 @@
 """Lets the ranks try something, and all go on or all give up."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 
 from detbench import distributed
 from detbench.errors import Mismatch, first_line
+from detbench.runtime.time_limit import exit_after
 
 T = TypeVar("T")
+
+LONE_FAILURE_SECONDS = 60.0  # for the other ranks to fail in the same way
 
 
 class Failed(Exception):
@@ -20,8 +24,12 @@ class Failed(Exception):
         self.out_of_memory = out_of_memory
 
 
-def together(work: Callable[[], T]) -> T:
-    """Do work on all ranks. Return its result or, if it failed on any, raise Failed on all."""
+def together(work: Callable[[], T], *, has_collectives: bool = False) -> T:
+    """Do work on all ranks. Return its result or, if it failed on any, raise Failed on all.
+
+    Work that `has_collectives` can be given up only if it fails everywhere. Otherwise the other
+    ranks wait inside it for ever, so a rank that has failed alone ends the job.
+    """
     result: Any = None
     own = None
     try:
@@ -32,7 +40,15 @@ def together(work: Callable[[], T]) -> T:
         own = Failed(first_line(error)[:200], out_of_memory=True)
     except Exception as error:  # Compilers, drivers and kernels fail in many ways.
         own = Failed(f"{type(error).__name__}: {first_line(error)}")
-    for failed in distributed.gather(own):
+    with ExitStack() as limits:
+        if own and has_collectives:
+            message = (
+                f"The fast path failed on this rank alone, while the others wait for it in SyncBN: "
+                f"{str(own).rstrip('.')}. Remove that cause, or set ACCELERATE off."
+            )
+            limits.enter_context(exit_after(LONE_FAILURE_SECONDS, message))
+        failures = distributed.gather(own)
+    for failed in failures:
         if failed:
             raise failed
     return result

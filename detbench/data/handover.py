@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 64  # bytes
-_HEADROOM = 1.25  # Batches differ in size, and a new block has to be sent again.
 
 
 class _Place(NamedTuple):
@@ -53,7 +52,7 @@ class Sender:
         new_block = None
         if slot not in self._blocks or len(self._blocks[slot]) < size:
             # Left to the queue's thread, a full /dev/shm would drop the batch, and hang the run.
-            new_block = torch.empty(int(size * _HEADROOM), dtype=torch.uint8).share_memory_()
+            new_block = torch.empty(size, dtype=torch.uint8).share_memory_()
             self._blocks[slot] = new_block
         for place, tensor in zip(places, tensors, strict=True):
             place.within(self._blocks[slot]).copy_(tensor)

@@ -41,7 +41,7 @@ def bench(cfg: Config, steps: int | None) -> Benchmark:
     untested = Config.of(cfg.chosen() | {"SOLVER.TEST_PERIOD": 0, "SOLVER.EARLY_STOP": 0})
     with open_session(untested, log_to_stderr=True) as (cfg, policy, _):
         device = policy.device
-        on_gpu = policy.supports_graphs
+        on_gpu = policy.queues_work
         steps = steps or (100 if on_gpu else 5)
         with closing(set_up(cfg, policy, None, testing=False)) as run, freed_memory_kept():
             held = list(run.feed.steps(0, _HELD_BATCHES))

@@ -82,15 +82,15 @@ def prepare_fast_path(
 def choose_upload(setting: str, policy: DevicePolicy, feed: Feed) -> Callable[[Batch], Batch]:
     """Return what brings each batch to the device: on a GPU, a stream that has proved itself."""
     plain_upload = partial(Batch.to, device=policy.device)
-    if setting == "off" or not policy.supports_graphs:
+    if setting == "off" or not policy.queues_work:
         return plain_upload
+    batch, *_ = feed(0, 1)
 
     def proven_uploader() -> Uploader:
         uploader = Uploader(policy.device)
-        for batch in feed(0, 1):
-            for sent, arrived in zip(batch, uploader(batch), strict=True):
-                if not torch.allclose(arrived.cpu(), sent, rtol=0, atol=0, equal_nan=True):
-                    raise Mismatch("a batch did not arrive as it was sent")
+        for sent, arrived in zip(batch, uploader(batch), strict=True):
+            if not torch.allclose(arrived.cpu(), sent, rtol=0, atol=0, equal_nan=True):
+                raise Mismatch("a batch did not arrive as it was sent")
         return uploader
 
     try:
@@ -107,11 +107,15 @@ def choose_options(
     if setting == "on":
         return AccelerationOptions(compile=True, capture=policy.supports_graphs)
     # Collectives inside a graph are untried on real hardware, so only `on` captures them.
-    syncs = distributed.world_size() > 1 and any(map(is_synchronised, objective.modules()))
+    capture = passes >= _STEPS_WORTH_A_GRAPH and not _has_collectives(objective)
     with convolutions_tuned():  # This is the first pass at the commonest shape.
         pays = compiling_pays(objective, examples, passes)
     forget_peak_memory(objective.device)
-    return AccelerationOptions(compile=pays, capture=passes >= _STEPS_WORTH_A_GRAPH and not syncs)
+    return AccelerationOptions(compile=pays, capture=capture)
+
+
+def _has_collectives(objective: Objective) -> bool:
+    return distributed.world_size() > 1 and any(map(is_synchronised, objective.modules()))
 
 
 def _is_wanted(setting: str, policy: DevicePolicy) -> bool:
@@ -161,9 +165,16 @@ def _accelerate(
         _refuse_if_on(setting, failure)
         failures.append(failure)
 
-    function = partial(compute_terms, objective.model, way=FAST)
+    workload = Workload(
+        function=partial(compute_terms, objective.model, way=FAST),
+        reference=objective.plain,
+        model=objective.model,
+        autocast=objective.autocast,
+        device=objective.device,
+        has_collectives=_has_collectives(objective),
+    )
     objective.fast = accelerate(
-        Workload(function, objective.plain, objective.model, objective.autocast, objective.device),
+        workload,
         examples,
         options,
         LossCheck(objective),

@@ -134,12 +134,9 @@ class Evaluator:
         policy = policy_for(self.detector.model.device)
         batches = []
         for (height, width), images in by_canvas.items():
-            fitting = (
-                self.batch_size
-                if policy.supports_graphs
-                else max(1, _CPU_PIXELS // (height * width))
-            )
-            step = min(self.batch_size, fitting)
+            step = self.batch_size
+            if not policy.queues_work:
+                step = min(step, max(1, _CPU_PIXELS // (height * width)))
             batches += [images[i : i + step] for i in range(0, len(images), step)]
         batches = batches[distributed.rank() :: distributed.world_size()]
         read = _Reader(dataset, self.detector.resizer)

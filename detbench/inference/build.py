@@ -5,10 +5,10 @@ from yacs.config import CfgNode
 
 from detbench.inference.augmented import AugmentedDetector, Unresized
 from detbench.inference.detect import Detector, Resizer
-from detbench.inference.selfcheck import kernels_detect_soundly
+from detbench.inference.selfcheck import fastest_sound
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.modeling.obstacles import fixed_shape_obstacle
-from detbench.ops.ways import FAST, PLAIN, Way
+from detbench.ops.ways import PLAIN
 from detbench.runtime.device import policy_for
 from detbench.runtime.precision import inference_dtype
 
@@ -27,16 +27,11 @@ def build_inference(
     resizer = build_resizer(cfg)
     node = cfg.TEST.BBOX_AUG
     if not node.ENABLED:
-        return Detector(model, resizer, dtype, threshold, _choose_way(cfg, model))
+        plain = Detector(model, resizer, dtype, threshold, PLAIN)
+        wanted = cfg.ACCELERATE != "off" and policy_for(model.device).supports_graphs
+        return fastest_sound(plain) if wanted and not fixed_shape_obstacle(model) else plain
     scales = [(resizer, node.H_FLIP)]
     others = (Resizer(side, node.MAX_SIZE, resizer.multiple) for side in node.SCALES)
     scales += [(other, node.SCALE_H_FLIP) for other in others]
     views = [(own, mirrored) for own, both in scales for mirrored in (False, True)[: 1 + both]]
     return AugmentedDetector(model, Unresized(0, 0, 1), dtype, threshold, PLAIN, views)
-
-
-def _choose_way(cfg: CfgNode, model: GeneralizedRCNN) -> Way:
-    wanted = cfg.ACCELERATE != "off" and policy_for(model.device).supports_graphs
-    if wanted and not fixed_shape_obstacle(model) and kernels_detect_soundly(model.device):
-        return FAST
-    return PLAIN

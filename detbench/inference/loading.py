@@ -29,7 +29,7 @@ from detbench.weights.read import read_weights
 from detbench.weights.record import ANCHOR_KEYS, KEYPOINTS, NORM_KEYS, Weights
 
 # These described the machine that trained. And a file must not choose what code is imported.
-_OF_THE_RUN = ("MODEL.DEVICE", "DTYPE", "PLUGINS", "PATHS_CATALOG")
+_OF_THE_RUN = ("MODEL.DEVICE", "DTYPE", "ACCELERATE", "PLUGINS", "PATHS_CATALOG")
 
 
 def load_standalone(

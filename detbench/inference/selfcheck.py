@@ -1,26 +1,53 @@
-"""Tries detection's kernels and mask pasting on a GPU, once, before anything relies on them."""
+"""Tries the fast way of detecting on a GPU, before anything relies on it."""
 
-from functools import cache
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from detbench.console import log
 from detbench.data import rle
 from detbench.errors import Mismatch, first_line
+from detbench.inference.detect import Detector, Resizer
 from detbench.inference.masks import encode_masks
 from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.kernels.check import check_kernels
+from detbench.ops.ways import FAST
+
+_SIDE = 256  # of the trial image
+_SCORES_COMPARED = 5
 
 
-@cache
-def kernels_detect_soundly(device: torch.device) -> bool:
+def fastest_sound(plain: Detector) -> Detector:
+    """Return a detector's fast form or, with a warning if that fails, the detector itself."""
+    fast = replace(plain, way=FAST)
     try:
-        check_kernels(device, training=False)
-        _check_pasting(device)
+        check_kernels(plain.model.device, training=False)
+        _check_pasting(plain.model.device)
+        _check_detections(fast, plain)
     except Exception as error:  # Compilers, drivers and kernels fail in many ways.
         log.warning(f"Detecting in the plain way, since the fast one fails: {first_line(error)}")
-        return False
-    return True
+        return plain
+    return fast
+
+
+def _check_detections(fast: Detector, plain: Detector) -> None:
+    """A trained model finds nothing in noise, so its faintest detections are compared."""
+    noise = np.random.default_rng(0).integers(0, 256, (_SIDE // 8, _SIDE // 8, 3), np.uint8)
+    batch = Resizer(_SIDE, _SIDE, plain.resizer.multiple)([noise])
+    model = plain.model
+    keep = model.keep
+    model.keep = replace(keep, min_score=0)
+    try:
+        (found,) = fast(batch)
+        (expected,) = plain(batch)
+    finally:
+        model.keep = keep
+    ours = [x.score for x in found[:_SCORES_COMPARED]]
+    theirs = [x.score for x in expected[:_SCORES_COMPARED]]
+    # In bf16, the two ways round their pooled features differently.
+    if len(ours) != len(theirs) or not np.allclose(ours, theirs, rtol=0.25, atol=1e-4):
+        raise Mismatch(f"its best scores are {ours}, but {theirs} in the plain way")
 
 
 def _check_pasting(device: torch.device) -> None:

@@ -43,7 +43,9 @@ class Conv2d(nn.Conv2d, Packable):
         """Tell whether the norm is a fixed scale and shift, which this layer can take over."""
         if isinstance(norm, FrozenBatchNorm):
             return True
-        return self.packed is not None and type(norm) in (BatchNorm, SyncBatchNorm)
+        if self.packed is None or type(norm) not in (BatchNorm, SyncBatchNorm):
+            return False
+        return bool(norm.affine and norm.track_running_stats)
 
     def with_folded(self, norm: nn.Module, x: Tensor) -> Tensor:
         """Return `norm(self(x))`, for a norm that `can_fold` accepts and a layer without bias."""

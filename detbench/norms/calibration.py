@@ -102,9 +102,11 @@ def statistics_gaps(
 @contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
     """Undo what trial passes do to running statistics."""
-    before = [buffer.clone() for buffer in model.buffers()]
+    before = [buffer.detach().clone() for buffer in model.buffers()]
     yield
     for buffer, saved in zip(model.buffers(), before, strict=True):
+        if buffer.grad_fn is not None:  # A norm has computed it from its input, graph and all.
+            buffer.detach_()
         buffer.copy_(saved)
 
 

@@ -16,6 +16,7 @@ from detbench.runtime.precision import has_native_bf16
 # more than its products save.
 _WINOGRAD_FROM = {torch.float32: (128, 500), torch.bfloat16: (256, 2000)}
 _WINOGRAD_MIN_SIDE = 7
+_WINOGRAD_MAX_PIXELS = 2**17  # in one image, whose tiles are all in memory at once
 # The algorithms here were timed on x86 only. Other CPUs keep torch's own choice.
 _IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
@@ -76,6 +77,7 @@ def _suits_winograd(x: Tensor, weight: Tensor, options: ConvOptions) -> bool:
     return (
         min(weight.shape[:2]) >= min_channels
         and min(height, width) >= _WINOGRAD_MIN_SIDE
+        and height * width <= _WINOGRAD_MAX_PIXELS
         and images * height * width >= min_pixels
     )
 

@@ -20,7 +20,8 @@ class DevicePolicy:
     pin_memory: bool
     canvases: int  # unless DATALOADER.CANVASES is set
     metrics_period: int  # in steps: reading figures, or asking the other ranks, takes a wait
-    supports_graphs: bool  # and with them streams and the Triton kernels
+    queues_work: bool  # The host goes on meanwhile, and large batches pay.
+    supports_graphs: bool  # and the Triton kernels
     spare_cores: int  # that the loader's workers leave to the training process
     max_workers: int  # unless DATALOADER.NUM_WORKERS is set
 
@@ -36,6 +37,7 @@ def policy_for(device: torch.device) -> DevicePolicy:
             pin_memory=True,
             canvases=3,
             metrics_period=20,
+            queues_work=True,
             supports_graphs=True,
             spare_cores=1,
             max_workers=16,
@@ -46,6 +48,7 @@ def policy_for(device: torch.device) -> DevicePolicy:
         pin_memory=False,
         canvases=0,
         metrics_period=1,
+        queues_work=False,
         supports_graphs=False,
         spare_cores=0,
         max_workers=4,

@@ -23,15 +23,8 @@ def time_limit(seconds: float, work: str, fix: str) -> Iterator[None]:
     def interrupt(*_: object) -> None:
         raise TimeoutError(message)
 
-    def end_process() -> None:
-        error = TrainingError(f"{message}, and cannot be interrupted. {fix}")
-        show(error)
-        os._exit(error.exit_status)
-
-    with ExitStack() as undo:
-        last_resort = threading.Timer(seconds + _GRACE_SECONDS, end_process)
-        last_resort.start()
-        undo.callback(last_resort.cancel)
+    last_words = f"{message}, and cannot be interrupted. {fix}"
+    with exit_after(seconds + _GRACE_SECONDS, last_words), ExitStack() as undo:
         if hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread():
             handler = signal.signal(signal.SIGALRM, interrupt)
             timer = signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -39,3 +32,20 @@ def time_limit(seconds: float, work: str, fix: str) -> Iterator[None]:
             undo.callback(signal.signal, signal.SIGALRM, handler)
             undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
         yield
+
+
+@contextmanager
+def exit_after(seconds: float, message: str) -> Iterator[None]:
+    """End the process with an error, unless the block has ended by then."""
+
+    def end_process() -> None:
+        error = TrainingError(message)
+        show(error)
+        os._exit(error.exit_status)
+
+    timer = threading.Timer(seconds, end_process)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

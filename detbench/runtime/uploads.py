@@ -18,19 +18,24 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._earlier_work: deque[torch.cuda.Event] = deque()
+        self._latest: Batch | None = None
+        # A batch is held until the work on it has finished. Freed sooner, its memory could go to
+        # the next upload, whose stream does not wait for that work.
+        self._in_use: deque[tuple[Batch, torch.cuda.Event]] = deque()
 
     def __call__(self, batch: Batch) -> Batch:
+        """Upload a batch. All work on the one before must have been queued."""
         computing = torch.cuda.current_stream(self._device)
         finished = torch.cuda.Event(blocking=True)
         finished.record(computing)
-        self._earlier_work.append(finished)
-        if len(self._earlier_work) > _QUEUED_BATCHES:
+        if self._latest is not None:
+            self._in_use.append((self._latest, finished))
+        if len(self._in_use) > _QUEUED_BATCHES:
             # The GPU has the work of two more batches in its queue, so this never leaves it idle.
-            self._earlier_work.popleft().synchronize()
+            _, oldest_finished = self._in_use[0]
+            oldest_finished.synchronize()
+            self._in_use.popleft()
         with torch.cuda.stream(self._stream):
-            uploaded = batch.to(self._device)
+            self._latest = batch.to(self._device)
         computing.wait_stream(self._stream)
-        for tensor in uploaded:
-            tensor.record_stream(computing)  # Or the next upload could take its memory too soon.
-        return uploaded
+        return self._latest

@@ -71,9 +71,6 @@ class OnGpu(torch.Tensor):
     def data_ptr(self):
         return self.host.data_ptr()
 
-    def record_stream(self, stream):
-        StandIn.active.streams.lend(self.host, stream)
-
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         return StandIn.active.run(operator, args, kwargs or {})

@@ -5,7 +5,7 @@ Each stream counts its operations, and knows up to which count it has waited for
 
 from collections import Counter
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 
 class Race(RuntimeError):
@@ -26,7 +26,8 @@ class Streams:
         self.current = self.default
         self._finished = Counter()  # what the host has waited for
         self._writes = WeakKeyDictionary()  # storage: its last stream, and the count there
-        self._borrowers = WeakKeyDictionary()  # an upload's storage: the streams that may use it
+        self._uploads = WeakKeyDictionary()  # storage: each stream's count at its last use of it
+        self._uses_of_freed = Counter()  # the same, over all uploads that have been freed
 
     @contextmanager
     def using(self, stream):
@@ -47,16 +48,15 @@ class Streams:
         stream, count = self._writes.get(storage, (self.current, 0))
         if count > max(self.current.done[stream], self._finished[stream]):
             raise Race("a stream uses a tensor without waiting for the stream that wrote it")
-        if self.current not in self._borrowers.get(storage, [self.current]):
-            raise Race("a stream uses another's upload without record_stream")
+        if storage in self._uploads:
+            self._uploads[storage][self.current] = self.current.done[self.current] + 1
 
     def write(self, tensor, *, upload=False):
         self.current.done[self.current] += 1
         storage = tensor.untyped_storage()
         self._writes[storage] = self.current, self.current.done[self.current]
         if upload and self.current is not self.default:
-            self._borrowers[storage] = [self.current]
-
-    def lend(self, tensor, stream):
-        """Do what `record_stream` does."""
-        self._borrowers.get(tensor.untyped_storage(), []).append(stream)
+            if self._uses_of_freed - (self.current.done | self._finished):
+                raise Race("an upload may take memory that another stream is still using")
+            uses = self._uploads[storage] = Counter()
+            finalize(storage, self._uses_of_freed.__ior__, uses)

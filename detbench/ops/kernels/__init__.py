@@ -1,7 +1,8 @@
 """NMS, ROIAlign and matching as operators of fixed shape, for `torch.compile` and CUDA graphs.
 
 Each runs a Triton kernel on CUDA and its PyTorch twin elsewhere. Triton is imported on first use,
-because CPU builds of torch come without it.
+because CPU builds of torch come without it. It launches on the current GPU, which in a `Predictor`
+need not be the tensors'.
 """
 
 from typing import Any
@@ -37,28 +38,32 @@ def roi_align_at_once(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]
 def _(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     from detbench.ops.kernels import triton_nms
 
-    return triton_nms.nms_mask(boxes, valid, threshold)
+    with torch.cuda.device_of(boxes):
+        return triton_nms.nms_mask(boxes, valid, threshold)
 
 
 @pool.register_kernel("cuda")
 def _(*arguments: Any) -> list[Tensor]:
     from detbench.ops.kernels import triton_roi_align
 
-    return triton_roi_align.pool(*arguments)
+    with torch.cuda.device_of(arguments[0]):
+        return triton_roi_align.pool(*arguments)
 
 
 @unpool.register_kernel("cuda")
 def _(*arguments: Any) -> Tensor:
     from detbench.ops.kernels import triton_roi_align
 
-    return triton_roi_align.unpool(*arguments)
+    with torch.cuda.device_of(arguments[0][0]):
+        return triton_roi_align.unpool(*arguments)
 
 
 @best_overlaps.register_kernel("cuda")
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     from detbench.ops.kernels import triton_overlaps
 
-    return triton_overlaps.best_overlaps(*arguments)
+    with torch.cuda.device_of(arguments[0]):
+        return triton_overlaps.best_overlaps(*arguments)
 
 
 @best_overlaps.register_fake
