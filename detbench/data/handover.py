@@ -6,6 +6,7 @@ page fault on each side for every page. Here a worker keeps a few blocks, and se
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,7 +75,15 @@ class Receiver:
         tensors = []
         for place in parcel.places:
             tensor = torch.empty(place.shape, dtype=place.dtype, pin_memory=self._pin)
-            # torch's copy would wake its threads, which then take cores from the workers.
-            tensor.numpy()[...] = place.within(block).numpy()
+            _copy_bytes(block[place.start : place.end], tensor.view(-1).view(torch.uint8))
             tensors.append(tensor)
         return parcel.kind(*tensors)
+
+
+def _copy_bytes(source: Tensor, target: Tensor) -> None:
+    """Copy by a vectorised loop on this thread.
+
+    torch's copy would wake its threads, which then take cores from the workers. numpy's calls
+    `memmove`, which on an EPYC took half as long again.
+    """
+    np.positive(source.numpy(), out=target.numpy())

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from detbench.engine.objective import Objective
 from detbench.engine.solver import trainable
-from detbench.ops.convolution import torchs_own_algorithms
+from detbench.ops.convolution import direct_method_only
 from detbench.structures import Batch
 
 _CHANNELS, _HEIGHT, _WIDTH = 256, 64, 96
@@ -21,7 +21,7 @@ def count_flops(objective: Objective, batch: Batch) -> int:
     Padded RoIs are left out, and a convolution counts as the direct method would compute it.
     """
     parameters = list(trainable(objective.model).values())
-    with torchs_own_algorithms(), FlopCounterMode(display=False) as counter:
+    with direct_method_only(), FlopCounterMode(display=False) as counter:
         terms = objective.plain(batch)
         terms.loss(terms.counts).backward(inputs=parameters)
     objective.model.zero_grad()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ _WINOGRAD_MIN_SIDE = 7
 _WINOGRAD_MAX_PIXELS = 2**17  # in one image, whose tiles are all in memory at once
 # The algorithms here were timed on x86 only. Other CPUs keep torch's own choice.
 _IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+_direct_only = ContextVar("direct_only", default=False)
 
 
 class ConvOptions(NamedTuple):
@@ -50,14 +53,13 @@ def is_eager_on_cpu(x: Tensor) -> bool:
 
 
 @contextmanager
-def torchs_own_algorithms() -> Iterator[None]:
-    """Turn off oneDNN, and with it this module's algorithms."""
-    before = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+def direct_method_only() -> Iterator[None]:
+    """Do without Winograd's algorithm, as for counting a model's nominal FLOPs."""
+    token = _direct_only.set(True)
     try:
         yield
     finally:
-        torch.backends.mkldnn.enabled = before
+        _direct_only.reset(token)
 
 
 def _is_tunable(x: Tensor) -> bool:
@@ -68,6 +70,8 @@ def _is_tunable(x: Tensor) -> bool:
 def _suits_winograd(x: Tensor, weight: Tensor, options: ConvOptions) -> bool:
     is_plain_3x3 = weight.shape[2:] == (3, 3) and options == ((1, 1), (1, 1), (1, 1), 1)
     if not (is_plain_3x3 and _is_tunable(x) and weight.dtype == torch.float32):
+        return False
+    if _direct_only.get():
         return False
     dtype = compute_dtype(x)
     if dtype not in _WINOGRAD_FROM or (dtype == torch.bfloat16 and not _has_bf16_without_amx()):
