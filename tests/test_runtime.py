@@ -3,6 +3,8 @@
 import math
 import shutil
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from helpers import TRAIN_NET, logged, python, read, saved
 
 from detbench import Predictor, distributed
 from detbench.engine import signals
-from detbench.runtime import cores, precision
+from detbench.runtime import cores, precision, time_limit
 
 AUTO = {"DTYPE": "auto", "SOLVER.MAX_ITER": 1}
 CPU = torch.device("cpu")
@@ -167,6 +169,17 @@ def test_a_stop_is_seen_within_a_second_or_a_step(step_seconds, polls, monkeypat
         if request.poll(20) == (signal.SIGTERM, False):
             break
     assert clock[0] - sent_at <= max(1, step_seconds)
+
+
+def test_an_interruption_that_is_swallowed_comes_again(monkeypatch):
+    def work():
+        with suppress(TimeoutError):
+            time.sleep(20)
+        time.sleep(20)
+
+    monkeypatch.setattr(time_limit, "_REPEAT_SECONDS", 0.5)
+    with pytest.raises(TimeoutError), time_limit.time_limit(0.5, "Capturing", ""):
+        work()
 
 
 STUCK = """

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from detbench.errors import TrainingError, show
 
 _GRACE_SECONDS = 30.0
+# Python ignores an exception that lands in a finalizer, so the alarm is repeated.
+_REPEAT_SECONDS = 5.0
 
 
 @contextmanager
@@ -27,7 +29,7 @@ def time_limit(seconds: float, work: str, fix: str) -> Iterator[None]:
     with exit_after(seconds + _GRACE_SECONDS, last_words), ExitStack() as undo:
         if hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread():
             handler = signal.signal(signal.SIGALRM, interrupt)
-            timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            timer = signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT_SECONDS)
             undo.callback(signal.setitimer, signal.ITIMER_REAL, *timer)
             undo.callback(signal.signal, signal.SIGALRM, handler)
             undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
