@@ -12,8 +12,8 @@ import torch
 
 from detbench import distributed, load_config
 from detbench.data.shapes import draw_shapes
-from detbench.engine.session import open_session
-from detbench.engine.setup import set_up
+from detbench.workflows.session import open_session
+from detbench.workflows.setup import set_up
 
 PARTS = ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
 CASES = {"FrozenBN": (), "SyncBN in the backbone": PARTS[:1], "SyncBN everywhere": PARTS}

@@ -118,7 +118,7 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as name, ExitStack() as jobs:
         scratch = Path(name)
-        data = draw_shapes(scratch / "shapes.json", 64, seed=0, size=(384, 640), most_objects=13)
+        data = draw_shapes(scratch / "shapes.json", 64, seed=0, size=(384, 640), max_objects=13)
         print("Running the GPU tests, and compiling meanwhile", file=sys.stderr)
         pytest = ["-m", "pytest", "tests/test_gpu.py", "-q", "--tb=short", "-rf"]
         processes = min(4, len(usable_cores()))

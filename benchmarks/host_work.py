@@ -18,13 +18,13 @@ import torch
 import torch.nn.functional as F
 
 from detbench import load_config
-from detbench.data.build import build_datasets, build_examples, build_feed
+from detbench.data.build import build_datasets, build_train_loader, build_training_set
 from detbench.data.dataset import Dataset
-from detbench.data.handover import Sender
-from detbench.data.loader import prefetch
+from detbench.data.loader.handover import Sender
+from detbench.data.loader.prefetch import prefetch
 from detbench.evaluation.loop import Evaluator
-from detbench.inference.detect import Instance
 from detbench.inference.masks import encode_masks
+from detbench.inference.pipeline import Instance
 from detbench.ops.geometry import GEOMETRIES
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.structures import Batch
@@ -96,17 +96,17 @@ def main() -> None:
                 "e2e_mask_rcnn_R_50_FPN_1x.yaml", settings | more | {"SOLVER.IMS_PER_BATCH": batch}
             )
             (dataset,), _ = build_datasets(cfg, train=True, test=False)
-            feed = build_feed(
-                cfg, build_examples(cfg, [dataset], dataset.annotations.names), pin=False
+            feed = build_train_loader(
+                cfg, build_training_set(cfg, [dataset], dataset.annotations.names), pin=False
             )
             sender = Sender()
             started = time.process_time()
-            for plan in islice(feed.planner.plans(), 128 // batch):
+            for plan in islice(feed.sampler.plans(), 128 // batch):
                 sender.pack(feed.make_batch(plan), worker=0, slot=0)
             rate = 128 / (time.process_time() - started)
             print(
                 f"Loading at {name}, batch {batch}: {rate:.0f} images/s; "
-                f"{feed.planner.padding():.0%} padding"
+                f"{feed.sampler.padding():.0%} padding"
             )
 
     for batch in (2, 16):
@@ -123,7 +123,7 @@ def main() -> None:
         found[image] = list(
             map(Instance, labels.tolist(), torch.rand(100).tolist(), xywh, encoded, [{}] * 100)
         )
-    detector = SimpleNamespace(model=SimpleNamespace(heads={"mask"}, only_proposes=False))
+    detector = SimpleNamespace(model=SimpleNamespace(heads={"mask"}, is_rpn_only=False))
     with tempfile.TemporaryDirectory() as folder:
         started = time.process_time()
         Evaluator(detector, dataset.annotations.names, 1, 0, 100, ())._score(

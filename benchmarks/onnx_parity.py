@@ -19,7 +19,7 @@ from pycocotools.cocoeval import COCOeval
 from detbench import Predictor, cli
 from detbench.data.catalog import locate
 from detbench.data.dataset import open_datasets
-from detbench.data.images import resize
+from detbench.data.images.resize import resize
 
 
 def main() -> None:

@@ -20,15 +20,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from detbench.assembly.halves import build_model, load_weights
     from detbench.config.load import load_config
     from detbench.config.plugins import add_config_keys
-    from detbench.engine.models import build_model, load_weights
-    from detbench.engine.tester import evaluate
-    from detbench.engine.trainer import train
     from detbench.inference.predictor import Predictor
     from detbench.norms.convert import convert_norms
     from detbench.norms.registry import NORM_FUNC
     from detbench.registry import BACKBONES, DATASETS, ROI_HEADS
+    from detbench.training.loop import train
+    from detbench.workflows.evaluate import evaluate
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -36,12 +36,12 @@ _HOMES = {
     "add_config_keys": "config.plugins",
     "NORM_FUNC": "norms.registry",
     "Predictor": "inference.predictor",
-    "build_model": "engine.models",
+    "build_model": "assembly.halves",
     "convert_norms": "norms.convert",
-    "evaluate": "engine.tester",
+    "evaluate": "workflows.evaluate",
     "load_config": "config.load",
-    "load_weights": "engine.models",
-    "train": "engine.trainer",
+    "load_weights": "assembly.halves",
+    "train": "training.loop",
 }
 
 

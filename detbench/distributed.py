@@ -58,7 +58,7 @@ def collectives_begun() -> int:
     return sum(1 + group._get_sequence_number_for_group() for group in groups if group)  # type: ignore[attr-defined]
 
 
-def total(tensor: Tensor) -> Tensor:
+def all_reduce_sum(tensor: Tensor) -> Tensor:
     """Return the sum of a tensor over all ranks, without gradient."""
     result = tensor.detach().clone()
     if world_size() > 1:
@@ -74,7 +74,7 @@ def from_first_rank(tensor: Tensor) -> Tensor:
     return result
 
 
-def highest(numbers: list[int]) -> list[int]:
+def all_reduce_max(numbers: list[int]) -> list[int]:
     """Return the largest of each number over all ranks, without waiting for a GPU."""
     result = torch.tensor(numbers)
     if world_size() > 1:
@@ -91,4 +91,4 @@ def gather(value: T) -> list[T]:
 
 
 def barrier() -> None:
-    highest([0])
+    all_reduce_max([0])

@@ -57,7 +57,7 @@ def missing_file(path: Path, what: str) -> InputError:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Write a file that takes `path`'s place only once all of it is on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -78,7 +78,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 

@@ -47,7 +47,7 @@ class Proposals(NamedTuple):
     valid: Tensor  # [B, P] bool
 
 
-class Samples(NamedTuple):
+class SampledRoIs(NamedTuple):
     """The RoIs that the heads train on, positives first."""
 
     boxes: Tensor  # [B, S, 4]
@@ -66,11 +66,11 @@ class PooledRoIs(NamedTuple):
     fields: dict[str, Tensor]  # each [R]: the object's annotated value, or -1; empty at detection
 
 
-class Tally(NamedTuple):
+class SumAndCount(NamedTuple):
     """A mean before its division, so that the engine can divide by the count of all ranks."""
 
     total: Tensor
-    terms: Tensor
+    count: Tensor  # type: ignore[assignment]  # It hides `tuple.count`.
 
 
 class Detections(NamedTuple):

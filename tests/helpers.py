@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import detbench
-from detbench.data.build import build_batch_maker, build_examples, build_planner
+from detbench.data.build import build_batch_maker, build_sampler, build_training_set
 from detbench.data.dataset import open_datasets
 
 ROOT = Path(__file__).parents[1]
@@ -60,13 +60,13 @@ def pipeline(file, settings=None, config=TINY):
     """Return the planner and the batch maker that training would use."""
     cfg = detbench.load_config(config, settings or {})
     (dataset,) = open_datasets((str(file),))
-    examples = build_examples(cfg, [dataset], dataset.annotations.names)
-    return build_planner(cfg, examples), build_batch_maker(cfg, examples)
+    examples = build_training_set(cfg, [dataset], dataset.annotations.names)
+    return build_sampler(cfg, examples), build_batch_maker(cfg, examples)
 
 
 def first_batch(file, settings=None):
-    planner, make = pipeline(file, settings)
-    return make(next(planner.plans()))
+    sampler, make = pipeline(file, settings)
+    return make(next(sampler.plans()))
 
 
 def python(*arguments, status=0, env=None, cwd=None):

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detbench import load_config
+from detbench.assembly.resolve import resolve
 from detbench.config.keys import KEYS
 from detbench.config.node import flatten
-from detbench.config.resolve import resolve
 from detbench.errors import InputError
 
 RECIPES = sorted(

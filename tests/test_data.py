@@ -14,15 +14,15 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from detbench.data import rle
-from detbench.data.catalog import CATALOG
-from detbench.data.coco import read_coco
+from detbench.data.annotations.segmentations import Segmentations
+from detbench.data.augmentation import place
+from detbench.data.catalog import CATALOG, Location
 from detbench.data.dataset import open_datasets
-from detbench.data.images import resized_size
-from detbench.data.loader import prefetch
-from detbench.data.planner import Planner, View
-from detbench.data.segmentations import Segmentations
+from detbench.data.images.resize import resized_size
+from detbench.data.loader.prefetch import prefetch
+from detbench.data.readers import read_annotations
+from detbench.data.sampler import GlobalBatchSampler, Placement
 from detbench.data.training_set import Example
-from detbench.data.transforms import ColourJitter, transform
 from detbench.errors import InputError
 from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.masks import crop_masks
@@ -45,7 +45,7 @@ def test_runs_are_read_as_pycocotools_writes_them(mask):
 
 def test_mask_targets_agree_with_rasterising_the_polygons():
     file = shared("data", "coco_mini", "instances.json")
-    data, random, agreement = read_coco(file), np.random.default_rng(0), []
+    data, random, agreement = read_annotations(Location.of(file)), np.random.default_rng(0), []
     for index in np.flatnonzero(~data.crowd & (data.boxes[:, 2:].min(1) > 4)):
         size, (x, y, w, h) = data.size(data.image_of_object[index]), data.boxes[index]
         crop = np.array([x, y, x + w, y + h]) + random.uniform(-0.15, 0.15, 4) * [w, h, w, h]
@@ -95,10 +95,10 @@ def test_boxes_and_every_mask_form_follow_the_pixels(ell, flip_x, flip_y):
         "INPUT.HORIZONTAL_FLIP_PROB_TRAIN": flip_x,
         "INPUT.VERTICAL_FLIP_PROB_TRAIN": flip_y,
     }
-    planner, make = pipeline(
+    sampler, make = pipeline(
         ell, settings | {"INPUT.MIN_SIZE_TRAIN": 80, "MODEL.GEOMETRY": "aligned"}
     )
-    batch = make(next(planner.plans()))
+    batch = make(next(sampler.plans()))
     white = batch.images[0, :, :, 0] > 127
     rows, columns = white.nonzero().T
 
@@ -133,9 +133,7 @@ def test_masks_stay_on_their_boxes_and_pixels(xywh, size, flips, geometry, polyg
         pixels, box, np.array([1]), bitmap[None], window[None], points, np.zeros((1, 0))
     )
 
-    shown = transform(
-        example, View(0, size, *flips, 0), ColourJitter(), GEOMETRIES[geometry], [1, 0]
-    )
+    shown = place(example, Placement(0, size, *flips), GEOMETRIES[geometry], [1, 0])
 
     zoom = max(size[0] / 60, size[1] / 70, 1)  # Legacy boxes end one old pixel short.
     assert np.abs(shown.boxes - shown.mask_windows).max() <= 1e-3 + zoom * (geometry == "legacy")
@@ -150,8 +148,8 @@ def test_masks_stay_on_their_boxes_and_pixels(xywh, size, flips, geometry, polyg
 def test_colour_jitter_changes_only_pixels_and_repeats(shapes):
     jitter = {f"INPUT.{name}": 0.3 for name in ("BRIGHTNESS", "CONTRAST", "SATURATION", "HUE")}
     plain, first, again = (
-        make(next(planner.plans()))
-        for planner, make in (pipeline(shapes, x) for x in ({}, jitter, jitter))
+        make(next(sampler.plans()))
+        for sampler, make in (pipeline(shapes, x) for x in ({}, jitter, jitter))
     )
     assert torch.equal(first.images, again.images)
     assert 2 < (first.images.float() - plain.images).abs().mean() < 60
@@ -171,28 +169,29 @@ def test_resizing_rule(size, expected):
     assert resized_size(size, 800, 1333) == expected
 
 
-def planner(**changes):
+def sampler(**changes):
     sizes = np.random.default_rng(0).integers(300, 640, (50, 2))
     return replace(
-        Planner(sizes, np.arange(50) % 7, 4, 0, (640, 800), 1333, 0.5, 0, True, 32), **changes
+        GlobalBatchSampler(sizes, np.arange(50) % 7, 4, 0, (640, 800), 1333, 0.5, 0, True, 32),
+        **changes,
     )
 
 
 def test_every_image_comes_equally_often_in_batches_of_one_aspect():
-    plans = list(islice(planner().plans(), 125))
-    assert all(len({view.size[0] < view.size[1] for view in plan.views}) == 1 for plan in plans)
-    seen = Counter(view.image for plan in plans for view in plan.views)
+    plans = list(islice(sampler().plans(), 125))
+    assert all(len({view.size[0] < view.size[1] for view in plan.samples}) == 1 for plan in plans)
+    seen = Counter(view.sources[0].image for plan in plans for view in plan.samples)
     assert len(seen) == 50
     assert set(seen.values()) <= {9, 10, 11}
-    views = [view for plan in plans for view in plan.views]
+    views = [view for plan in plans for view in plan.samples]
     assert {640, 800} <= {min(view.size) for view in views}
-    assert 0.4 < np.mean([view.flip_x for view in views]) < 0.6
+    assert 0.4 < np.mean([view.sources[0].flip_x for view in views]) < 0.6
 
 
 def test_each_epoch_and_seed_shuffles_anew():
     def order(seed):
-        plans = planner(group_by_aspect=False, batch_size=50, seed=seed).plans()
-        return [tuple(view.image for view in plan.views) for plan in islice(plans, 2)]
+        plans = sampler(group_by_aspect=False, batch_size=50, seed=seed).plans()
+        return [tuple(view.sources[0].image for view in plan.samples) for plan in islice(plans, 2)]
 
     epochs = order(0) + order(1)
     assert len(set(epochs)) == 4
@@ -200,14 +199,16 @@ def test_each_epoch_and_seed_shuffles_anew():
 
 
 def test_planning_can_start_at_any_step():
-    assert list(islice(planner().plans(17), 5)) == list(islice(planner().plans(), 17, 22))
+    assert list(islice(sampler().plans(17), 5)) == list(islice(sampler().plans(), 17, 22))
 
 
 @pytest.mark.parametrize("most", [1, 2, 4])
 def test_canvases_are_few_and_hold_every_batch(most):
-    plans = list(islice(planner().with_canvases(most).plans(), 1000))
+    plans = list(islice(sampler().with_canvases(most).plans(), 1000))
     assert len({plan.canvas for plan in plans}) == most
-    assert all(np.less_equal(view.size, plan.canvas).all() for plan in plans for view in plan.views)
+    assert all(
+        np.less_equal(view.size, plan.canvas).all() for plan in plans for view in plan.samples
+    )
 
 
 def test_the_share_of_padding_is_that_of_the_batches_pixels(shapes):
@@ -223,7 +224,7 @@ def test_the_share_of_padding_is_that_of_the_batches_pixels(shapes):
 def test_polygons_come_back_exactly_however_they_are_packed(point, shapes, tmp_path):
     data = read(shapes)
     data["annotations"][-1]["segmentation"][0][0] = point
-    found = read_coco(write(tmp_path / "a.json", data)).masks
+    found = read_annotations(Location.of(write(tmp_path / "a.json", data))).masks
     assert [found.to_coco(i, (64, 96)) for i in range(len(data["annotations"]))] == [
         x["segmentation"] for x in data["annotations"]
     ]

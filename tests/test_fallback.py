@@ -10,10 +10,10 @@ from support import standin_gpu
 
 import detbench
 from detbench.acceleration import accelerate, graphs
-from detbench.engine import fast_path
-from detbench.engine.objective import Objective, compute_terms
-from detbench.modeling.filter import DetectionFilter
-from detbench.ops.ways import FAST
+from detbench.modeling.postprocessor import PostProcessor
+from detbench.ops.modes import FAST
+from detbench.training import fast_path
+from detbench.training.losses import LossModule, compute_losses
 
 # An RPN alone has few operators, which the stand-in is slow at.
 SMALL = {
@@ -133,11 +133,11 @@ def hang_in_capture(gpu, monkeypatch):
 
 
 def wait_in_the_step(gpu, monkeypatch):
-    def compute(model, batch, way):
+    def compute(model, batch, mode):
         batch.valid.sum().item()
-        return compute_terms(model, batch, way)
+        return compute_losses(model, batch, mode)
 
-    monkeypatch.setattr(fast_path, "compute_terms", compute)
+    monkeypatch.setattr(fast_path, "compute_losses", compute)
 
 
 def keep_the_captured_images(gpu, monkeypatch):
@@ -169,13 +169,13 @@ def break_the_kernel(gpu, monkeypatch):
 
 
 def lose_one_tensors_gradient(gpu, monkeypatch):
-    def compute(model, batch, way):
+    def compute(model, batch, mode):
         frozen = {"rpn.head.conv.bias": model.rpn.head.conv.bias.detach()}
-        return compute_terms(
-            lambda *args: torch.func.functional_call(model, frozen, args), batch, way
+        return compute_losses(
+            lambda *args: torch.func.functional_call(model, frozen, args), batch, mode
         )
 
-    monkeypatch.setattr(fast_path, "compute_terms", compute)
+    monkeypatch.setattr(fast_path, "compute_losses", compute)
 
 
 def break_the_upload_stream(gpu, monkeypatch):
@@ -205,7 +205,7 @@ def test_auto_steps_down_with_one_warning(
     fault, reached, warning, plain_run, stand_in, long_run, train, monkeypatch, folder
 ):
     fault(stand_in, monkeypatch)
-    take_step, replays = Objective.forward, []
+    take_step, replays = LossModule.forward, []
 
     def counted(objective, batch):
         before = stand_in.replays
@@ -213,7 +213,7 @@ def test_auto_steps_down_with_one_warning(
         replays.append(stand_in.replays - before)
         return terms
 
-    monkeypatch.setattr(Objective, "forward", counted)
+    monkeypatch.setattr(LossModule, "forward", counted)
     printed = train(ON_GPU)
 
     warnings = [x for x in printed.err.splitlines() if "fast path" in x or "Uploads" in x]
@@ -247,14 +247,14 @@ def test_on_is_an_error_instead(fault, status, message, stand_in, train, monkeyp
 def test_graphs_must_leave_room_for_the_batches_that_run_plain(
     stand_in, long_run, train, monkeypatch
 ):
-    run_plain = Objective.plain
+    run_plain = LossModule.plain
 
     def plain(objective, batch):
         if stand_in.graphs:
             raise OUT_OF_MEMORY
         return run_plain(objective, batch)
 
-    monkeypatch.setattr(Objective, "plain", plain)
+    monkeypatch.setattr(LossModule, "plain", plain)
     assert "it runs compiled only" in train(ON_GPU | {"DATALOADER.CANVASES": 0}).err
 
 
@@ -296,8 +296,8 @@ def test_on_refuses_a_rebinding_norm(norms, stand_in, train):
 
 
 def lose_the_best_detection(gpu, monkeypatch):
-    choose = DetectionFilter.from_padded
-    monkeypatch.setattr(DetectionFilter, "from_padded", lambda *x: choose(*x).rows(slice(8, None)))
+    choose = PostProcessor.from_padded
+    monkeypatch.setattr(PostProcessor, "from_padded", lambda *x: choose(*x).rows(slice(8, None)))
 
 
 @pytest.mark.parametrize("fault", [break_the_kernel, lose_the_best_detection])
@@ -318,7 +318,7 @@ ONE_RANK_FAILS = """
 import os, torch
 from detbench.acceleration import together
 from detbench.acceleration.accelerate import AccelerationOptions
-from detbench.engine import fast_path
+from detbench.training import fast_path
 
 def fail(batch):
     raise RuntimeError("rank 1 has no compiler")

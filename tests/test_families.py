@@ -17,10 +17,10 @@ from support.comparisons import TORCHVISION, assert_agree, losses_and_gradients
 from support.families import C4, FAMILIES, KEYPOINTS, RETINANET
 
 from detbench import Predictor, build_model, load_config, load_weights
-from detbench.data.keypoints import mirror_order
-from detbench.engine.objective import compute_terms
+from detbench.data.annotations.keypoints import mirror_order
 from detbench.modeling.backbone.deformable import DeformableConv
-from detbench.ops.ways import FAST
+from detbench.ops.modes import FAST
+from detbench.training.losses import compute_losses
 
 sys.path.append(str(ROOT / "benchmarks"))
 import legacy_configs
@@ -82,13 +82,15 @@ def test_it_trains_resumes_scores_and_predicts(family, train, shapes, folder):
 @pytest.mark.parametrize("family", [x for x in FAMILIES if x != "TTA"])
 def test_the_fast_way_is_one_graph_and_gives_the_plain_result(family, shapes):
     settings = FAMILIES[family][0] | {"MODEL.RETINANET.NUM_CLASSES": 4}
-    (planner, make), plain = pipeline(shapes, settings), tiny_model(settings)
-    fast, plan = copy.deepcopy(plain), next(planner.plans())
+    (sampler, make), plain = pipeline(shapes, settings), tiny_model(settings)
+    fast, plan = copy.deepcopy(plain), next(sampler.plans())
     torch.compiler.reset()
-    traced = torch.compile(partial(compute_terms, fast, way=FAST), fullgraph=True, backend="eager")
+    traced = torch.compile(
+        partial(compute_losses, fast, mode=FAST), fullgraph=True, backend="eager"
+    )
     assert_agree(
         losses_and_gradients(fast, traced, make(plan._replace(slots=8))),
-        losses_and_gradients(plain, partial(compute_terms, plain, way=TORCHVISION), make(plan)),
+        losses_and_gradients(plain, partial(compute_losses, plain, mode=TORCHVISION), make(plan)),
     )
 
 
@@ -98,8 +100,8 @@ def test_live_norms_in_res5_run_plain(train):
 
 
 def test_a_shared_res5_gives_the_masks_what_running_it_again_would(shapes):
-    model, (planner, make) = tiny_model(C4), pipeline(shapes, C4)
-    batch = make(next(planner.plans()))
+    model, (sampler, make) = tiny_model(C4), pipeline(shapes, C4)
+    batch = make(next(sampler.plans()))
     reused = model(batch)["loss_mask"].total
     model.roi_heads.shares = False
     assert reused.item() == pytest.approx(model(batch)["loss_mask"].total.item(), rel=1e-5)

@@ -8,12 +8,12 @@ import torch
 from helpers import everywhere, first_batch, pipeline, tiny_model
 from support.comparisons import TORCHVISION, assert_agree, assert_runs_agree, losses_and_gradients
 
+from detbench.acceleration import costs
 from detbench.acceleration.accelerate import AccelerationOptions
-from detbench.engine import costs
-from detbench.engine.fast_path import choose_options
-from detbench.engine.objective import Objective, compute_terms
-from detbench.ops.ways import FAST
+from detbench.ops.modes import FAST
 from detbench.runtime.device import policy_for
+from detbench.training.fast_path import choose_options
+from detbench.training.losses import LossModule, compute_losses
 
 LIVE_NORMS = everywhere("BN")
 
@@ -24,16 +24,16 @@ def test_compiled_by_inductor_in_one_graph_it_gives_the_plain_result(shapes):
         "MODEL.RESNETS.NORM_FUNC": "FrozenBN",
         "MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN": 12,
     }
-    planner, make = pipeline(shapes)
-    plain, batch = tiny_model(settings), make(next(planner.plans())._replace(slots=8))
+    sampler, make = pipeline(shapes)
+    plain, batch = tiny_model(settings), make(next(sampler.plans())._replace(slots=8))
     fast = copy.deepcopy(plain)
     scalar = {"cpp.simdlen": 1}  # Vector code takes the C++ compiler twice as long.
-    forward = partial(compute_terms, fast, way=FAST)
+    forward = partial(compute_losses, fast, mode=FAST)
     compiled = torch.compile(forward, fullgraph=True, dynamic=False, options=scalar)
     assert not batch.valid.all()
     assert_agree(
         losses_and_gradients(fast, compiled, batch),
-        losses_and_gradients(plain, partial(compute_terms, plain, way=TORCHVISION), batch),
+        losses_and_gradients(plain, partial(compute_losses, plain, mode=TORCHVISION), batch),
     )
 
 
@@ -46,14 +46,14 @@ def test_compiled_by_inductor_in_one_graph_it_gives_the_plain_result(shapes):
     ],
 )
 def test_padded_slots_change_nothing(settings, shapes):
-    planner, make = pipeline(shapes)
-    plan, plain = next(planner.plans()), tiny_model(settings)
+    sampler, make = pipeline(shapes)
+    plan, plain = next(sampler.plans()), tiny_model(settings)
     fast = copy.deepcopy(plain)
     assert_agree(
         losses_and_gradients(
-            fast, partial(compute_terms, fast, way=FAST), make(plan._replace(slots=40))
+            fast, partial(compute_losses, fast, mode=FAST), make(plan._replace(slots=40))
         ),
-        losses_and_gradients(plain, partial(compute_terms, plain, way=TORCHVISION), make(plan)),
+        losses_and_gradients(plain, partial(compute_losses, plain, mode=TORCHVISION), make(plan)),
     )
 
 
@@ -84,7 +84,7 @@ def test_adaptive_pooling_cannot_be_fast(train):
 
 def test_auto_spends_only_what_the_schedule_repays(shapes, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    objective = Objective(tiny_model(LIVE_NORMS), torch.device("cpu"), torch.float32)
+    objective = LossModule(tiny_model(LIVE_NORMS), torch.device("cpu"), torch.float32)
     examples, before = [first_batch(shapes)], copy.deepcopy(objective.state_dict())
     choose = partial(choose_options, "auto", policy_for(torch.device("cuda")), objective, examples)
     assert not choose(20)

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from detbench import load_config
 from detbench.data.build import build_datasets
-from detbench.data.planner import Plan, View
+from detbench.data.sampler import BatchPlan, Placement, SamplePlan
 
 STEP_DECAY = {"SOLVER.LR_DECAY": "step"}
 
@@ -122,8 +122,12 @@ def test_validation_loss_is_the_models_and_changes_nothing(train, shapes, folder
 
     model, (_, make) = tiny_model(bn).eval(), pipeline(shapes)
     model.load_state_dict(saved(folder)["model"])
-    terms = model(make(Plan([View(i, (64, 96), False, False, i) for i in range(12)], (64, 96), 4)))
-    expected = {k: (x.total / x.terms).item() for k, x in terms.items() if k.startswith("loss_")}
+    terms = model(
+        make(
+            BatchPlan([SamplePlan.of(Placement(i, (64, 96)), 4, i) for i in range(12)], (64, 96), 4)
+        )
+    )
+    expected = {k: (x.total / x.count).item() for k, x in terms.items() if k.startswith("loss_")}
     assert [x["iteration"] for x in validations(folder)] == [2, 4]
     last = validations(folder)[-1]
     assert {name: last[name] for name in expected} == pytest.approx(expected, rel=1e-4)
@@ -143,9 +147,9 @@ def test_early_stopping_keeps_the_best_and_the_last(interrupted, train, folder, 
     def scripted(*_):
         return {"shapes": {"bbox": dict.fromkeys(("AP", "AP50", "AP75"), next(scores))}}
 
-    monkeypatch.setattr("detbench.engine.validation.run_tests", scripted)
-    monkeypatch.setattr("detbench.engine.validation.write_report", lambda *_: None)
-    monkeypatch.setattr("detbench.engine.validation._LOSS_IMAGES", 1)
+    monkeypatch.setattr("detbench.training.validation.run_tests", scripted)
+    monkeypatch.setattr("detbench.training.validation.write_report", lambda *_: None)
+    monkeypatch.setattr("detbench.training.validation._LOSS_IMAGES", 1)
     settings = {"SOLVER.TEST_PERIOD": 1, "SOLVER.EARLY_STOP": 2, "SOLVER.MAX_ITER": 20}
     if interrupted:
         train(settings | {"SOLVER.MAX_ITER": 6}, test=True)

@@ -15,10 +15,10 @@ from support.families import FAMILIES
 from detbench import Predictor
 from detbench.acceleration.accelerate import AccelerationOptions
 from detbench.acceleration.graphs import capture
-from detbench.engine.objective import compute_terms
 from detbench.ops import kernels
 from detbench.ops.kernels.check import check_kernels
-from detbench.ops.ways import FAST, PLAIN
+from detbench.ops.modes import FAST, PLAIN
+from detbench.training.losses import compute_losses
 
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -29,7 +29,7 @@ STRICT = {"MODEL.DEVICE": "cuda", "DTYPE": "float32"}
 @pytest.fixture
 def uncompiled(monkeypatch):
     options = AccelerationOptions(compile=False, capture=True)
-    monkeypatch.setattr("detbench.engine.fast_path.choose_options", lambda *_: options)
+    monkeypatch.setattr("detbench.training.fast_path.choose_options", lambda *_: options)
 
 
 @real_gpu
@@ -51,7 +51,9 @@ def test_roi_align_is_torchvisions(dtype, error, size):
     expected = torchvision.ops.roi_align(image, [boxes], size, 1.0, 2, aligned=True)
     maps = torch.tensor([[0, 50, 84]] * 300, device=GPU)
     table = image[0].flatten(1).T.to(dtype)
-    (found,) = kernels.pool(table, [torch.cat([corner, extent], 1)], [maps], [size], [2])
+    (found,) = kernels.roi_align_forward(
+        table, [torch.cat([corner, extent], 1)], [maps], [size], [2]
+    )
     found = found.permute(0, 3, 1, 2)
     probe = torch.randn_like(found)
     gradients = [torch.autograd.grad(x, image, probe.to(x))[0] for x in (found, expected)]
@@ -65,13 +67,13 @@ def test_roi_align_is_torchvisions(dtype, error, size):
 )
 def test_a_replay_on_a_new_batch_gives_the_plain_result(settings, shapes):
     settings = settings | {"MODEL.RETINANET.NUM_CLASSES": 4}
-    (planner, make), fast = pipeline(shapes, settings), tiny_model(settings).to(GPU)
-    first, second = (make(x._replace(slots=8)).to(GPU) for x in islice(planner.plans(), 2))
-    (graphed,) = capture(partial(compute_terms, fast, way=FAST), list(fast.parameters()), [first])
+    (sampler, make), fast = pipeline(shapes, settings), tiny_model(settings).to(GPU)
+    first, second = (make(x._replace(slots=8)).to(GPU) for x in islice(sampler.plans(), 2))
+    (graphed,) = capture(partial(compute_losses, fast, mode=FAST), list(fast.parameters()), [first])
     plain = copy.deepcopy(fast)
     assert_agree(
         losses_and_gradients(fast, graphed, second),
-        losses_and_gradients(plain, partial(compute_terms, plain, way=PLAIN), second),
+        losses_and_gradients(plain, partial(compute_losses, plain, mode=PLAIN), second),
     )
 
 
@@ -112,11 +114,11 @@ def test_graphs_that_share_memory_take_turns_and_accumulate(under_ddp, uncompile
 
 
 def test_a_run_goes_on_after_cuda_has_refused_a_capture(uncompiled, train, monkeypatch, folder):
-    def compute(model, batch, way):
+    def compute(model, batch, mode):
         batch.valid.sum().item()
-        return compute_terms(model, batch, way)
+        return compute_losses(model, batch, mode)
 
-    monkeypatch.setattr("detbench.engine.fast_path.compute_terms", compute)
+    monkeypatch.setattr("detbench.training.fast_path.compute_losses", compute)
     printed = train(STRICT | {"MODEL.RPN_ONLY": True, "MODEL.MASK_ON": False})
     assert "cannot run. Cause, in CUDA graphs" in printed.err
     assert saved(folder)["iteration"] == 4

@@ -5,10 +5,10 @@ import torch
 from helpers import first_batch, tiny_model
 from support.standin_streams import Race
 
-from detbench.engine import session
-from detbench.engine.step import Step
-from detbench.ops.ways import FAST
+from detbench.ops.modes import FAST
 from detbench.runtime.uploads import Uploader
+from detbench.training.step import Step
+from detbench.workflows import session
 
 ON_GPU = {"MODEL.DEVICE": "cuda", "DTYPE": "auto", "ACCELERATE": "on"}
 CUDA = torch.device("cuda", 0)

@@ -22,8 +22,8 @@ def test_the_step_is_one_graph_whose_kernels_assemble_and_hold_no_iou_matrix():
         assert own["assembled_kernels"] > 20
         assert own["cpu_kernels"] == own["reads"] == 0
     assert forward["outside_calls"]["detbench.nms_mask.default"] == 1
-    assert forward["outside_calls"]["detbench.pool.default"] == 1
-    assert backward["outside_calls"]["detbench.unpool.default"] == 1
+    assert forward["outside_calls"]["detbench.roi_align_forward.default"] == 1
+    assert backward["outside_calls"]["detbench.roi_align_backward.default"] == 1
     anchors = 3 * (side // 4) ** 2  # on the finest level alone
     iou_bytes = 4 * images * slots * anchors
     assert forward["allocated_bytes"] < iou_bytes / 4

@@ -9,9 +9,9 @@ from helpers import TRAIN_NET, everywhere, logged, on_ranks, python, saved
 from torch import nn
 
 from detbench import NORM_FUNC, load_config
-from detbench.engine.health import Health
-from detbench.engine.schedule import build_schedule
-from detbench.engine.step import Outcome
+from detbench.training.health.monitor import HealthMonitor
+from detbench.training.solver.schedule import build_schedule
+from detbench.training.step import StepMetrics
 
 RECKLESS = {
     "SOLVER.BASE_LR": 500,
@@ -113,7 +113,7 @@ def test_the_first_non_finite_layer_is_named(register, train):
 
 
 def test_fp16s_search_for_a_scale_is_no_fault(train, folder, monkeypatch):
-    monkeypatch.setattr("detbench.engine.solver._FIRST_SCALE", 2.0**26)
+    monkeypatch.setattr("detbench.training.solver.solver._FIRST_SCALE", 2.0**26)
     printed = train({"DTYPE": "float16", "MODEL.RESNETS.NORM_FUNC": "GN", "SOLVER.MAX_ITER": 20})
     assert [x["skipped"] for x in logged(folder)][:8] == [1] * 8
     assert logged(folder)[-1]["skipped"] == 0
@@ -157,12 +157,14 @@ def test_a_healthy_run_from_scratch_raises_no_alarm(norm, train):
 def outcome(loss=1.0, grad_norm=1.0, objects=3, top_recall=0.9, objectness=0.05):
     terms = {"loss_mask": loss, "loss_objectness": objectness, "positive_anchors": 0.1}
     terms |= {"proposal_recall": objects / 3, "top_proposal_recall": top_recall}
-    return Outcome(terms, {"proposal_recall": objects}, grad_norm, 1)
+    return StepMetrics(terms, {"proposal_recall": objects}, grad_norm, 1)
 
 
 def monitor(rate=0.02, hazards=None, **options):
     settings = {"BASE_LR": rate, "WARMUP_ITERS": 100, "MAX_ITER": 300}
-    return Health(build_schedule(load_config(None, {"SOLVER": settings})), hazards or {}, **options)
+    return HealthMonitor(
+        build_schedule(load_config(None, {"SOLVER": settings})), hazards or {}, **options
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import pytest
 from helpers import logged, read, write
 from PIL import Image, ImageOps
 
-from detbench.data.images import examine_image, read_image
+from detbench.data.images.decode import examine_image, read_image
 from detbench.errors import InputError
-from detbench.inference.predictor import expand
+from detbench.inference.sources import expand
 
 RAMP = (np.indices((24, 40)).sum(0) * 4).astype(np.uint8)
 COLOUR = Image.fromarray(np.dstack([RAMP, RAMP[::-1], 255 - RAMP]))

@@ -13,7 +13,7 @@ from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
 from detbench import Predictor
-from detbench.weights.read import interpret
+from detbench.weights.read import parse_weights
 from detbench.weights.sources import _torchvision_url
 
 FEWER = {
@@ -118,7 +118,7 @@ def test_fine_tuning_from_coco_keeps_the_rows_of_its_classes(cli, shapes, folder
 
 def test_coco_names_and_published_keys():
     shapes = read(shared("data", "weights_meta", "torchvision__maskrcnn_resnet50_fpn.json"))["keys"]
-    weights = interpret("a", {name: torch.ones(()).expand(x) for name, x in shapes.items()})
+    weights = parse_weights("a", {name: torch.ones(()).expand(x) for name, x in shapes.items()})
     assert (weights.unused, weights.classes[0], weights.classes[-1]) == ([], "person", "toothbrush")
     assert _torchvision_url("maskrcnn_resnet50_fpn").endswith("coco-bf2d0c1e.pth")
 
@@ -126,8 +126,10 @@ def test_coco_names_and_published_keys():
 def test_of_a_variant_with_other_layers_only_the_backbone_is_taken():
     with torch.device("meta"):
         shapes = {k: x.shape for k, x in detection.maskrcnn_resnet50_fpn_v2().state_dict().items()}
-    weights = interpret("a", {name: torch.ones(()).expand(x) for name, x in shapes.items()})
+    weights = parse_weights("a", {name: torch.ones(()).expand(x) for name, x in shapes.items()})
     assert all(name.startswith("backbone.body.") for name in weights.tensors)
     shapes = read(ROOT / "tests/imported/detectron2_mask_r50.json")["shapes"]
     shapes["backbone.bottom_up.res3.0.conv2_offset.weight"] = [18, 128, 3, 3]
-    assert not interpret("a", {k: torch.ones(()).expand(x) for k, x in shapes.items()}).is_detector
+    assert not parse_weights(
+        "a", {k: torch.ones(()).expand(x) for k, x in shapes.items()}
+    ).is_detector

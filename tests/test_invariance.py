@@ -20,8 +20,8 @@ from helpers import (
 from processes import Job
 
 from detbench import load_config
+from detbench.assembly.resolve import resolve
 from detbench.cli import main
-from detbench.config.resolve import resolve
 from detbench.data.shapes import draw_shapes
 
 AUGMENTED = {
@@ -130,12 +130,14 @@ def test_ranks_do_not_change_a_run(runs):
 def test_accumulation_averages_parts_that_are_normalised_by_themselves(train, shapes, folder):
     settings = {"SOLVER.IMS_PER_BATCH": 4, "SOLVER.MAX_ITER": 1, "SOLVER.WEIGHT_DECAY": 0}
     train(settings | {"SOLVER.ACCUMULATION_STEPS": 2})
-    (planner, make), model = pipeline(shapes, settings), tiny_model()
-    plan = next(planner.plans())
-    halves = [model(make(plan._replace(views=views))) for views in (plan.views[:2], plan.views[2:])]
+    (sampler, make), model = pipeline(shapes, settings), tiny_model()
+    plan = next(sampler.plans())
+    halves = [
+        model(make(plan._replace(samples=views))) for views in (plan.samples[:2], plan.samples[2:])
+    ]
     loss = (
         sum(
-            x.total / x.terms
+            x.total / x.count
             for terms in halves
             for name, x in terms.items()
             if name.startswith("loss_")

@@ -61,7 +61,7 @@ def test_operators_are_registered_soundly():
     where = list(torch.rand(2, 3, 4) * 4), list(torch.tensor([0, 5, 6]).repeat(2, 3, 1))
     boxes = torch.rand(2, 9, 4).cumsum(-1)
     for operator, inputs in [
-        (kernels.pool, (table, *where, [2, 3], [2, 1])),
+        (kernels.roi_align_forward, (table, *where, [2, 3], [2, 1])),
         (kernels.nms_mask, (boxes, boxes[..., 0] > 0.2, 0.5)),
         (kernels.best_overlaps, (boxes, boxes[..., 0] > 0.2, boxes[:1, :5], True)),
     ]:

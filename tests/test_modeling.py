@@ -8,13 +8,13 @@ from torch import nn
 from torchvision.models.detection._utils import Matcher as TheirMatcher
 
 from detbench import build_model, load_config
-from detbench.modeling.filter import DetectionFilter
 from detbench.modeling.layers import Conv2d, layer_then_norm
 from detbench.modeling.matcher import Matcher
+from detbench.modeling.postprocessor import PostProcessor
 from detbench.modeling.rpn.head import RPNHead
 from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.geometry import GEOMETRIES
-from detbench.ops.ways import FAST, PLAIN
+from detbench.ops.modes import FAST, PLAIN
 from detbench.structures import Detections, Pyramid
 
 
@@ -151,7 +151,7 @@ def test_bodies_have_torchvisions_shapes(depth):
 def test_variants_train_every_parameter_and_detect(settings, shapes):
     model, batch = tiny_model(settings), first_batch(shapes, settings)
     losses = {name: x for name, x in model(batch).items() if name.startswith("loss_")}
-    sum(x.total / x.terms for x in losses.values()).backward()
+    sum(x.total / x.count for x in losses.values()).backward()
     assert ("loss_mask" in losses) == settings.get("MODEL.MASK_ON", True)
     assert all(x.grad.isfinite().all() for x in model.parameters())
     assert model.eval().detect(batch.images, batch.sizes).images.bincount().tolist() == [10, 10]
@@ -193,16 +193,16 @@ def test_padding_is_zero_after_normalising():
 def test_padded_candidates_give_the_plain_detections(
     geometry, nms_slots, nms_threshold, monkeypatch
 ):
-    monkeypatch.setattr("detbench.modeling.filter._NMS_SLOTS", nms_slots)
+    monkeypatch.setattr("detbench.modeling.postprocessor._NMS_SLOTS", nms_slots)
     boxes, scores = random_boxes(600, within=40), torch.rand(3, 200)
     boxes[::17, 2] = boxes[::17, 0]
     boxes[5::23] = torch.nan
     scores[1] = 0
     labels = torch.randint(1, 3, (600,))
-    keep = DetectionFilter(0.2, nms_threshold, 12, GEOMETRIES[geometry])
+    keep = PostProcessor(0.2, nms_threshold, 12, GEOMETRIES[geometry])
 
-    def candidates(way):
-        image, slot, own = way.candidates(scores, scores > keep.min_score)
+    def candidates(mode):
+        image, slot, own = mode.candidates(scores, scores > keep.min_score)
         return Detections(image, boxes[image * 200 + slot], own, labels[image * 200 + slot], {})
 
     expected = keep(candidates(PLAIN), 3)

@@ -13,9 +13,9 @@ from helpers import ROOT, everywhere, python, tiny_model, torchrun
 from torch import nn
 
 from detbench import NORM_FUNC, convert_norms
+from detbench.acceleration.obstacles import fixed_shape_obstacle
 from detbench.errors import InputError
-from detbench.modeling.obstacles import fixed_shape_obstacle
-from detbench.modeling.parts import norms_by_part
+from detbench.modeling.components import components_of
 from detbench.norms import apex
 from detbench.norms.batch import SyncBatchNorm
 
@@ -239,7 +239,7 @@ def test_apex_stays_out_of_the_heads_and_the_graphs(install_apex, monkeypatch):
     install_apex(ApexStandIn)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     model = tiny_model(everywhere("ApexSyncBN") | {"MODEL.DEVICE": "cuda"})
-    for part, norms in norms_by_part(model).items():
+    for part, norms in ((x.name, x.norms) for x in components_of(model)):
         assert all(isinstance(x, SyncBatchNorm if "head" in part else ApexStandIn) for x in norms)
     assert "apex" in fixed_shape_obstacle(model)
 

@@ -25,7 +25,7 @@ from detbench import NORM_FUNC, load_weights
 from detbench.cli import main
 from detbench.errors import InputError
 from detbench.modeling.backbone.context import GlobalContext
-from detbench.modeling.parts import norms_by_part
+from detbench.modeling.components import components_of
 
 NORMS = ["FrozenBN", "BN", "SyncBN", "ApexSyncBN", "GroupNorm"]
 STARTS = ["folded", "statistics", "scratch"]
@@ -104,9 +104,9 @@ def test_recalibration_keeps_the_function_and_makes_it_valid_batch_norm(
     load_weights(frozen, starts["folded"]["MODEL.WEIGHT"])
     load_weights(swapped, starts["folded"]["MODEL.WEIGHT"])
     load_weights(live, folder / "model_final.pth")
-    planner, make = pipeline(shapes)
-    plans = list(islice(planner.plans(), 8))  # the batches that it calibrated on, as one
-    batch = make(plans[0]._replace(views=[view for x in plans for view in x.views], slots=8))
+    sampler, make = pipeline(shapes)
+    plans = list(islice(sampler.plans(), 8))  # the batches that it calibrated on, as one
+    batch = make(plans[0]._replace(samples=[view for x in plans for view in x.samples], slots=8))
     expected = body_output(frozen, batch)
 
     def error(model):
@@ -244,9 +244,8 @@ def test_settings_reach_the_layers_and_legacy_keys_still_choose():
             "NORM_FUNC": "BN",
         }
     }
-    norms = norms_by_part(
-        tiny_model(settings | legacy | four_convs | {"MODEL.ROI_MASK_HEAD.NORM_FUNC": "SyncBN"})
-    )
+    model = tiny_model(settings | legacy | four_convs | {"MODEL.ROI_MASK_HEAD.NORM_FUNC": "SyncBN"})
+    norms = {component.name: component.norms for component in components_of(model)}
     kinds = {
         "stem": "GN",
         "layer1": "FrozenBN",
@@ -273,8 +272,8 @@ def test_precise_bn_saves_the_statistics_that_it_evaluates(train, cli, arguments
     train(settings, test=True)
     printed, model = read(folder / "inference/shapes/bbox.json"), tiny_model(settings)
     load_weights(model, folder / "model_final.pth")
-    planner, make = pipeline(shapes)
-    batches = map(make, islice(planner.plans(4), 3))
+    sampler, make = pipeline(shapes)
+    batches = map(make, islice(sampler.plans(4), 3))
     seen = torch.cat(
         [model.backbone.body.stem.conv1(model.normalize(x.images, x.sizes)) for x in batches]
     ).double()

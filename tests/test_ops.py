@@ -16,9 +16,9 @@ from detbench.inference.masks import encode_masks
 from detbench.ops import kernels, overlaps
 from detbench.ops.boxes import BoxCoder, pairwise_iou
 from detbench.ops.geometry import GEOMETRIES
+from detbench.ops.modes import PLAIN
 from detbench.ops.nms import nms_mask
 from detbench.ops.roi_align import Pooling, RoIs, roi_align_by_level
-from detbench.ops.ways import PLAIN
 from detbench.structures import Pyramid
 
 

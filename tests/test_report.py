@@ -7,7 +7,8 @@ import pytest
 from helpers import read, write
 from playwright.sync_api import sync_playwright
 
-from detbench.data.coco import read_coco
+from detbench.data.catalog import Location
+from detbench.data.readers import read_annotations
 from detbench.evaluation.analysis import analyse
 from detbench.evaluation.scoring import Scoring
 
@@ -41,7 +42,9 @@ def test_threshold_confusions_and_worst_images_of_a_worked_example(tmp_path):
         box(1, 6, 70, score=0.395),
         box(3, 6, 70, score=0.3),
     ]
-    scoring = Scoring(read_coco(write(tmp_path / "a.json", truth)), results, "bbox", 100)
+    scoring = Scoring(
+        read_annotations(Location.of(write(tmp_path / "a.json", truth))), results, "bbox", 100
+    )
     found = analyse({"bbox": scoring})
     assert found["best_f1"] == pytest.approx(
         {"threshold": 0.5, "precision": 3 / 4, "recall": 3 / 5, "f1": 2 / 3}

@@ -12,8 +12,7 @@ import torch
 from helpers import TRAIN_NET, logged, python, read, saved
 
 from detbench import Predictor, distributed
-from detbench.engine import signals
-from detbench.runtime import cores, precision, time_limit
+from detbench.runtime import cores, precision, signals, time_limit
 
 AUTO = {"DTYPE": "auto", "SOLVER.MAX_ITER": 1}
 CPU = torch.device("cpu")
@@ -150,12 +149,12 @@ def test_a_chosen_number_of_workers_is_honoured(train, monkeypatch):
 def test_a_stop_is_seen_within_a_second_or_a_step(step_seconds, polls, monkeypatch):
     clock, asked_at = [0.0], []
 
-    def highest(numbers):
+    def all_reduce_max(numbers):
         asked_at.append(clock[0])
         return numbers
 
     monkeypatch.setattr(signals.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(distributed, "highest", highest)
+    monkeypatch.setattr(distributed, "all_reduce_max", all_reduce_max)
     request = signals.StopRequest(math.inf)
     for _ in range(200):
         clock[0] += step_seconds

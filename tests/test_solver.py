@@ -7,8 +7,8 @@ from helpers import read, shared
 from torch import nn
 
 from detbench import load_config
-from detbench.engine.schedule import build_schedule
-from detbench.engine.solver import build_solver
+from detbench.training.solver.schedule import build_schedule
+from detbench.training.solver.solver import build_solver
 
 
 def test_schedule_is_the_original_one():

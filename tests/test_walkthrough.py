@@ -17,7 +17,7 @@ from PIL import Image
 from detbench import Predictor
 from detbench.data.shapes import draw_shapes
 from detbench.errors import DetbenchError
-from detbench.inference.export import _prove
+from detbench.inference.export.onnx import _prove
 
 # A file in the working directory comes before the shipped recipe. It has every kind of norm.
 RECIPE = f"""

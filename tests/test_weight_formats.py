@@ -15,7 +15,7 @@ from helpers import read, shared
 from torch import nn
 
 from detbench import build_model, load_config, load_weights
-from detbench.weights.read import interpret
+from detbench.weights.read import parse_weights
 
 
 def detector(depth=50, settings=None):
@@ -199,7 +199,7 @@ def test_caffe2_blobs_go_where_the_original_put_them(name, tmp_path):
 )
 def test_published_key_lists_fill_the_whole_body(name, depth):
     keys = read(shared("data", "weights_meta", f"{name}.json"))["keys"]
-    weights = interpret(
+    weights = parse_weights(
         name, {key: torch.empty(shape, device="meta") for key, shape in keys.items()}
     )
     body = {

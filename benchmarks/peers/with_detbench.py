@@ -10,13 +10,13 @@ import timing
 import torch.distributed as dist
 
 import detbench
-from detbench.config.resolve import resolve
+from detbench.assembly.resolve import resolve
 from detbench.data.build import build_datasets
-from detbench.engine.setup import set_up
-from detbench.engine.step import Step
-from detbench.engine.tester import run_tests
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.device import choose_device, policy_for
+from detbench.training.step import Step
+from detbench.workflows.evaluate import run_tests
+from detbench.workflows.setup import set_up
 
 
 class Detbench:

@@ -17,7 +17,7 @@ from detbench.acceleration.graphs import Function, capture
 from detbench.acceleration.state import changed_state
 from detbench.acceleration.together import Failed, either_agrees, together
 from detbench.errors import Mismatch, some
-from detbench.norms.calibration import buffers_kept
+from detbench.norms.state import buffers_kept
 from detbench.ops.kernels.check import check_kernels
 from detbench.runtime.device import forget_peak_memory
 from detbench.runtime.time_limit import time_limit

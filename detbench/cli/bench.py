@@ -21,15 +21,15 @@ def run(args: argparse.Namespace) -> None:
     from detbench.config.node import Config
     from detbench.data.catalog import is_absent
     from detbench.data.shapes import draw_shapes
-    from detbench.engine.bench import bench
     from detbench.report.tables import table
+    from detbench.workflows.bench import bench
 
     cfg = detbench.load_config(args.config, args.overrides)
     with tempfile.TemporaryDirectory() as scratch:
         if all(map(is_absent, cfg.DATASETS.TRAIN)):
             # 640x384 becomes 800x1333 under the COCO recipes.
             file = draw_shapes(
-                Path(scratch, "shapes.json"), 64, seed=0, size=(384, 640), most_objects=13
+                Path(scratch, "shapes.json"), 64, seed=0, size=(384, 640), max_objects=13
             )
             weight = "" if cfg.MODEL.WEIGHT.startswith("catalog://") else cfg.MODEL.WEIGHT
             cfg = Config.of(cfg.chosen() | {"DATASETS.TRAIN": (str(file),), "MODEL.WEIGHT": weight})

@@ -28,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from detbench.config.resolve import resolve
+    from detbench.assembly.resolve import resolve
     from detbench.console import transcript
     from detbench.data.catalog import is_absent
-    from detbench.engine.check import check_data
     from detbench.files import writing_to
     from detbench.report.tables import data_summary
+    from detbench.workflows.check import check_data
 
     specs, words = [args.dataset], list(args.rest)
     while words and not re.fullmatch(r"[A-Z][A-Z_.0-9]*(=.*)?", words[0]):
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         cfg = resolve(detbench.load_config(args.config, words))
         specs += [x for x in cfg.DATASETS.TEST if not specs[1:] and not is_absent(x)]
         pictures = None if args.no_images else args.output
-        found = check_data(cfg, specs, pictures, most_ids=sys.maxsize if args.json else 10)
+        found = check_data(cfg, specs, pictures, max_ids=sys.maxsize if args.json else 10)
     if args.json:
         print(json.dumps(found[0] | {"validation": found[1:]}, indent=2))
     else:

@@ -14,10 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from detbench.assembly.resolve import resolve
     from detbench.config.node import Config
-    from detbench.config.resolve import resolve
     from detbench.data.shapes import draw_shapes
-    from detbench.engine.folder import make_output_dir
+    from detbench.runs.folder import make_output_dir
     from detbench.runtime.device import choose_device
 
     def load(*settings: str) -> Config:

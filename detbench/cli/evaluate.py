@@ -23,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from detbench.console import transcript
-    from detbench.data.box_checks import check_boxes, check_crowds
-    from detbench.data.coco import read_coco
+    from detbench.data.annotations.box_checks import check_boxes, check_crowds
+    from detbench.data.catalog import Location
+    from detbench.data.readers import read_annotations
     from detbench.evaluation.scoring import Scoring, can_score
     from detbench.files import read_json
     from detbench.report.tables import ap_table
@@ -32,7 +33,10 @@ def run(args: argparse.Namespace) -> None:
     if args.max_detections <= 10:
         raise InputError("--max-detections must be above 10, since AR1 and AR10 are scored too.")
     with transcript(to_stderr=True):
-        truth, results = read_coco(args.truth), read_json(args.results, "results file")
+        truth, results = (
+            read_annotations(Location.of(args.truth)),
+            read_json(args.results, "results file"),
+        )
         if not isinstance(results, list) or not all(isinstance(x, dict) for x in results):
             raise InputError(
                 f"{args.results} is not a COCO results file, which is a list of detections. "

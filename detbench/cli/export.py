@@ -15,10 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from detbench.assembly.standalone import load_standalone
     from detbench.console import transcript
     from detbench.files import writing_to
-    from detbench.inference.export import export_onnx, export_safetensors
-    from detbench.inference.loading import load_standalone
+    from detbench.inference.export.onnx import export_onnx
+    from detbench.inference.export.safetensors import export_safetensors
 
     formats = {".onnx": export_onnx, ".safetensors": export_safetensors}
     export = formats.get(args.output.suffix.lower())

@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from detbench.console import ProgressBar, log, transcript
     from detbench.files import write_json, writing_to
-    from detbench.inference.predictor import expand
+    from detbench.inference.sources import list_images
     from detbench.runtime.allocator import freed_memory_kept
 
     with transcript(to_stderr=True), writing_to(args.output):
-        files = list(dict.fromkeys(map(str, expand(args.images))))
+        files = list(dict.fromkeys(map(str, list_images(args.images))))
         # An earlier call may have left its pictures in a folder that is searched.
         output = args.output.resolve()
         fresh = [x for x in files if output not in Path(x).resolve().parents]

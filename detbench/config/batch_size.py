@@ -1,6 +1,5 @@
 """The batch size: dividing it among ranks, and what the learning rate and the schedule owe it."""
 
-import math
 from collections.abc import Collection
 
 from detbench.config.node import Config
@@ -30,13 +29,6 @@ def with_reference(recipe: Config, cfg: Config, typed: Collection[str]) -> Confi
 
 def counts_epochs(cfg: Config) -> bool:
     return cfg.SOLVER.MAX_EPOCHS > 0 and "SOLVER.MAX_ITER" not in cfg.chosen()
-
-
-def follow_epochs(cfg: Config, images: int) -> Config:
-    if not counts_epochs(cfg):
-        return cfg
-    steps = math.ceil(round(cfg.SOLVER.MAX_EPOCHS * images / cfg.SOLVER.IMS_PER_BATCH, 6))
-    return cfg.deriving({"SOLVER.MAX_ITER": max(steps, 1)})
 
 
 def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:

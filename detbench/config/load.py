@@ -43,13 +43,18 @@ def load_config(
     pairs = flatten(overrides) if isinstance(overrides, Mapping) else _pair_up(list(overrides))
     last = _Layer("the overrides", list(pairs), [])
     # Plug-ins come first, since they may add keys.
-    lists = [checked([x], y.where) for y in (*files, last) for x in y.pairs if x[0] == "PLUGINS"]
+    lists = [
+        convert_settings([x], y.where) for y in (*files, last) for x in y.pairs if x[0] == "PLUGINS"
+    ]
     import_plugins(lists[-1]["PLUGINS"] if lists else ())
     given: dict[str, Any] = {}
     for layer in files:
-        own, unset = checked(layer.pairs, layer.where), checked(layer.derived, layer.where)
+        own, unset = (
+            convert_settings(layer.pairs, layer.where),
+            convert_settings(layer.derived, layer.where),
+        )
         given = _layered(given, {k: x for k, x in own.items() if k not in unset or unset[k] != x})
-    typed = checked(last.pairs, last.where)
+    typed = convert_settings(last.pairs, last.where)
     return with_reference(Config.of(given), Config.of(_layered(given, typed)), typed)
 
 
@@ -58,7 +63,7 @@ def _layered(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in earlier.items() if name not in replaced} | later
 
 
-def checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
+def convert_settings(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
     """Convert settings to their keys' types. Unknown keys and wrong values are errors."""
     values = {}
     for name, raw in pairs:
@@ -161,6 +166,6 @@ def stored_config(content: Mapping[str, Any], source: str) -> Config:
     """Return the config that one of our checkpoints was trained with."""
     # Its plug-ins are not imported, so the keys that they added may be unknown.
     pairs = [x for x in flatten(content["config"]) if x[0] in KEYS or not content.get("plugins")]
-    values, derived = checked(pairs, source), content["derived"]
+    values, derived = convert_settings(pairs, source), content["derived"]
     given = {name: x for name, x in values.items() if name not in derived}
     return Config.of(given, {name: x for name, x in values.items() if name in derived})

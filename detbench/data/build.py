@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from yacs.config import CfgNode
 
+from detbench.config.node import Config
 from detbench.console import log
+from detbench.data.augmentation import ColourJitter
 from detbench.data.dataset import Dataset, open_datasets
-from detbench.data.loader import BatchMaker, Feed
-from detbench.data.planner import Planner
+from detbench.data.loader.batches import BatchMaker, TrainLoader
+from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
-from detbench.data.transforms import ColourJitter
 from detbench.errors import InputError
 from detbench.ops.geometry import GEOMETRIES
 
@@ -19,7 +19,7 @@ from detbench.ops.geometry import GEOMETRIES
 _PIXELS_WORTH_A_FORK = 30_000_000
 
 
-def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
+def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
     """Open the training sets and the test sets, or leave either list empty."""
     node = cfg.DATASETS
     opened = partial(
@@ -41,17 +41,17 @@ def build_datasets(cfg: CfgNode, *, train: bool, test: bool) -> tuple[list[Datas
     return train_sets * train, test_sets * test
 
 
-def build_examples(cfg: CfgNode, datasets: list[Dataset], classes: list[str]) -> TrainingSet:
+def build_training_set(cfg: Config, datasets: list[Dataset], classes: list[str]) -> TrainingSet:
     heads = {"masks": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
     return TrainingSet(datasets, classes, GEOMETRIES[cfg.MODEL.GEOMETRY], **heads)
 
 
-def build_feed(cfg: CfgNode, examples: TrainingSet, *, pin: bool) -> Feed:
-    parts = build_planner(cfg, examples), build_batch_maker(cfg, examples)
-    return Feed(*parts, cfg.DATALOADER.NUM_WORKERS, pin, cfg.SOLVER.ACCUMULATION_STEPS)
+def build_train_loader(cfg: Config, examples: TrainingSet, *, pin: bool) -> TrainLoader:
+    parts = build_sampler(cfg, examples), build_batch_maker(cfg, examples)
+    return TrainLoader(*parts, cfg.DATALOADER.NUM_WORKERS, pin, cfg.SOLVER.ACCUMULATION_STEPS)
 
 
-def workers_for_one_pass(cfg: CfgNode, sizes: NDArray[np.int64]) -> int:
+def workers_for_one_pass(cfg: Config, sizes: NDArray[np.int64]) -> int:
     """Return how many workers should load images of these [N, 2] sizes, once each."""
     is_little = sizes.prod(1).sum() < _PIXELS_WORTH_A_FORK
     if is_little and "DATALOADER.NUM_WORKERS" in cfg.derived:
@@ -59,8 +59,8 @@ def workers_for_one_pass(cfg: CfgNode, sizes: NDArray[np.int64]) -> int:
     return cfg.DATALOADER.NUM_WORKERS
 
 
-def build_planner(cfg: CfgNode, examples: TrainingSet) -> Planner:
-    planner = Planner(
+def build_sampler(cfg: Config, examples: TrainingSet) -> GlobalBatchSampler:
+    sampler = GlobalBatchSampler(
         examples.sizes,
         examples.object_counts,
         batch_size=cfg.SOLVER.IMS_PER_BATCH,
@@ -72,10 +72,10 @@ def build_planner(cfg: CfgNode, examples: TrainingSet) -> Planner:
         group_by_aspect=cfg.DATALOADER.ASPECT_RATIO_GROUPING,
         multiple=cfg.DATALOADER.SIZE_DIVISIBILITY,
     )
-    return planner.with_canvases(max(cfg.DATALOADER.CANVASES, 0))
+    return sampler.with_canvases(max(cfg.DATALOADER.CANVASES, 0))
 
 
-def build_batch_maker(cfg: CfgNode, examples: TrainingSet) -> BatchMaker:
+def build_batch_maker(cfg: Config, examples: TrainingSet) -> BatchMaker:
     node = cfg.INPUT
     jitter = ColourJitter(node.BRIGHTNESS, node.CONTRAST, node.SATURATION, node.HUE)
-    return BatchMaker(examples, jitter, GEOMETRIES[cfg.MODEL.GEOMETRY])
+    return BatchMaker(examples, jitter)

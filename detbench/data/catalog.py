@@ -54,6 +54,10 @@ class Location(NamedTuple):
     image_dir: Path | None  # None: somewhere beside the file
     content: Any = None  # from a plug-in, in place of the file's
 
+    @staticmethod
+    def of(file: Path) -> "Location":
+        return Location(file.stem, file, None)
+
 
 def locate(spec: str) -> Location:
     """Read a catalog name, `FILE.json` or `FILE.json::IMAGE_DIR`."""

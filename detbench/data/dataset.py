@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detbench.console import ProgressBar
-from detbench.data.box_checks import check_boxes, check_crowds
+from detbench.data.annotations.box_checks import check_boxes, check_crowds
+from detbench.data.annotations.table import Annotations
 from detbench.data.catalog import Location, locate
-from detbench.data.coco import Annotations, read_coco
-from detbench.data.image_files import find_images
-from detbench.data.images import Pixels, examine_image, read_image
+from detbench.data.images.decode import examine_image, read_image
+from detbench.data.images.find import find_images
+from detbench.data.images.resize import Pixels
+from detbench.data.readers import read_annotations
 from detbench.errors import InputError, some
 from detbench.runtime.cores import usable_cores
 
@@ -63,7 +65,7 @@ def open_datasets(
             name = f"{location.file.resolve().parent.name}_{name}"
         if any(dataset.name == name for dataset in datasets):
             name = f"{name}_{place}"
-        data = read_coco(location.file, location.content, fields)
+        data = read_annotations(location, fields)
         dataset, faults = with_images(location._replace(name=name), data, decode=False)
         if faults:
             raise unusable_images(data, faults)

@@ -7,14 +7,14 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from detbench.data.images import Size
+from detbench.data.images.resize import Size
 from detbench.files import write_json
 
 _CORNERS = {"disc": 32, "square": 4, "triangle": 3}
 
 
 def draw_shapes(
-    file: Path, images: int, *, seed: int, size: Size = (128, 160), most_objects: int = 4
+    file: Path, images: int, *, seed: int, size: Size = (128, 160), max_objects: int = 4
 ) -> Path:
     """Write an annotation file, and its JPEGs into a folder of the same name beside it."""
     random, folder = np.random.default_rng(seed), file.with_suffix("")
@@ -23,7 +23,7 @@ def draw_shapes(
     for image_id in range(1, images + 1):
         blotches = random.integers(0, 110, (3, 4, 3), np.uint8)
         pixels = cv2.resize(blotches, size[::-1], interpolation=cv2.INTER_CUBIC)
-        for label, points in _scatter(random, size, int(random.integers(1, most_objects + 1))):
+        for label, points in _scatter(random, size, int(random.integers(1, max_objects + 1))):
             colour = random.permutation([random.integers(160, 256), *random.integers(40, 256, 2)])
             # OpenCV puts pixel centres on whole numbers, and COCO on halves.
             fixed_point = ((points - 0.5) * 16).round().astype(np.int32)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from detbench.data.box_checks import overlaps_with_masks, usable_boxes
-from detbench.data.coco import Annotations
+from detbench.data.annotations.box_checks import overlaps_with_masks, usable_boxes
+from detbench.data.annotations.table import Annotations
 from detbench.data.dataset import Dataset
-from detbench.data.planner import Planner
+from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
 
 _POOR_FIT, _MANY = 0.3, 0.2  # So many objects overlap no anchor by more than this IoU.
@@ -26,10 +26,10 @@ class AnchorFit(NamedTuple):
     advice: str
 
 
-def anchor_fit(examples: TrainingSet, planner: Planner, anchors: Tensor) -> AnchorFit:
+def anchor_fit(examples: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor) -> AnchorFit:
     """Compare the objects with anchors of [A, 2] widths and heights."""
     short, long = np.sort(examples.sizes).T
-    zoom = np.minimum(np.median(planner.short_sides) / short, planner.longest_side / long)
+    zoom = np.minimum(np.median(sampler.short_sides) / short, sampler.longest_side / long)
     sides = examples.object_sides() * zoom.repeat(examples.object_counts)[:, None]
     sides, shapes = sides[:: -(-len(sides) // 20_000), None], anchors.cpu().numpy()
     shared = np.minimum(sides, shapes).prod(2)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detbench.data.box_checks import usable_boxes
-from detbench.data.coco import Id
+from detbench.data.annotations.box_checks import usable_boxes
+from detbench.data.annotations.keypoints import COCO_KEYPOINTS, mirror_order
+from detbench.data.annotations.values import Id
 from detbench.data.dataset import Dataset
-from detbench.data.images import Pixels
-from detbench.data.keypoints import COCO_KEYPOINTS, mirror_order
+from detbench.data.images.resize import Pixels
 from detbench.errors import InputError, some
 from detbench.ops.boxes import sides
 from detbench.ops.geometry import Geometry
@@ -73,6 +73,7 @@ class TrainingSet:
         keypoints: bool = False,
     ) -> None:
         self.datasets, self.classes = datasets, classes
+        self.geometry = geometry
         self._bitmap_side = BITMAP_SIDE if masks else 0
         lists = {tuple(x.annotations.keypoint_names) for x in datasets if keypoints} - {()}
         if len(lists) > 1:

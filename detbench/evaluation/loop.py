@@ -11,14 +11,14 @@ from PIL import Image
 from detbench import distributed
 from detbench.console import ProgressBar, log
 from detbench.data.dataset import Dataset
-from detbench.data.images import Size
-from detbench.data.loader import prefetch
+from detbench.data.images.resize import Size
+from detbench.data.loader.prefetch import prefetch
 from detbench.errors import InputError, some, suggest
 from detbench.evaluation.analysis import analyse
 from detbench.evaluation.proposals import proposal_recall
 from detbench.evaluation.scoring import Metrics, Result, Scoring, can_score
 from detbench.files import write_json
-from detbench.inference.detect import Detector, Instance, Prepared, Resizer
+from detbench.inference.pipeline import ImageBatch, InferencePipeline, Instance, Resizer
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.report.drawing import Mark, draw
 from detbench.report.tables import ap_table, legacy_summary
@@ -30,8 +30,8 @@ _CPU_PIXELS = 2_000_000  # in one batch. On a CPU, a larger one only takes more 
 
 def check_test_set(dataset: Dataset, classes: list[str], model: GeneralizedRCNN) -> None:
     """Classes are matched by name, never by their place or id."""
-    data, most_detections = dataset.annotations, model.keep.per_image
-    if model.only_proposes:
+    data, most_detections = dataset.annotations, model.postprocessor.per_image
+    if model.is_rpn_only:
         return
     if "keypoint" in model.heads and (own := len(model.get_parameter(KEYPOINTS))) != (
         len(data.keypoint_names) or own
@@ -61,7 +61,7 @@ def check_test_set(dataset: Dataset, classes: list[str], model: GeneralizedRCNN)
 
 @dataclass(frozen=True)
 class Evaluator:
-    detector: Detector
+    detector: InferencePipeline
     classes: list[str]
     batch_size: int  # on each rank
     workers: int
@@ -95,7 +95,7 @@ class Evaluator:
         names = zip(map(str, data.image_ids), data.file_names, strict=True)
         write_json(folder / "images.json", dict(names))
         metrics, analysis = {k: x.metrics() for k, x in scorings.items()}, analyse(scorings)
-        if self.detector.model.only_proposes:
+        if self.detector.model.is_rpn_only:
             boxes = [[x.bbox for x in found[image]] for image in range(len(dataset))]
             metrics = {"box_proposal": proposal_recall(data, boxes)}
         write_json(folder / "metrics.json", metrics, indent=2)
@@ -173,5 +173,5 @@ class _Reader:
     dataset: Dataset
     resizer: Resizer
 
-    def __call__(self, images: list[int]) -> Prepared:
+    def __call__(self, images: list[int]) -> ImageBatch:
         return self.resizer([self.dataset.read(image) for image in images])

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detbench.data.coco import Annotations, Category, canonical_id
+from detbench.data.annotations.table import Annotations, Category
+from detbench.data.annotations.values import canonical_id
 from detbench.evaluation.scoring import MISSING, Metrics
 
 _AREAS = {"": (0, math.inf), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, math.inf)}

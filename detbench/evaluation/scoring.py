@@ -14,9 +14,10 @@ import numpy as np
 
 from detbench.console import log
 from detbench.data import rle
-from detbench.data.coco import Annotations, as_box, as_number, canonical_id
-from detbench.data.keypoints import COCO_KEYPOINTS
-from detbench.data.limits import FARTHEST_POINT
+from detbench.data.annotations.keypoints import COCO_KEYPOINTS
+from detbench.data.annotations.table import Annotations
+from detbench.data.annotations.values import as_box, as_number, canonical_id
+from detbench.data.limits import MAX_COORDINATE
 from detbench.errors import InputError
 
 Metrics = dict[str, Any]
@@ -156,7 +157,7 @@ def _as_rle(segmentation: Any, size: tuple[int, int]) -> Any:
         polygons = [[float(x) for x in polygon] for polygon in segmentation if len(polygon) >= 6]
     except (TypeError, ValueError):
         polygons = []
-    if not polygons or not all((np.abs(x) < FARTHEST_POINT).all() for x in polygons):
+    if not polygons or not all((np.abs(x) < MAX_COORDINATE).all() for x in polygons):
         raise ValueError("is missing, or neither an RLE nor polygons")
     return rle.rasterise(polygons, size)
 

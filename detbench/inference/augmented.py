@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from detbench.data.images import Size
-from detbench.inference.detect import Detector, Prepared, Resizer
+from detbench.data.images.resize import Size
+from detbench.inference.pipeline import ImageBatch, InferencePipeline, Resizer
 from detbench.structures import Detections
 
 
@@ -17,10 +17,10 @@ class Unresized(Resizer):
 
 
 @dataclass(frozen=True)
-class AugmentedDetector(Detector):
+class AugmentedPipeline(InferencePipeline):
     views: list[tuple[Resizer, bool]]  # and whether it is mirrored. The first gives the masks.
 
-    def _find(self, batch: Prepared) -> tuple[Detections, Tensor]:
+    def _find(self, batch: ImageBatch) -> tuple[Detections, Tensor]:
         model, parts = self.model, list[Detections]()
         for resizer, mirrored in self.views:
             images, sizes, _ = (x.to(model.device) for x in resizer(list(batch.images.numpy())))
@@ -30,10 +30,10 @@ class AugmentedDetector(Detector):
             pyramid = model.features(images, sizes)
             if not parts:
                 first, first_sizes = pyramid, sizes
-            found = model.candidates(pyramid, sizes, model.keep.min_score, self.way)
+            found = model.candidates(pyramid, sizes, model.postprocessor.min_score, self.mode)
             if mirrored:
                 found.boxes[:, [0, 2]] = width - found.boxes[:, [2, 0]]
             boxes = model.geometry.rescale(found.boxes, sizes[0], first_sizes[0])
             parts.append(found._replace(boxes=boxes))
-        kept = model.keep(Detections.joined(parts), len(sizes))
-        return model.describe(first, kept, self.way), first_sizes.cpu()
+        kept = model.postprocessor(Detections.joined(parts), len(sizes))
+        return model.predict_heads(first, kept, self.mode), first_sizes.cpu()

@@ -8,19 +8,19 @@ import torch
 from detbench.console import log
 from detbench.data import rle
 from detbench.errors import Mismatch, first_line
-from detbench.inference.detect import Detector, Resizer
 from detbench.inference.masks import encode_masks
+from detbench.inference.pipeline import InferencePipeline, Resizer
 from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.kernels.check import check_kernels
-from detbench.ops.ways import FAST
+from detbench.ops.modes import FAST
 
 _SIDE = 256  # of the trial image
 _SCORES_COMPARED = 5
 
 
-def fastest_sound(plain: Detector) -> Detector:
+def fast_if_sound(plain: InferencePipeline) -> InferencePipeline:
     """Return a detector's fast form or, with a warning if that fails, the detector itself."""
-    fast = replace(plain, way=FAST)
+    fast = replace(plain, mode=FAST)
     try:
         check_kernels(plain.model.device, training=False)
         _check_pasting(plain.model.device)
@@ -31,18 +31,18 @@ def fastest_sound(plain: Detector) -> Detector:
     return fast
 
 
-def _check_detections(fast: Detector, plain: Detector) -> None:
+def _check_detections(fast: InferencePipeline, plain: InferencePipeline) -> None:
     """A trained model finds nothing in noise, so its faintest detections are compared."""
     noise = np.random.default_rng(0).integers(0, 256, (_SIDE // 8, _SIDE // 8, 3), np.uint8)
     batch = Resizer(_SIDE, _SIDE, plain.resizer.multiple)([noise])
     model = plain.model
-    keep = model.keep
-    model.keep = replace(keep, min_score=0)
+    keep = model.postprocessor
+    model.postprocessor = replace(keep, min_score=0)
     try:
         (found,) = fast(batch)
         (expected,) = plain(batch)
     finally:
-        model.keep = keep
+        model.postprocessor = keep
     ours = [x.score for x in found[:_SCORES_COMPARED]]
     theirs = [x.score for x in expected[:_SCORES_COMPARED]]
     # In bf16, the two ways round their pooled features differently.

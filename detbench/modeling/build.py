@@ -1,14 +1,14 @@
 """Builds a detector from a config. No module of the model reads the config itself."""
 
 import torch
-from yacs.config import CfgNode
 
+from detbench.config.node import Config
 from detbench.modeling.backbone.build import build_backbone
 from detbench.modeling.backbone.resnet import place_strides
 from detbench.modeling.detector import GeneralizedRCNN
-from detbench.modeling.filter import DetectionFilter
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.normalize import Normalize
+from detbench.modeling.postprocessor import PostProcessor
 from detbench.modeling.roi_heads.build import build_roi_heads
 from detbench.modeling.rpn.anchors import AnchorGenerator
 from detbench.modeling.rpn.head import RPNHead
@@ -19,7 +19,7 @@ from detbench.modeling.sampler import Sampler
 from detbench.ops.geometry import GEOMETRIES
 
 
-def build_detector(cfg: CfgNode) -> GeneralizedRCNN:
+def build_detector(cfg: Config) -> GeneralizedRCNN:
     """Build on the CPU, with weights drawn from `SEED` and the caller's generator untouched."""
     node, geometry, heads = cfg.MODEL, GEOMETRIES[cfg.MODEL.GEOMETRY], None
     rpn: RPN | RetinaNet
@@ -35,17 +35,17 @@ def build_detector(cfg: CfgNode) -> GeneralizedRCNN:
             if not node.RPN_ONLY:
                 heads, own = build_roi_heads(cfg, backbone.channels), node.ROI_HEADS
                 limits = own.SCORE_THRESH, own.NMS, own.DETECTIONS_PER_IMG
-    keep = DetectionFilter(*limits, geometry)
-    model = GeneralizedRCNN(build_normalize(cfg), backbone, rpn, heads, keep, geometry)
+    postprocessor = PostProcessor(*limits, geometry)
+    model = GeneralizedRCNN(build_normalize(cfg), backbone, rpn, heads, postprocessor, geometry)
     place_strides(model, in_1x1=node.RESNETS.STRIDE_IN_1X1)
     return model.to(memory_format=torch.channels_last)
 
 
-def build_normalize(cfg: CfgNode) -> Normalize:
+def build_normalize(cfg: Config) -> Normalize:
     return Normalize(cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD, bgr255=cfg.INPUT.TO_BGR255)
 
 
-def build_anchors(cfg: CfgNode) -> AnchorGenerator:
+def build_anchors(cfg: Config) -> AnchorGenerator:
     if cfg.MODEL.RETINANET_ON:
         node = cfg.MODEL.RETINANET
         steps = [node.OCTAVE ** (i / node.SCALES_PER_OCTAVE) for i in range(node.SCALES_PER_OCTAVE)]
@@ -58,7 +58,7 @@ def build_anchors(cfg: CfgNode) -> AnchorGenerator:
     return AnchorGenerator(strides, sizes, node.ASPECT_RATIOS, GEOMETRIES[cfg.MODEL.GEOMETRY])
 
 
-def build_rpn(cfg: CfgNode, channels: int) -> RPN:
+def build_rpn(cfg: Config, channels: int) -> RPN:
     node, anchors = cfg.MODEL.RPN, build_anchors(cfg)
     select_train, select_test = (
         ProposalSelector(
@@ -83,7 +83,7 @@ def build_rpn(cfg: CfgNode, channels: int) -> RPN:
     )
 
 
-def build_retinanet(cfg: CfgNode, channels: int) -> RetinaNet:
+def build_retinanet(cfg: Config, channels: int) -> RetinaNet:
     node, anchors = cfg.MODEL.RETINANET, build_anchors(cfg)
     outputs = anchors.per_cell, node.NUM_CLASSES - 1
     return RetinaNet(

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from detbench.modeling.backbone.fpn import Backbone
-from detbench.modeling.filter import DetectionFilter
+from detbench.modeling.backbone.base import Backbone
 from detbench.modeling.normalize import Normalize
+from detbench.modeling.postprocessor import PostProcessor
 from detbench.modeling.roi_heads.heads import RoIHeads
 from detbench.modeling.rpn.retinanet import RetinaNet
 from detbench.modeling.rpn.rpn import RPN
 from detbench.ops.geometry import Geometry
-from detbench.ops.ways import PLAIN, Way
-from detbench.structures import Batch, Detections, Pyramid, Tally
+from detbench.ops.modes import PLAIN, ExecutionMode
+from detbench.structures import Batch, Detections, Pyramid, SumAndCount
 
 
 class GeneralizedRCNN(nn.Module):
@@ -21,12 +21,12 @@ class GeneralizedRCNN(nn.Module):
         backbone: Backbone,
         rpn: RPN | RetinaNet,
         roi_heads: RoIHeads | None,
-        keep: DetectionFilter,
+        postprocessor: PostProcessor,
         geometry: Geometry,
     ) -> None:
         super().__init__()
         self.normalize, self.backbone, self.rpn = normalize, backbone, rpn
-        self.roi_heads, self.keep, self.geometry = roi_heads, keep, geometry
+        self.roi_heads, self.postprocessor, self.geometry = roi_heads, postprocessor, geometry
 
     @property
     def device(self) -> torch.device:
@@ -37,39 +37,41 @@ class GeneralizedRCNN(nn.Module):
         return {} if self.roi_heads is None else dict(self.roi_heads.named_children())
 
     @property
-    def only_proposes(self) -> bool:
+    def is_rpn_only(self) -> bool:
         return self.roi_heads is None and isinstance(self.rpn, RPN)
 
-    def forward(self, batch: Batch, way: Way = PLAIN) -> dict[str, Tally]:
+    def forward(self, batch: Batch, mode: ExecutionMode = PLAIN) -> dict[str, SumAndCount]:
         """Return the terms to minimise, named `loss_*`, and the figures to watch."""
         pyramid = self.features(batch.images, batch.sizes)
-        proposals, rpn_terms = self.rpn(pyramid, batch, way)
+        proposals, rpn_terms = self.rpn(pyramid, batch, mode)
         if self.roi_heads is None:
             return rpn_terms
-        return {**self.roi_heads(pyramid, proposals, batch, way), **rpn_terms}
+        return {**self.roi_heads(pyramid, proposals, batch, mode), **rpn_terms}
 
     @torch.no_grad()
-    def detect(self, images: Tensor, sizes: Tensor, way: Way = PLAIN) -> Detections:
+    def detect(self, images: Tensor, sizes: Tensor, mode: ExecutionMode = PLAIN) -> Detections:
         """Find objects in [B, H, W, 3] uint8 RGB images, whose unpadded sizes are [B, 2]."""
         pyramid = self.features(images, sizes)
-        found = self.candidates(pyramid, sizes, self.keep.min_score, way)
-        if way.pads_candidates:
-            kept = self.keep.from_padded(found, len(sizes), way)
+        found = self.candidates(pyramid, sizes, self.postprocessor.min_score, mode)
+        if mode.pads_candidates:
+            kept = self.postprocessor.from_padded(found, len(sizes), mode)
         else:
-            kept = self.keep(found, len(sizes))
-        return self.describe(pyramid, kept, way)
+            kept = self.postprocessor(found, len(sizes))
+        return self.predict_heads(pyramid, kept, mode)
 
     def candidates(
-        self, pyramid: Pyramid, sizes: Tensor, least: Tensor | float, way: Way
+        self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
     ) -> Detections:
-        """Return the boxes that score above `least`, before NMS."""
+        """Return the boxes that score above `min_score`, before NMS."""
         if self.roi_heads is None or isinstance(self.rpn, RetinaNet):
-            return self.rpn.candidates(pyramid, sizes, least, way)
-        proposals = self.rpn.propose(pyramid, sizes, way)
-        return self.roi_heads.box.candidates(pyramid, proposals, sizes, least, way)
+            return self.rpn.candidates(pyramid, sizes, min_score, mode)
+        proposals = self.rpn.propose(pyramid, sizes, mode)
+        return self.roi_heads.box.candidates(pyramid, proposals, sizes, min_score, mode)
 
-    def describe(self, pyramid: Pyramid, found: Detections, way: Way) -> Detections:
-        return found if self.roi_heads is None else self.roi_heads.describe(pyramid, found, way)
+    def predict_heads(self, pyramid: Pyramid, found: Detections, mode: ExecutionMode) -> Detections:
+        return (
+            found if self.roi_heads is None else self.roi_heads.predict_heads(pyramid, found, mode)
+        )
 
     def features(self, images: Tensor, sizes: Tensor) -> Pyramid:
         return Pyramid.of(self.backbone(self.normalize(images, sizes), sizes))

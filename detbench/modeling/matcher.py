@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from detbench.ops.ways import Way
+from detbench.ops.modes import ExecutionMode
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Matcher:
     keep_best: bool = False  # also positive: the candidates that overlap an object most
 
     def __call__(
-        self, objects: Tensor, valid: Tensor, candidates: Tensor, way: Way
+        self, objects: Tensor, valid: Tensor, candidates: Tensor, mode: ExecutionMode
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Match [B or 1, N, 4] candidates with [B, G, 4] objects, of which `valid` are real.
 
@@ -25,6 +25,6 @@ class Matcher:
             The slot that each candidate overlaps most, and whether it is positive and negative,
             all [B, N]. In an image without objects, every candidate is negative.
         """
-        iou, slot, closest, _ = way.best_overlaps(objects, valid, candidates, self.keep_best)
+        iou, slot, closest, _ = mode.best_overlaps(objects, valid, candidates, self.keep_best)
         positive = (iou >= self.foreground) | closest
         return slot, positive, (iou < self.background) & ~positive

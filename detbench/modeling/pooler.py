@@ -9,8 +9,8 @@ from torch import Tensor
 
 from detbench.ops.boxes import area
 from detbench.ops.geometry import Geometry
+from detbench.ops.modes import ExecutionMode
 from detbench.ops.roi_align import Pooling, Request, RoIs
-from detbench.ops.ways import Way
 from detbench.structures import Pyramid
 
 
@@ -19,9 +19,11 @@ class Pooler:
     pooling: Pooling
     geometry: Geometry
 
-    def __call__(self, pyramid: Pyramid, boxes: Tensor, images: Tensor, way: Way) -> Tensor:
+    def __call__(
+        self, pyramid: Pyramid, boxes: Tensor, images: Tensor, mode: ExecutionMode
+    ) -> Tensor:
         """Pool [R, 4] boxes from the [R] images that they lie in, to [R, C, size, size]."""
-        return way.roi_align(pyramid, [self.request(boxes, images)])[0]
+        return mode.roi_align(pyramid, [self.request(boxes, images)])[0]
 
     def request(self, boxes: Tensor, images: Tensor) -> Request:
         scales = self.pooling.scales
@@ -31,19 +33,19 @@ class Pooler:
         return RoIs(self.geometry.corners(boxes), images, level), self.pooling
 
 
-class Chosen(NamedTuple):
+class SelectedRoIs(NamedTuple):
     """The R of the [B, S] slots that a head runs on."""
 
     rows: Tensor  # [R] into the flattened slots
-    real: Tensor | None  # [R] bool, false for padding; None where there is none
+    valid: Tensor | None  # [R] bool, false for padding; None where there is none
     images: Tensor  # [R]
     boxes: Tensor  # [R, 4]
 
     @staticmethod
-    def of(boxes: Tensor, wanted: Tensor, way: Way) -> "Chosen":
-        rows, real = way.rows(wanted)
-        return Chosen(rows, real, rows // wanted.shape[1], boxes.flatten(0, 1)[rows])
+    def of(boxes: Tensor, wanted: Tensor, mode: ExecutionMode) -> "SelectedRoIs":
+        rows, valid = mode.rows(wanted)
+        return SelectedRoIs(rows, valid, rows // wanted.shape[1], boxes.flatten(0, 1)[rows])
 
     @property
     def counted(self) -> Tensor:
-        return torch.ones_like(self.rows, dtype=torch.bool) if self.real is None else self.real
+        return torch.ones_like(self.rows, dtype=torch.bool) if self.valid is None else self.valid

@@ -30,20 +30,20 @@ class Sampler:
     positive_fraction: float
 
     @property
-    def most_positives(self) -> int:
+    def max_positives(self) -> int:
         return int(self.per_image * self.positive_fraction)
 
     def __call__(
         self, keys: Tensor, positive: Tensor, negative: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Take up to `most_positives` positives from [B, N] candidates, and fill with negatives.
+        """Take up to `max_positives` positives from [B, N] candidates, and fill with negatives.
 
         Returns:
             The candidates' indices with positives first, whether each is positive, and whether
             it is a sample at all. All are [B, min(per_image, N)].
         """
         slots = min(self.per_image, keys.shape[1])
-        high, positives = keys.masked_fill(~positive, -1).topk(min(self.most_positives, slots))
+        high, positives = keys.masked_fill(~positive, -1).topk(min(self.max_positives, slots))
         low, negatives = keys.masked_fill(~negative, -1).topk(slots)
         high = torch.where(high >= 0, high.long() + _BITS + 1, -1)
         key, order = torch.cat([high, low.long()], 1).topk(slots)

@@ -2,13 +2,12 @@
 
 from functools import partial
 
-import torch
-from yacs.config import CfgNode
-
+from detbench.config.node import Config
 from detbench.norms.registry import NORM_FUNC, NormFactory
+from detbench.runtime.device import may_use_gpu
 
 
-def build_norm(cfg: CfgNode, section: str, legacy_name: str, *, on_rois: bool) -> NormFactory:
+def build_norm(cfg: Config, section: str, legacy_name: str, *, on_rois: bool) -> NormFactory:
     """Return the factory that `MODEL.<section>.NORM_FUNC` names or, if unset, the legacy keys."""
     name = cfg.MODEL[section].NORM_FUNC or legacy_name
     if name == "ApexSyncBN" and on_rois:
@@ -18,7 +17,7 @@ def build_norm(cfg: CfgNode, section: str, legacy_name: str, *, on_rois: bool) -
     if name == "FrozenBN":
         return partial(factory, eps=batch.EPSILON)
     if name == "ApexSyncBN":
-        factory = partial(factory, on_gpu=cfg.MODEL.DEVICE != "cpu" and torch.cuda.is_available())
+        factory = partial(factory, on_gpu=may_use_gpu(cfg.MODEL.DEVICE))
     if name in ("BN", "SyncBN", "ApexSyncBN"):
         return partial(factory, eps=batch.EPSILON, momentum=batch.MOMENTUM)
     if name in ("GroupNorm", "GN"):
@@ -27,6 +26,6 @@ def build_norm(cfg: CfgNode, section: str, legacy_name: str, *, on_rois: bool) -
     return factory
 
 
-def build_optional_norm(cfg: CfgNode, section: str) -> NormFactory | None:
+def build_optional_norm(cfg: Config, section: str) -> NormFactory | None:
     wanted = cfg.MODEL[section].NORM_FUNC or cfg.MODEL[section].USE_GN
     return build_norm(cfg, section, "GN", on_rois=section.startswith("ROI_")) if wanted else None

@@ -1,7 +1,7 @@
 """Measures what batch norms receive, over many batches and all ranks, and sets them from it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from detbench import distributed
 from detbench.norms.batch import moments
+from detbench.norms.state import buffers_kept, in_mode
 
 
 class Moments(NamedTuple):
@@ -97,28 +98,3 @@ def statistics_gaps(
         squared = var * (running - batch) ** 2 + ((mean - layer.running_mean) * running) ** 2
         gaps[name] = squared.mean().sqrt().item()
     return gaps
-
-
-@contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what trial passes do to running statistics."""
-    before = [buffer.detach().clone() for buffer in model.buffers()]
-    yield
-    for buffer, saved in zip(model.buffers(), before, strict=True):
-        if buffer.grad_fn is not None:  # A norm has computed it from its input, graph and all.
-            buffer.detach_()
-        buffer.copy_(saved)
-
-
-@contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    if all(mode == training for mode in modes.values()):  # as in each call of a `Predictor`
-        yield
-        return
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

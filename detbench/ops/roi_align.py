@@ -99,7 +99,7 @@ def _taps(windows: Tensor, maps: Tensor, size: int, ratio: int) -> tuple[Tensor,
     return index.view(-1, 4 * ratio**2), weight.view(-1, 4 * ratio**2)
 
 
-def pool(
+def roi_align_forward(
     table: Tensor, windows: list[Tensor], maps: list[Tensor], sizes: list[int], ratios: list[int]
 ) -> list[Tensor]:
     """Pool a [pixels, C] table to [R, size, size, C] for each request. The kernel's twin."""
@@ -112,7 +112,7 @@ def pool(
     return results
 
 
-def unpool(
+def roi_align_backward(
     grads: list[Tensor], windows: list[Tensor], maps: list[Tensor], pixels: int, ratios: list[int]
 ) -> Tensor:
     """Return `pool`'s fp32 gradient for its table. The twin of the backward kernel."""

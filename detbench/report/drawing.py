@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from detbench.data import rle
-from detbench.data.images import Pixels
+from detbench.data.images.resize import Pixels
 
 _LEAST_SIDE = 480  # Smaller images are enlarged, so that captions do not hide them.
 # Pillow's own font is Latin only. These come with Linux, macOS or Windows.

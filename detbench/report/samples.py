@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from detbench.data import rle
-from detbench.data.loader import BatchMaker
-from detbench.data.planner import Plan
+from detbench.data.loader.batches import BatchMaker
+from detbench.data.sampler import BatchPlan
 from detbench.ops.masks import crop_masks
 from detbench.report.drawing import Mark, draw
 from detbench.structures import Batch
@@ -18,13 +18,13 @@ SAMPLES = 8
 
 
 def draw_samples(
-    make_batch: BatchMaker, plans: Iterable[Plan], folder: Path, count: int = SAMPLES
+    make_batch: BatchMaker, plans: Iterable[BatchPlan], folder: Path, count: int = SAMPLES
 ) -> None:
     """Draw the first images of these batches."""
     folder.mkdir(parents=True, exist_ok=True)
-    singles = (plan._replace(views=[view]) for plan in plans for view in plan.views)
+    singles = (plan._replace(samples=[view]) for plan in plans for view in plan.samples)
     for number, plan in enumerate(islice(singles, count), 1):
-        batch, classes = make_batch(plan), make_batch.examples.classes
+        batch, classes = make_batch(plan), make_batch.dataset.classes
         labels = batch.labels[batch.valid].tolist()
         marks = [_mark(batch, slot, label, classes[label - 1]) for slot, label in enumerate(labels)]
         draw(batch.images[0].numpy(), marks, longest=800).save(folder / f"sample_{number}.jpg")

@@ -22,6 +22,8 @@ class DevicePolicy:
     metrics_period: int  # in steps: reading figures, or asking the other ranks, takes a wait
     queues_work: bool  # The host goes on meanwhile, and large batches pay.
     supports_graphs: bool  # and the Triton kernels
+    supports_float64: bool
+    exact_resume: bool  # Its kernels are deterministic, so a resumed run can match bit for bit.
     spare_cores: int  # that the loader's workers leave to the training process
     max_workers: int  # unless DATALOADER.NUM_WORKERS is set
 
@@ -39,6 +41,8 @@ def policy_for(device: torch.device) -> DevicePolicy:
             metrics_period=20,
             queues_work=True,
             supports_graphs=True,
+            supports_float64=True,
+            exact_resume=False,
             spare_cores=1,
             max_workers=16,
         )
@@ -50,13 +54,21 @@ def policy_for(device: torch.device) -> DevicePolicy:
         metrics_period=1,
         queues_work=False,
         supports_graphs=False,
+        supports_float64=device.type != "mps",
+        exact_resume=True,
         spare_cores=0,
         max_workers=4,
     )
 
 
+def may_use_gpu(setting: str) -> bool:
+    """Tell whether `MODEL.DEVICE` allows a GPU, and the machine has one."""
+    return setting != "cpu" and torch.cuda.is_available()
+
+
 def choose_device(setting: str) -> torch.device:
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+    """Return the device that `MODEL.DEVICE` means for this process, or refuse the setting."""
+    if setting in ("cpu", "auto") and not may_use_gpu(setting):
         return torch.device("cpu")
     match = re.fullmatch(r"auto|cuda(?::(\d+))?", setting)
     if match is None:

@@ -5,6 +5,7 @@ import torch
 from detbench import distributed
 from detbench.console import log
 from detbench.errors import InputError
+from detbench.runtime.device import policy_for
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -50,6 +51,11 @@ def training_dtype(setting: str, device: torch.device, begun_in: str | None) -> 
         )
         return torch.float32
     return getattr(torch, begun_in)
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Return float64, or float32 on a device that lacks it."""
+    return torch.float64 if policy_for(device).supports_float64 else torch.float32
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from detbench.console import log
 from detbench.errors import InputError, some
 from detbench.weights.norm_state import adapt_norms
-from detbench.weights.placement import placed
+from detbench.weights.placement import relocate_tensors
 from detbench.weights.record import (
     BODY,
     KEYPOINTS,
@@ -47,7 +47,7 @@ def load_into(
         whole: every layer must come from the file, as for testing.
         check: if False, a norm of another kind than the file's only gets a warning.
     """
-    weights, state = placed(weights, model), model.state_dict(keep_vars=True)
+    weights, state = relocate_tensors(weights, model), model.state_dict(keep_vars=True)
     # A shared head's tensors have two names, and are loaded under the first.
     firsts = {id(x): name for name, x in reversed(state.items())}
     aliases = {name: firsts[id(x)] for name, x in state.items() if firsts[id(x)] != name}

@@ -12,7 +12,7 @@ T = TypeVar("T")
 _RES5 = "feature_extractor.head.layer4."
 
 
-def placed(weights: Weights, model: nn.Module) -> Weights:
+def relocate_tensors(weights: Weights, model: nn.Module) -> Weights:
     """A C4 model has res5 in its heads, and a deformable block has its 3x3 one level down."""
     modules = {name for name, _ in model.named_modules()}
     heads = [f"roi_heads.{x}.{_RES5}" for x in ("box", "mask")]

@@ -7,35 +7,35 @@ import torch
 from torch import Tensor
 
 from detbench.errors import InputError, some
-from detbench.weights import (
+from detbench.weights.containers import open_container
+from detbench.weights.formats import (
     caffe2,
-    checkpoints,
     detectron2_resnet,
     imported,
+    native,
     torchvision_resnet,
     transformers_resnet,
 )
-from detbench.weights.containers import open_container
 from detbench.weights.record import Weights
 from detbench.weights.sources import fetch
 
 
 def read_weights(source: str) -> Weights:
     """Read anything that `MODEL.WEIGHT` can name."""
-    return interpret(source, open_container(fetch(source)))
+    return parse_weights(source, open_container(fetch(source)))
 
 
-def interpret(source: str, content: Any) -> Weights:
+def parse_weights(source: str, content: Any) -> Weights:
     content = content if isinstance(content, dict) else {}
     wrapped = (content.get(name) for name in ("model", "state_dict", "blobs"))
     state = next((inner for inner in wrapped if isinstance(inner, dict)), content)
     arrays = {k: x for k, x in state.items() if isinstance(x, Tensor | np.ndarray)}
     tensors = {_text(k).removeprefix("module."): _tensor(x) for k, x in arrays.items()}
     if "format_version" in content:
-        return checkpoints.read_ours(source, content, tensors)
+        return native.read_ours(source, content, tensors)
     weights = (
         caffe2.read(source, tensors)
-        or checkpoints.read_state_dict(source, tensors, getattr(state, "_metadata", None))
+        or native.read_state_dict(source, tensors, getattr(state, "_metadata", None))
         or imported.read_torchvision(source, tensors)
         or imported.read_detectron2(source, tensors, content.get("__author__"))
         or torchvision_resnet.read(source, tensors)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
 
@@ -56,6 +56,14 @@ IMAGENET_RGB = {
 }
 
 
+class StoredSettings(TypedDict):
+    """How a model was configured, in the builtin types that a checkpoint holds."""
+
+    config: dict[str, Any]  # every key, in nested dicts
+    derived: list[str]  # the keys that the user left unset
+    plugins: list[str]
+
+
 @dataclass(frozen=True)
 class Weights:
     """Claims only what the file can tell."""
@@ -70,7 +78,7 @@ class Weights:
     classes: list[str] | None = None  # the names of labels 1, 2, ...
     norm_eps: dict[str, float] = field(default_factory=dict)  # of the batch norms where it is known
     frozen_norms: Collection[str] = ()  # batch norms whose statistics stood still in training
-    stored: dict[str, Any] | None = None  # our own files' `config`, `derived` and `plugins`
+    stored: StoredSettings | None = None  # only in detbench's own files
     recipe: dict[str, Any] | None = None  # what makes base/rcnn_fpn.yaml an imported detector
     doubt: str = ""  # what the file leaves open, for a warning if the config does too
 

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from detbench.console import ProgressBar, log
 from detbench.errors import InputError, first_line, suggest
-from detbench.files import missing_file, replacing
+from detbench.files import atomic_write, missing_file
 from detbench.registry import LEGACY_CATALOG
 from detbench.weights.catalog import MODEL_URLS
 
@@ -83,7 +83,7 @@ def download(url: str) -> Path:
 def _transfer(url: str, target: Path) -> None:
     log.info(f"Downloading {url} to {target}")
     digest = hashlib.sha256()
-    with urllib.request.urlopen(url, timeout=60) as response, replacing(target) as file:
+    with urllib.request.urlopen(url, timeout=60) as response, atomic_write(target) as file:
         size = int(response.headers.get("Content-Length") or 0)
         with ProgressBar(target.name, size or None, bytes=True) as bar:
             while chunk := response.read(1 << 20):

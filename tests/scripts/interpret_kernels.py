@@ -19,7 +19,10 @@ maps = torch.tensor([[0, 10, 12], [120, 5, 6]]).repeat(3, 1)
 for channels, sizes, ratios in [(16, [3, 2], [2, 1]), (5, [2], [3])]:
     table, grads = torch.randn(150, channels), [torch.randn(6, x, x, channels) for x in sizes]
     windows = [torch.rand(6, 4) * 10 - torch.tensor([3, 3, 0, 0]) for _ in sizes]
-    for name, values, extent in [("pool", table, sizes), ("unpool", grads, 150)]:
+    for name, values, extent in [
+        ("roi_align_forward", table, sizes),
+        ("roi_align_backward", grads, 150),
+    ]:
         ours, twin = (
             getattr(x, name)(values, windows, [maps] * len(sizes), extent, ratios)
             for x in (triton_roi_align, roi_align)

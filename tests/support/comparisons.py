@@ -7,7 +7,7 @@ import torch
 from helpers import logged, saved
 
 from detbench.ops import roi_align
-from detbench.ops.ways import PLAIN
+from detbench.ops.modes import PLAIN
 
 TORCHVISION = replace(PLAIN, roi_align=roi_align.roi_align_by_level)
 

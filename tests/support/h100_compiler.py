@@ -22,9 +22,9 @@ from triton.backends.compiler import GPUTarget
 
 import detbench
 from detbench.data.training_set import BITMAP_SIDE
-from detbench.engine.objective import compute_terms
-from detbench.ops.ways import FAST
+from detbench.ops.modes import FAST
 from detbench.structures import Batch
+from detbench.training.losses import compute_losses
 from support.driverless import cuda_without_a_driver
 
 H100 = SimpleNamespace(
@@ -151,7 +151,7 @@ def compile_step(model, images, height, width, slots):
     with FakeTensorMode(allow_non_fake_inputs=True):
         _move_to_fake_gpu(model)
         batch = _fake_batch(images, height, width, slots)
-    step = partial(compute_terms, model, way=FAST)
+    step = partial(compute_losses, model, mode=FAST)
     with suppress(_Compiled), torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
         torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(batch)
     return passes

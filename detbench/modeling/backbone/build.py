@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from yacs.config import CfgNode
 
+from detbench.config.node import Config
 from detbench.errors import InputError, suggest
+from detbench.modeling.backbone.base import Backbone
 from detbench.modeling.backbone.context import GlobalContext
 from detbench.modeling.backbone.deformable import DeformableConv
-from detbench.modeling.backbone.fpn import FPN, P6P7, Backbone
+from detbench.modeling.backbone.fpn import FPN, P6P7
 from detbench.modeling.backbone.resnet import BLOCKS_PER_STAGE, Layout, Res5, ResNet
 from detbench.modeling.layers import conv
 from detbench.norms.build import build_norm, build_optional_norm
@@ -35,7 +36,7 @@ def split_body(name: str) -> tuple[str, str]:
     )
 
 
-def build_backbone(cfg: CfgNode) -> Backbone:
+def build_backbone(cfg: Config) -> Backbone:
     network, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
     channels = cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
     if network in RESNETS:
@@ -56,12 +57,12 @@ def build_backbone(cfg: CfgNode) -> Backbone:
     return Backbone(body, fpn, list(widths), channels)
 
 
-def build_res5(cfg: CfgNode) -> Res5:
+def build_res5(cfg: Config) -> Res5:
     norm = _norm(cfg, "TRANS_FUNC", on_rois=True)
     return Res5(_layout(cfg), norm, dilation=cfg.MODEL.RESNETS.RES5_DILATION)
 
 
-def _build_resnet(cfg: CfgNode, *, stages: int) -> ResNet:
+def _build_resnet(cfg: Config, *, stages: int) -> ResNet:
     node = cfg.MODEL.RESNETS
     multiply = node.CONTEXT_FUSION == "multiply"
     context = partial(GlobalContext, ratio=node.CONTEXT_RATIO, multiply=multiply)
@@ -77,12 +78,12 @@ def _build_resnet(cfg: CfgNode, *, stages: int) -> ResNet:
     )
 
 
-def _layout(cfg: CfgNode) -> Layout:
+def _layout(cfg: Config) -> Layout:
     node, depth = cfg.MODEL.RESNETS, int(cfg.MODEL.BACKBONE.CONV_BODY.split("-")[1])
     widths = node.STEM_OUT_CHANNELS, node.RES2_OUT_CHANNELS
     return Layout(depth, *widths, node.NUM_GROUPS, node.WIDTH_PER_GROUP)
 
 
-def _norm(cfg: CfgNode, legacy_key: str, *, on_rois: bool = False) -> NormFactory:
+def _norm(cfg: Config, legacy_key: str, *, on_rois: bool = False) -> NormFactory:
     legacy = "GN" if cfg.MODEL.RESNETS[legacy_key].endswith("WithGN") else "FrozenBN"
     return build_norm(cfg, "RESNETS", legacy, on_rois=on_rois)

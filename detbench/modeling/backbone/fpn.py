@@ -1,13 +1,9 @@
 """The feature pyramid network."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.errors import InputError
-from detbench.modeling.backbone.resnet import ResNet
 from detbench.modeling.layers import conv, with_norm
 from detbench.norms.registry import NormFactory
 
@@ -71,28 +67,3 @@ def _add_doubled(x: Tensor, coarser: Tensor) -> Tensor:
     blocks = x.permute(0, 2, 3, 1).unflatten(2, (width, 2)).unflatten(1, (height, 2))
     blocks = blocks + coarser.permute(0, 2, 3, 1)[:, :, None, :, None]
     return blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
-
-
-class Backbone(nn.Module):
-    """A body's pyramid or, without one, its last stage. Each level has `channels`."""
-
-    def __init__(self, body: nn.Module, fpn: FPN | None, widths: list[int], channels: int) -> None:
-        super().__init__()
-        self.body, self.fpn, self.widths, self.channels = body, fpn, widths, channels
-
-    def forward(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
-        stages = self.body(images, sizes) if isinstance(self.body, ResNet) else self._own(images)
-        return [stages[-1]] if self.fpn is None else self.fpn(stages)
-
-    def _own(self, images: Tensor) -> list[Tensor]:
-        """Run a plug-in's body. At other strides, every anchor and RoI would be misplaced."""
-        stages = self.body(images)
-        stages = list(stages.values() if isinstance(stages, dict) else stages)
-        if not torch.compiler.is_compiling():
-            side = images.shape[3]
-            found = [(x.shape[1], 2 ** round(math.log2(side / x.shape[-1]))) for x in stages]
-            if found != (wanted := list(zip(self.widths, (4, 8, 16, 32), strict=True))):
-                raise InputError(
-                    f"The backbone's (channels, stride) are {found}. Make them {wanted}."
-                )
-        return stages

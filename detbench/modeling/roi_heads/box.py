@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from detbench.modeling.layers import conv, gaussian, layer_then_norm, linear, run, with_norm
 from detbench.modeling.losses import masked_sum
-from detbench.modeling.pooler import Chosen, Pooler
+from detbench.modeling.pooler import Pooler, SelectedRoIs
 from detbench.norms.registry import NormFactory
 from detbench.ops.boxes import BoxCoder, take
-from detbench.ops.ways import Way
-from detbench.structures import Batch, Detections, Proposals, Pyramid, Samples, Tally
+from detbench.ops.modes import ExecutionMode
+from detbench.structures import Batch, Detections, Proposals, Pyramid, SampledRoIs, SumAndCount
 
 
 class TwoLinear(nn.Module):
@@ -80,28 +80,33 @@ class BoxHead(nn.Module):
         self.coder, self.beta = coder, beta
 
     def forward(
-        self, features: Tensor, chosen: Chosen, samples: Samples, batch: Batch
-    ) -> dict[str, Tally]:
+        self, features: Tensor, chosen: SelectedRoIs, samples: SampledRoIs, batch: Batch
+    ) -> dict[str, SumAndCount]:
         rows, (logits, deltas) = chosen.rows, self.predictor(features)
         labels, valid = samples.labels.flatten()[rows], chosen.counted
         target = self.coder.encode(take(batch.boxes, samples.objects), samples.boxes)
         own_deltas, target = take(deltas, labels[:, None])[:, 0], target.flatten(0, 1)[rows]
         offsets = F.smooth_l1_loss(own_deltas, target, beta=self.beta, reduction="none").sum(-1)
-        surprise = F.cross_entropy(logits, labels, reduction="none")
+        cross_entropy = F.cross_entropy(logits, labels, reduction="none")
         return {
-            "loss_classifier": Tally(masked_sum(surprise, valid), valid.sum()),
-            "loss_box_reg": Tally(masked_sum(offsets, labels > 0), valid.sum()),
+            "loss_classifier": SumAndCount(masked_sum(cross_entropy, valid), valid.sum()),
+            "loss_box_reg": SumAndCount(masked_sum(offsets, labels > 0), valid.sum()),
         }
 
     def candidates(
-        self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, least: Tensor | float, way: Way
+        self,
+        pyramid: Pyramid,
+        proposals: Proposals,
+        sizes: Tensor,
+        min_score: Tensor | float,
+        mode: ExecutionMode,
     ) -> Detections:
-        """Return each class's box for each proposal, where it scores above `least`."""
-        chosen = Chosen.of(proposals.boxes, proposals.valid, way)
-        pooled = self.pooler(pyramid, chosen.boxes, chosen.images, way)
-        logits, deltas = self.predictor(self.feature_extractor(pooled, chosen.real))
+        """Return each class's box for each proposal, where it scores above `min_score`."""
+        chosen = SelectedRoIs.of(proposals.boxes, proposals.valid, mode)
+        pooled = self.pooler(pyramid, chosen.boxes, chosen.images, mode)
+        logits, deltas = self.predictor(self.feature_extractor(pooled, chosen.valid))
         scores = logits.softmax(1)[:, 1:] * chosen.counted[:, None]
-        roi, label, scores = way.candidates(scores, scores > least)
+        roi, label, scores = mode.candidates(scores, scores > min_score)
         images = chosen.images[roi]
         boxes = self.coder.decode(deltas[roi, label + 1], chosen.boxes[roi])
         boxes = self.pooler.geometry.clip(boxes, sizes[images])

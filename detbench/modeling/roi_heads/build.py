@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from yacs.config import CfgNode
 
+from detbench.config.node import Config
 from detbench.modeling.backbone.build import build_res5
 from detbench.modeling.layers import Tower
 from detbench.modeling.matcher import Matcher
@@ -21,7 +22,7 @@ from detbench.ops.roi_align import Pooling
 from detbench.registry import ROI_HEADS
 
 
-def build_roi_heads(cfg: CfgNode, channels: int) -> RoIHeads:
+def build_roi_heads(cfg: Config, channels: int) -> RoIHeads:
     node, box, key = cfg.MODEL.ROI_HEADS, _box_head(cfg, channels), "MODEL.ROI_HEADS.PLUGIN_HEADS"
     return RoIHeads(
         box,
@@ -34,13 +35,13 @@ def build_roi_heads(cfg: CfgNode, channels: int) -> RoIHeads:
     )
 
 
-def _pooler(cfg: CfgNode, head: CfgNode) -> Pooler:
+def _pooler(cfg: Config, head: CfgNode) -> Pooler:
     geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
     grid = head.POOLER_RESOLUTION, head.POOLER_SAMPLING_RATIO
     return Pooler(Pooling(head.POOLER_SCALES, *grid, geometry.aligned), geometry)
 
 
-def _box_head(cfg: CfgNode, channels: int) -> BoxHead:
+def _box_head(cfg: Config, channels: int) -> BoxHead:
     node, extractor = cfg.MODEL.ROI_BOX_HEAD, nn.Module()
     size, width = node.POOLER_RESOLUTION, node.MLP_HEAD_DIM
     norm = build_optional_norm(cfg, "ROI_BOX_HEAD")
@@ -62,7 +63,7 @@ def _box_head(cfg: CfgNode, channels: int) -> BoxHead:
     )
 
 
-def _mask_head(cfg: CfgNode, channels: int, box: BoxHead) -> MaskHead:
+def _mask_head(cfg: Config, channels: int, box: BoxHead) -> MaskHead:
     node = cfg.MODEL.ROI_MASK_HEAD
     pooler, norm = _pooler(cfg, node), build_optional_norm(cfg, "ROI_MASK_HEAD")
     extractor: Any
@@ -78,7 +79,7 @@ def _mask_head(cfg: CfgNode, channels: int, box: BoxHead) -> MaskHead:
     return MaskHead(pooler, extractor, predictor)
 
 
-def _keypoint_head(cfg: CfgNode, channels: int) -> KeypointHead:
+def _keypoint_head(cfg: Config, channels: int) -> KeypointHead:
     node = cfg.MODEL.ROI_KEYPOINT_HEAD
     tower = Tower("conv_fcn", (channels, *node.CONV_LAYERS), 1, None)
     predictor = KeypointPredictor(tower.out_channels, node.NUM_CLASSES)

@@ -5,15 +5,23 @@ from torch import Tensor, nn
 
 from detbench.errors import InputError
 from detbench.modeling.matcher import Matcher
-from detbench.modeling.pooler import Chosen
+from detbench.modeling.pooler import SelectedRoIs
 from detbench.modeling.roi_heads.box import BoxHead
 from detbench.modeling.roi_heads.keypoint import KeypointHead
 from detbench.modeling.roi_heads.mask import MaskHead
 from detbench.modeling.roi_heads.plugin import plugin_extras, plugin_terms
 from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.boxes import take
-from detbench.ops.ways import Way
-from detbench.structures import Batch, Detections, PooledRoIs, Proposals, Pyramid, Samples, Tally
+from detbench.ops.modes import ExecutionMode
+from detbench.structures import (
+    Batch,
+    Detections,
+    PooledRoIs,
+    Proposals,
+    Pyramid,
+    SampledRoIs,
+    SumAndCount,
+)
 
 _CHUNK = 256
 
@@ -44,27 +52,29 @@ class RoIHeads(nn.Module):
         self.plugins = list(plugins)
 
     def forward(
-        self, pyramid: Pyramid, proposals: Proposals, batch: Batch, way: Way
-    ) -> dict[str, Tally]:
-        samples = self._sample(proposals, batch, way)
-        leading = Samples(*[field[:, : self.sampler.most_positives] for field in samples])
-        chosen = {"box": Chosen.of(samples.boxes, samples.valid, way)}
+        self, pyramid: Pyramid, proposals: Proposals, batch: Batch, mode: ExecutionMode
+    ) -> dict[str, SumAndCount]:
+        samples = self._sample(proposals, batch, mode)
+        leading = SampledRoIs(*[field[:, : self.sampler.max_positives] for field in samples])
+        chosen = {"box": SelectedRoIs.of(samples.boxes, samples.valid, mode)}
         for name, head in (("mask", self.mask), ("keypoint", self.keypoint)):
             if head is not None:
-                chosen[name] = Chosen.of(leading.boxes, head.wanted(leading, batch), way)
+                chosen[name] = SelectedRoIs.of(leading.boxes, head.wanted(leading, batch), mode)
 
         apart = [name for name in chosen if not (name == "mask" and self.shares)]
         requests = [
             getattr(self, x).pooler.request(chosen[x].boxes, chosen[x].images) for x in apart
         ]
-        pooled = dict(zip(apart, way.roi_align(pyramid, requests), strict=True))
-        features = {x: getattr(self, x).feature_extractor(pooled[x], chosen[x].real) for x in apart}
+        pooled = dict(zip(apart, mode.roi_align(pyramid, requests), strict=True))
+        features = {
+            x: getattr(self, x).feature_extractor(pooled[x], chosen[x].valid) for x in apart
+        }
         if self.shares:  # The box head has computed the mask head's features among its own.
             own = chosen["mask"]
             rows = own.images * samples.valid.shape[1] + own.rows % leading.valid.shape[1]
             features["mask"] = features["box"][torch.searchsorted(chosen["box"].rows, rows)]
 
-        losses: dict[str, Tally] = {}
+        losses: dict[str, SumAndCount] = {}
         for name, own in chosen.items():
             slots = samples if name == "box" else leading
             losses.update(getattr(self, name)(features[name], own, slots, batch))
@@ -74,39 +84,43 @@ class RoIHeads(nn.Module):
         return losses
 
     def _for_plugins(
-        self, pooled: Tensor, chosen: Chosen, samples: Samples, batch: Batch
+        self, pooled: Tensor, chosen: SelectedRoIs, samples: SampledRoIs, batch: Batch
     ) -> PooledRoIs:
         labels = samples.labels.flatten()[chosen.rows]
         values = take(batch.fields, samples.objects).flatten(0, 1)[chosen.rows]
         fields = {x: values[:, i].masked_fill(labels == 0, -1) for i, x in enumerate(self.fields)}
-        return PooledRoIs(pooled, chosen.boxes, labels, chosen.real, fields)
+        return PooledRoIs(pooled, chosen.boxes, labels, chosen.valid, fields)
 
-    def describe(self, pyramid: Pyramid, found: Detections, way: Way) -> Detections:
+    def predict_heads(self, pyramid: Pyramid, found: Detections, mode: ExecutionMode) -> Detections:
         """Add what the heads after the box head say, a few hundred detections at a time."""
         starts = range(0, 1 if torch.compiler.is_exporting() else len(found.boxes) or 1, _CHUNK)
         chunks = [found.rows(slice(i, i + _CHUNK)) for i in starts] if starts[1:] else [found]
-        return Detections.joined([x._replace(extras=self._extras(pyramid, x, way)) for x in chunks])
+        return Detections.joined(
+            [x._replace(extras=self._extras(pyramid, x, mode)) for x in chunks]
+        )
 
-    def _extras(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
+    def _extras(
+        self, pyramid: Pyramid, found: Detections, mode: ExecutionMode
+    ) -> dict[str, Tensor]:
         extras: dict[str, Tensor] = {}
         for head in (self.mask, self.keypoint):
-            extras |= {} if head is None else head.detect(pyramid, found, way)
+            extras |= {} if head is None else head.detect(pyramid, found, mode)
         for name in (x for x in self.plugins if hasattr(getattr(self, x), "detect")):
-            pooled = self.box.pooler(pyramid, found.boxes, found.images, way)
+            pooled = self.box.pooler(pyramid, found.boxes, found.images, mode)
             rois = PooledRoIs(pooled, found.boxes, found.labels, None, {})
             extras |= plugin_extras(name, getattr(self, name), rois, taken=extras)
         return extras
 
-    def _sample(self, proposals: Proposals, batch: Batch, way: Way) -> Samples:
+    def _sample(self, proposals: Proposals, batch: Batch, mode: ExecutionMode) -> SampledRoIs:
         """Sample from the proposals and the objects' own boxes, whose identities are negative."""
         object_ids = -1 - torch.arange(batch.valid.shape[1], device=batch.valid.device)
         ids = torch.cat([proposals.ids, object_ids.expand_as(batch.valid)], 1)
         boxes = torch.cat([proposals.boxes, batch.boxes], 1)
         valid = torch.cat([proposals.valid, batch.valid], 1)
-        slot, positive, negative = self.matcher(batch.boxes, batch.valid, boxes, way)
+        slot, positive, negative = self.matcher(batch.boxes, batch.valid, boxes, mode)
         # Other seeds than the RPN's, or both would favour the same anchors.
         keys = random_keys(batch.seeds ^ 0x2545F4914F6CDD1D, ids)
         index, positive, sampled = self.sampler(keys, positive & valid, negative & valid)
         objects = slot.gather(1, index)
         labels = batch.labels.gather(1, objects) * positive
-        return Samples(take(boxes, index), labels, objects, sampled)
+        return SampledRoIs(take(boxes, index), labels, objects, sampled)

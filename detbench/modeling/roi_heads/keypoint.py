@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from detbench.modeling.layers import MSRA, Tower, initialise
 from detbench.modeling.losses import masked_sum
-from detbench.modeling.pooler import Chosen, Pooler
+from detbench.modeling.pooler import Pooler, SelectedRoIs
 from detbench.ops.boxes import sides
-from detbench.ops.ways import Way
-from detbench.structures import Batch, Detections, Pyramid, Samples, Tally
+from detbench.ops.modes import ExecutionMode
+from detbench.structures import Batch, Detections, Pyramid, SampledRoIs, SumAndCount
 
 
 class KeypointPredictor(nn.Module):
@@ -30,26 +30,28 @@ class KeypointHead(nn.Module):
         super().__init__()
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
 
-    def wanted(self, samples: Samples, batch: Batch) -> Tensor:
+    def wanted(self, samples: SampledRoIs, batch: Batch) -> Tensor:
         """Train on the positive samples whose object has a labelled point inside its own box."""
         marked = _within(batch.keypoints, self.pooler.geometry.corners(batch.boxes)).any(-1)
         return (samples.labels > 0) & marked.gather(1, samples.objects)
 
     def forward(
-        self, features: Tensor, chosen: Chosen, samples: Samples, batch: Batch
-    ) -> dict[str, Tally]:
+        self, features: Tensor, chosen: SelectedRoIs, samples: SampledRoIs, batch: Batch
+    ) -> dict[str, SumAndCount]:
         logits = self.predictor(features)
         points = batch.keypoints[chosen.images, samples.objects.flatten()[chosen.rows]]
         boxes, side = self.pooler.geometry.corners(chosen.boxes), logits.shape[-1]
         counted = _within(points, boxes) & chosen.counted[:, None]
         at = (points[..., :2] - boxes[:, None, :2]) * (side / sides(boxes).clamp(min=1e-3))[:, None]
         column, row = at.floor().clamp(0, side - 1).long().unbind(-1)
-        surprise = -logits.flatten(2).log_softmax(2).gather(2, (row * side + column)[..., None])
-        return {"loss_kp": Tally(masked_sum(surprise[..., 0], counted), counted.sum())}
+        cross_entropy = (
+            -logits.flatten(2).log_softmax(2).gather(2, (row * side + column)[..., None])
+        )
+        return {"loss_kp": SumAndCount(masked_sum(cross_entropy[..., 0], counted), counted.sum())}
 
-    def detect(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
+    def detect(self, pyramid: Pyramid, found: Detections, mode: ExecutionMode) -> dict[str, Tensor]:
         """Return [D, K, 3] x, y and 1: the peak of each heat map, enlarged to its box's pixels."""
-        pooled = self.pooler(pyramid, found.boxes, found.images, way)
+        pooled = self.pooler(pyramid, found.boxes, found.images, mode)
         logits = self.predictor(self.feature_extractor(pooled, None))
         boxes = self.pooler.geometry.corners(found.boxes)
         extent, peaks = sides(boxes).clamp(min=1), logits.new_zeros(*logits.shape[:2], 2)

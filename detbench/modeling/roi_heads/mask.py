@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from detbench.modeling.layers import MSRA, conv, gaussian, initialise
 from detbench.modeling.losses import masked_sum
-from detbench.modeling.pooler import Chosen, Pooler
+from detbench.modeling.pooler import Pooler, SelectedRoIs
 from detbench.ops.boxes import area
 from detbench.ops.masks import crop_masks
-from detbench.ops.ways import Way
-from detbench.structures import Batch, Detections, Pyramid, Samples, Tally
+from detbench.ops.modes import ExecutionMode
+from detbench.structures import Batch, Detections, Pyramid, SampledRoIs, SumAndCount
 
 
 class MaskPredictor(nn.Module):
@@ -57,13 +57,13 @@ class MaskHead(nn.Module):
         super().__init__()
         self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
 
-    def wanted(self, samples: Samples, batch: Batch) -> Tensor:
+    def wanted(self, samples: SampledRoIs, batch: Batch) -> Tensor:
         """Train on the positive samples whose object has a mask."""
         return (samples.labels > 0) & (area(batch.mask_windows) > 0).gather(1, samples.objects)
 
     def forward(
-        self, features: Tensor, chosen: Chosen, samples: Samples, batch: Batch
-    ) -> dict[str, Tally]:
+        self, features: Tensor, chosen: SelectedRoIs, samples: SampledRoIs, batch: Batch
+    ) -> dict[str, SumAndCount]:
         logits = self.predictor(features, samples.labels.flatten()[chosen.rows])
         targets = crop_masks(
             batch.masks.flatten(0, 1),
@@ -74,9 +74,9 @@ class MaskHead(nn.Module):
         )
         loss = F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none")
         counted = chosen.counted
-        return {"loss_mask": Tally(masked_sum(loss.mean((1, 2)), counted), counted.sum())}
+        return {"loss_mask": SumAndCount(masked_sum(loss.mean((1, 2)), counted), counted.sum())}
 
-    def detect(self, pyramid: Pyramid, found: Detections, way: Way) -> dict[str, Tensor]:
-        pooled = self.pooler(pyramid, found.boxes, found.images, way)
+    def detect(self, pyramid: Pyramid, found: Detections, mode: ExecutionMode) -> dict[str, Tensor]:
+        pooled = self.pooler(pyramid, found.boxes, found.images, mode)
         features = self.feature_extractor(pooled, None)
         return {"masks": self.predictor(features, found.labels).sigmoid()}

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from detbench.errors import InputError
-from detbench.structures import PooledRoIs, Tally
+from detbench.structures import PooledRoIs, SumAndCount
 
 _TERMS = ("loss_objectness", "loss_rpn_box_reg", "loss", "lr", "time", "data", "iteration")
 _FIELDS = ("file", "category_name", "score", "bbox", "segmentation", "masks", "keypoints")
 
 
-def plugin_terms(name: str, head: Any, rois: PooledRoIs, taken: Iterable[str]) -> dict[str, Tally]:
+def plugin_terms(
+    name: str, head: Any, rois: PooledRoIs, taken: Iterable[str]
+) -> dict[str, SumAndCount]:
     try:
         terms = head(rois)
     except KeyError as error:
@@ -26,7 +28,7 @@ def plugin_terms(name: str, head: Any, rois: PooledRoIs, taken: Iterable[str]) -
     _check_names(name, terms, [*taken, *_TERMS])
     # A number is filled in on the device, since a CUDA graph cannot hold a copy from the host.
     return {
-        key: Tally(
+        key: SumAndCount(
             total,
             count if isinstance(count, Tensor) else total.new_full((), count, dtype=torch.float32),
         )

@@ -13,8 +13,8 @@ from detbench.modeling.losses import masked_sum
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.rpn.anchors import AnchorGenerator
 from detbench.ops.boxes import BoxCoder, take
-from detbench.ops.ways import Way
-from detbench.structures import Batch, Detections, Pyramid, Tally
+from detbench.ops.modes import ExecutionMode
+from detbench.structures import Batch, Detections, Pyramid, SumAndCount
 
 _CODER = BoxCoder((10.0, 10.0, 5.0, 5.0))
 
@@ -58,29 +58,31 @@ class RetinaNet(nn.Module):
         self.focus, self.beta, self.box_divisor = focus, beta, box_divisor
         self.per_level = per_level
 
-    def forward(self, pyramid: Pyramid, batch: Batch, way: Way) -> tuple[None, dict[str, Tally]]:
+    def forward(
+        self, pyramid: Pyramid, batch: Batch, mode: ExecutionMode
+    ) -> tuple[None, dict[str, SumAndCount]]:
         outputs = [self.head(level) for level in pyramid.levels]
         logits, deltas = (torch.cat([x[i] for x in outputs], 1) for i in (0, 1))
         anchors = self.anchor_generator(pyramid.levels).boxes[None]
-        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors, way)
+        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors, mode)
         labels = batch.labels.gather(1, slot) * positive
         wanted = labels[..., None] == torch.arange(1, logits.shape[2] + 1, device=labels.device)
         focal = sigmoid_focal_loss(logits, wanted.float(), *self.focus).sum(-1)
         target = _CODER.encode(take(batch.boxes, slot), anchors)
         offsets = F.smooth_l1_loss(deltas, target, beta=self.beta, reduction="none").sum(-1)
         return None, {
-            "loss_retina_cls": Tally(
+            "loss_retina_cls": SumAndCount(
                 masked_sum(focal, positive | negative), positive.sum() + len(slot)
             ),
-            "loss_retina_reg": Tally(
+            "loss_retina_reg": SumAndCount(
                 masked_sum(offsets, positive), positive.sum() * self.box_divisor
             ),
         }
 
     def candidates(
-        self, pyramid: Pyramid, sizes: Tensor, least: Tensor | float, way: Way
+        self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
     ) -> Detections:
-        """Return each level's best pairs of anchor and class, where they score above `least`."""
+        """Return each level's best pairs of anchor and class, if they score above `min_score`."""
         anchors, first, parts = self.anchor_generator(pyramid.levels).boxes, 0, []
         for logits, deltas in map(self.head, pyramid.levels):
             pairs = logits.flatten(1)
@@ -91,5 +93,5 @@ class RetinaNet(nn.Module):
             first += logits.shape[1]
         boxes, scores, labels = (torch.cat(x, 1) for x in zip(*parts, strict=True))
         boxes = self.anchor_generator.geometry.clip(boxes, sizes[:, None])
-        image, slot, scores = way.candidates(scores, scores > least)
+        image, slot, scores = mode.candidates(scores, scores > min_score)
         return Detections(image, boxes[image, slot], scores, labels[image, slot], {})

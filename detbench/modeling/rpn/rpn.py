@@ -11,8 +11,8 @@ from detbench.modeling.rpn.head import RPNHead
 from detbench.modeling.rpn.selector import ProposalSelector
 from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.boxes import BoxCoder, take
-from detbench.ops.ways import Way
-from detbench.structures import Batch, Detections, Proposals, Pyramid, Tally
+from detbench.ops.modes import ExecutionMode
+from detbench.structures import Batch, Detections, Proposals, Pyramid, SumAndCount
 
 
 class RPN(nn.Module):
@@ -34,32 +34,32 @@ class RPN(nn.Module):
         self.select_train, self.select_test = select_train, select_test
 
     def forward(
-        self, pyramid: Pyramid, batch: Batch, way: Way
-    ) -> tuple[Proposals, dict[str, Tally]]:
+        self, pyramid: Pyramid, batch: Batch, mode: ExecutionMode
+    ) -> tuple[Proposals, dict[str, SumAndCount]]:
         anchors = self.anchor_generator(pyramid.levels)
         with torch.no_grad():
             outputs = [self.head(level) for level in pyramid.levels]
-            proposals = self.select_train(outputs, anchors, batch.sizes, way)
-        losses = self._losses(pyramid, anchors, batch, way)
-        return proposals, {**losses, **_recalls(proposals, batch, way)}
+            proposals = self.select_train(outputs, anchors, batch.sizes, mode)
+        losses = self._losses(pyramid, anchors, batch, mode)
+        return proposals, {**losses, **_recalls(proposals, batch, mode)}
 
-    def propose(self, pyramid: Pyramid, sizes: Tensor, way: Way) -> Proposals:
+    def propose(self, pyramid: Pyramid, sizes: Tensor, mode: ExecutionMode) -> Proposals:
         outputs = [self.head(level) for level in pyramid.levels]
-        return self.select_test(outputs, self.anchor_generator(pyramid.levels), sizes, way)
+        return self.select_test(outputs, self.anchor_generator(pyramid.levels), sizes, mode)
 
     def candidates(
-        self, pyramid: Pyramid, sizes: Tensor, least: Tensor | float, way: Way
+        self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
     ) -> Detections:
         """Return the proposals as detections of one class."""
-        boxes, logits, _, valid = self.propose(pyramid, sizes, way)
+        boxes, logits, _, valid = self.propose(pyramid, sizes, mode)
         scores = logits.sigmoid()
-        image, slot, scores = way.candidates(scores, valid & (scores >= least))
+        image, slot, scores = mode.candidates(scores, valid & (scores >= min_score))
         return Detections(image, boxes[image, slot], scores, torch.ones_like(image), {})
 
     def _losses(
-        self, pyramid: Pyramid, anchors: Anchors, batch: Batch, way: Way
-    ) -> dict[str, Tally]:
-        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None], way)
+        self, pyramid: Pyramid, anchors: Anchors, batch: Batch, mode: ExecutionMode
+    ) -> dict[str, SumAndCount]:
+        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None], mode)
         if self.straddle >= 0:
             inside = self._inside(anchors.boxes, batch.sizes)
             positive, negative = positive & inside, negative & inside
@@ -72,9 +72,9 @@ class RPN(nn.Module):
         objectness = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         offsets = F.smooth_l1_loss(output[..., 1:], target, beta=1 / 9, reduction="none").sum(-1)
         return {
-            "loss_objectness": Tally(masked_sum(objectness, sampled), sampled.sum()),
-            "loss_rpn_box_reg": Tally(masked_sum(offsets, positive), sampled.sum()),
-            "positive_anchors": Tally(positive.sum(), sampled.sum()),
+            "loss_objectness": SumAndCount(masked_sum(objectness, sampled), sampled.sum()),
+            "loss_rpn_box_reg": SumAndCount(masked_sum(offsets, positive), sampled.sum()),
+            "positive_anchors": SumAndCount(positive.sum(), sampled.sum()),
         }
 
     def _inside(self, anchors: Tensor, sizes: Tensor) -> Tensor:
@@ -83,12 +83,12 @@ class RPN(nn.Module):
         return (corners[:, :2] >= -self.straddle).all(-1) & (corners[:, 2:] < limit).all(-1)
 
 
-def _recalls(proposals: Proposals, batch: Batch, way: Way) -> dict[str, Tally]:
+def _recalls(proposals: Proposals, batch: Batch, mode: ExecutionMode) -> dict[str, SumAndCount]:
     """A thousand proposals overlap most large objects by chance, hence the stricter second."""
-    *_, iou = way.best_overlaps(batch.boxes, batch.valid, proposals.boxes, False)
-    *_, top_iou = way.best_overlaps(batch.boxes, batch.valid, proposals.boxes[:, :100], False)
+    *_, iou = mode.best_overlaps(batch.boxes, batch.valid, proposals.boxes, False)
+    *_, top_iou = mode.best_overlaps(batch.boxes, batch.valid, proposals.boxes[:, :100], False)
     objects = batch.valid.sum(1)
     return {
-        "proposal_recall": Tally((iou >= 0.5).sum(), objects.sum()),
-        "top_proposal_recall": Tally((top_iou >= 0.7).sum(), objects.clamp(max=100).sum()),
+        "proposal_recall": SumAndCount((iou >= 0.5).sum(), objects.sum()),
+        "top_proposal_recall": SumAndCount((top_iou >= 0.7).sum(), objects.clamp(max=100).sum()),
     }

@@ -10,7 +10,7 @@ from torch import Tensor
 from detbench.modeling.rpn.anchors import Anchors
 from detbench.ops.boxes import BoxCoder, sides, take
 from detbench.ops.geometry import Geometry
-from detbench.ops.ways import Way
+from detbench.ops.modes import ExecutionMode
 from detbench.structures import Proposals
 
 
@@ -25,7 +25,7 @@ class ProposalSelector:
     geometry: Geometry
 
     def __call__(
-        self, outputs: list[Tensor], anchors: Anchors, sizes: Tensor, way: Way
+        self, outputs: list[Tensor], anchors: Anchors, sizes: Tensor, mode: ExecutionMode
     ) -> Proposals:
         """Select from each level's [B, anchors, 5] outputs, for images of [B, 2] sizes."""
         # Export keeps `min` symbolic. torch 2.11 cannot compile `sym_min` of two numbers.
@@ -46,7 +46,7 @@ class ProposalSelector:
         shortest = sides(boxes).amin(-1)
         keep = ((score > -math.inf) & (shortest > 0) & (shortest >= self.min_size)).view(-1, slots)
         if self.nms_threshold > 0:
-            keep = way.nms(boxes.view(-1, slots, 4), keep, self.nms_threshold)
+            keep = mode.nms(boxes.view(-1, slots, 4), keep, self.nms_threshold)
         if self.after_nms < self.before_nms:
             keep = keep & (keep.cumsum(1) <= self.after_nms)
 

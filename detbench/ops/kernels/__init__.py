@@ -15,8 +15,12 @@ from detbench.ops.roi_align import Request, locate
 from detbench.structures import Pyramid
 
 nms_mask = torch.library.custom_op("detbench::nms_mask", nms.nms_mask, mutates_args=())
-pool = torch.library.custom_op("detbench::pool", roi_align.pool, mutates_args=())
-unpool = torch.library.custom_op("detbench::unpool", roi_align.unpool, mutates_args=())
+roi_align_forward = torch.library.custom_op(
+    "detbench::roi_align_forward", roi_align.roi_align_forward, mutates_args=()
+)
+roi_align_backward = torch.library.custom_op(
+    "detbench::roi_align_backward", roi_align.roi_align_backward, mutates_args=()
+)
 best_overlaps = torch.library.custom_op(
     "detbench::best_overlaps", overlaps.best_overlaps, mutates_args=()
 )
@@ -30,7 +34,7 @@ def roi_align_at_once(pyramid: Pyramid, requests: list[Request]) -> list[Tensor]
     places, grids = [locate(pyramid, *x) for x in requests], [x[1] for x in requests]
     windows, maps = [x[0] for x in places], [x[1] for x in places]
     sizes, ratios = [x.size for x in grids], [x.ratio for x in grids]
-    pooled = pool(pyramid.pixels.flatten(0, 1), windows, maps, sizes, ratios)
+    pooled = roi_align_forward(pyramid.pixels.flatten(0, 1), windows, maps, sizes, ratios)
     return [x.permute(0, 3, 1, 2) for x in pooled]
 
 
@@ -42,20 +46,20 @@ def _(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
         return triton_nms.nms_mask(boxes, valid, threshold)
 
 
-@pool.register_kernel("cuda")
+@roi_align_forward.register_kernel("cuda")
 def _(*arguments: Any) -> list[Tensor]:
     from detbench.ops.kernels import triton_roi_align
 
     with torch.cuda.device_of(arguments[0]):
-        return triton_roi_align.pool(*arguments)
+        return triton_roi_align.roi_align_forward(*arguments)
 
 
-@unpool.register_kernel("cuda")
+@roi_align_backward.register_kernel("cuda")
 def _(*arguments: Any) -> Tensor:
     from detbench.ops.kernels import triton_roi_align
 
     with torch.cuda.device_of(arguments[0][0]):
-        return triton_roi_align.unpool(*arguments)
+        return triton_roi_align.roi_align_backward(*arguments)
 
 
 @best_overlaps.register_kernel("cuda")
@@ -82,13 +86,13 @@ def _(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     return valid.new_empty(valid.shape)
 
 
-@pool.register_fake
+@roi_align_forward.register_fake
 def _(table: Tensor, windows: Any, maps: Any, sizes: list[int], ratios: Any) -> list[Tensor]:
     pairs = zip(windows, sizes, strict=True)
     return [table.new_empty(x.shape[0], size, size, table.shape[1]) for x, size in pairs]
 
 
-@unpool.register_fake
+@roi_align_backward.register_fake
 def _(grads: list[Tensor], windows: Any, maps: Any, pixels: int, ratios: Any) -> Tensor:
     return grads[0].new_empty(pixels, grads[0].shape[3], dtype=torch.float32)
 
@@ -101,8 +105,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _pool_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     saved, none = list(ctx.saved_tensors), [None] * len(grads)
-    table = unpool(grads, saved[: len(grads)], saved[len(grads) :], ctx.pixels, ctx.ratios)
+    table = roi_align_backward(
+        grads, saved[: len(grads)], saved[len(grads) :], ctx.pixels, ctx.ratios
+    )
     return table.to(grads[0].dtype), none, none, None, None
 
 
-pool.register_autograd(_pool_backward, setup_context=_remember)
+roi_align_forward.register_autograd(_pool_backward, setup_context=_remember)

@@ -50,11 +50,13 @@ def _check_roi_align(device: torch.device, random: torch.Generator, *, backward:
     def moved(tensors: list[Tensor]) -> list[Tensor]:
         return [tensor.to(device) for tensor in tensors]
 
-    found = kernels.pool(table.to(device), moved(windows), moved(maps), [7, 7], [2, 2])
-    expected = roi_align.pool(table, windows, maps, [7, 7], [2, 2])
+    found = kernels.roi_align_forward(table.to(device), moved(windows), moved(maps), [7, 7], [2, 2])
+    expected = roi_align.roi_align_forward(table, windows, maps, [7, 7], [2, 2])
     if backward:
-        found.append(kernels.unpool(moved(grads), moved(windows), moved(maps), 600, [2, 2]))
-        expected.append(roi_align.unpool(grads, windows, maps, 600, [2, 2]))
+        found.append(
+            kernels.roi_align_backward(moved(grads), moved(windows), moved(maps), 600, [2, 2])
+        )
+        expected.append(roi_align.roi_align_backward(grads, windows, maps, 600, [2, 2]))
     for ours, theirs in zip(found, expected, strict=True):
         if not torch.allclose(ours.cpu(), theirs, 1e-3, 1e-3):
             raise Mismatch("the ROIAlign kernel differs from its twin")

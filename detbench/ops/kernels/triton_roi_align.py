@@ -65,7 +65,7 @@ def _launch(
     )
 
 
-def pool(
+def roi_align_forward(
     table: Tensor, windows: list[Tensor], maps: list[Tensor], sizes: list[int], ratios: list[int]
 ) -> list[Tensor]:
     """See `detbench.ops.roi_align.pool`."""
@@ -76,7 +76,7 @@ def pool(
     return results
 
 
-def unpool(
+def roi_align_backward(
     grads: list[Tensor], windows: list[Tensor], maps: list[Tensor], pixels: int, ratios: list[int]
 ) -> Tensor:
     """See `detbench.ops.roi_align.unpool`."""

@@ -1,0 +1,1 @@
+"""From a config, weights and classes to a model that is ready to run."""

@@ -1,0 +1,1 @@
+"""Makes training batches in worker processes."""

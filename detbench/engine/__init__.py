@@ -1,1 +1,0 @@
-"""Runs things: training, testing and benchmarks."""

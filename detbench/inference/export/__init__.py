@@ -1,0 +1,1 @@
+"""Saves a trained model for use elsewhere."""

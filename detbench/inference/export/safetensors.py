@@ -1,0 +1,20 @@
+"""Saves a detector as safetensors."""
+
+import json
+from pathlib import Path
+
+import safetensors.torch
+
+from detbench.assembly.stored import settings_to_store
+from detbench.config.node import Config
+from detbench.files import atomic_write
+from detbench.modeling.detector import GeneralizedRCNN
+from detbench.weights.formats.native import portable_state
+
+
+def export_safetensors(cfg: Config, model: GeneralizedRCNN, classes: list[str], path: Path) -> None:
+    """Its header holds the config and the classes, so it predicts as the checkpoint does."""
+    content = portable_state(model, settings_to_store(cfg), classes)
+    tensors = {name: tensor.clone() for name, tensor in content.pop("model").items()}
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(tensors, {"detbench": json.dumps(content)}))

@@ -1,0 +1,1 @@
+"""Warns of a run that cannot succeed, stops it, and explains why."""

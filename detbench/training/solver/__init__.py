@@ -1,0 +1,1 @@
+"""Turns gradients into updates: optimizers, clipping, loss scaling and the schedule."""

@@ -1,0 +1,1 @@
+"""Whole jobs, one for each command: they join the packages below in the right order."""
