@@ -1,1 +1,1 @@
-"""Settings: their defaults, loading them, and filling them in from weights and data."""
+"""The config keys, and loading their values from YAML files, overrides and plug-ins."""

@@ -1,69 +1,110 @@
-"""The batch size: dividing it among ranks, and what the learning rate and the schedule owe it."""
+"""Divides the batch among ranks, and scales the learning rate and the schedule to its size."""
 
 from collections.abc import Collection
+from typing import Any
 
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.errors import InputError
 
-_REFERENCE = "SOLVER.REFERENCE_BATCH_SIZE"
-_DURATIONS = ("MAX_ITER", "WARMUP_ITERS", "CHECKPOINT_PERIOD", "TEST_PERIOD", "EARLY_TEST")
-_FAR = 2  # A batch this many times the reference, or this fraction of it, gets a warning.
+_REFERENCE_KEY = "SOLVER.REFERENCE_BATCH_SIZE"
+_DURATION_KEYS = (
+    "SOLVER.MAX_ITER",
+    "SOLVER.WARMUP_ITERS",
+    "SOLVER.CHECKPOINT_PERIOD",
+    "SOLVER.TEST_PERIOD",
+    "SOLVER.EARLY_TEST",
+)
+_CLOSE_FACTOR = 2  # Two batch sizes, or two learning rates, are close if within this factor.
 
 
-def with_reference(recipe: Config, cfg: Config, typed: Collection[str]) -> Config:
-    """Note which batch size a recipe's values were meant for, given the `typed` overrides."""
-    reference = cfg.at(_REFERENCE) or recipe.SOLVER.IMS_PER_BATCH
-    batch, rate = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR
-    linear_rate = recipe.SOLVER.BASE_LR * batch / reference
+def apply_reference_batch(recipe: Config, cfg: Config, overridden: Collection[str]) -> Config:
+    """Record the batch size that the rate and the schedule are for, and scale them if asked.
+
+    Args:
+        recipe: the config files' values alone.
+        cfg: the same with the overrides applied.
+        overridden: the keys that the overrides set. They are never scaled.
+    """
+    solver = cfg.SOLVER
+    batch_size = solver.IMS_PER_BATCH
+    reference = solver.REFERENCE_BATCH_SIZE or recipe.SOLVER.IMS_PER_BATCH
+    linearly_scaled_lr = recipe.SOLVER.BASE_LR * batch_size / reference
     if (
-        "SOLVER.BASE_LR" in typed
-        and not cfg.SOLVER.SCALE_TO_BATCH
-        and linear_rate / _FAR < rate < linear_rate * _FAR
+        "SOLVER.BASE_LR" in overridden
+        and not solver.SCALE_TO_BATCH
+        and _is_close(solver.BASE_LR, linearly_scaled_lr)
     ):
-        reference = batch  # The user has done the scaling.
-    if reference != (cfg.at(_REFERENCE) or batch):
-        cfg = Config.of(cfg.chosen() | {_REFERENCE: reference})
-    return scaled_to_batch(cfg, keep=typed)
+        reference = batch_size  # The user has done the scaling.
+    if reference != (solver.REFERENCE_BATCH_SIZE or batch_size):
+        cfg = Config.of(cfg.chosen() | {_REFERENCE_KEY: reference})
+    return scaled_to_batch(cfg, keep=overridden)
 
 
 def counts_epochs(cfg: Config) -> bool:
+    """Tell whether `SOLVER.MAX_EPOCHS` decides the run's length, and not `SOLVER.MAX_ITER`."""
     return cfg.SOLVER.MAX_EPOCHS > 0 and "SOLVER.MAX_ITER" not in cfg.chosen()
 
 
 def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:
-    """Apply `SOLVER.SCALE_TO_BATCH`. The reference becomes the batch, so twice is as once."""
+    """Apply `SOLVER.SCALE_TO_BATCH`, the linear scaling rule, to all keys but those in `keep`.
+
+    The batch size becomes the new reference, so a second call changes nothing.
+    """
     solver = cfg.SOLVER
     if not solver.SCALE_TO_BATCH or solver.REFERENCE_BATCH_SIZE in (0, solver.IMS_PER_BATCH):
         return cfg
     ratio = solver.IMS_PER_BATCH / solver.REFERENCE_BATCH_SIZE
-    values = {
-        "BASE_LR": solver.BASE_LR * ratio,
-        **{name: solver[name] and max(1, round(solver[name] / ratio)) for name in _DURATIONS},
-    }
+
+    scaled: dict[str, Any] = {"SOLVER.BASE_LR": solver.BASE_LR * ratio}
+    for name in _DURATION_KEYS:
+        steps = cfg.at(name)
+        scaled[name] = max(1, round(steps / ratio)) if steps else 0  # 0 means off.
     if solver.LR_DECAY == "step":
-        values["STEPS"] = tuple(x if x < 1 else round(x / ratio) for x in solver.STEPS)
+        # A milestone below 1 is a fraction of the run, and needs no scaling.
+        scaled["SOLVER.STEPS"] = tuple(
+            milestone if milestone < 1 else round(milestone / ratio) for milestone in solver.STEPS
+        )
     if counts_epochs(cfg):
-        del values["MAX_ITER"]
-    scaled = {f"SOLVER.{name}": x for name, x in values.items() if f"SOLVER.{name}" not in keep}
-    return Config.of(cfg.chosen() | scaled | {_REFERENCE: solver.IMS_PER_BATCH}, cfg.derived)
+        del scaled["SOLVER.MAX_ITER"]
+
+    changes = {name: value for name, value in scaled.items() if name not in keep}
+    changes[_REFERENCE_KEY] = solver.IMS_PER_BATCH
+    return Config.of(cfg.chosen() | changes, cfg.derived)
 
 
 def check_batch_size(cfg: Config, ranks: int) -> int:
-    """Return the number of images in one forward pass of one rank."""
+    """Return the number of images in one forward pass of one rank.
+
+    Refuses a batch that does not divide evenly, and warns of one far from the recipe's.
+    """
     solver = cfg.SOLVER
-    batch, parts = solver.IMS_PER_BATCH, ranks * solver.ACCUMULATION_STEPS
-    if batch % parts:
-        nearest = [str(x) for x in (batch - batch % parts, batch + -batch % parts) if x]
-        accumulated = f" times {solver.ACCUMULATION_STEPS} accumulation steps" * (parts > ranks)
-        raise InputError(
-            f"SOLVER.IMS_PER_BATCH is {batch}, for all processes together, which does not divide "
-            f"among {ranks} of them{accumulated}. Use {' or '.join(nearest)}."
-        )
-    reference = solver.REFERENCE_BATCH_SIZE or batch
-    if not reference / _FAR < batch < reference * _FAR:
+    batch_size = solver.IMS_PER_BATCH
+    passes = ranks * solver.ACCUMULATION_STEPS
+    if batch_size % passes:
+        raise _indivisible_batch_error(batch_size, ranks, solver.ACCUMULATION_STEPS)
+    reference = solver.REFERENCE_BATCH_SIZE or batch_size
+    if not _is_close(batch_size, reference):
         log.warning(
-            f"SOLVER.IMS_PER_BATCH is {batch}, but the recipe's learning rate and schedule are for "
-            f"{reference}. SOLVER.SCALE_TO_BATCH True rescales them."
+            f"SOLVER.IMS_PER_BATCH is {batch_size}, but the recipe's learning rate and schedule "
+            f"are for {reference}. SOLVER.SCALE_TO_BATCH True rescales them."
         )
-    return batch // parts
+    return batch_size // passes
+
+
+def _indivisible_batch_error(batch_size: int, ranks: int, accumulation_steps: int) -> InputError:
+    passes = ranks * accumulation_steps
+    smaller = batch_size - batch_size % passes
+    larger = smaller + passes
+    alternatives = f"{smaller} or {larger}" if smaller else str(larger)
+    divisor = f"{ranks} of them"
+    if accumulation_steps > 1:
+        divisor += f" times {accumulation_steps} accumulation steps"
+    return InputError(
+        f"SOLVER.IMS_PER_BATCH is {batch_size}, for all processes together, which does not divide "
+        f"among {divisor}. Use {alternatives}."
+    )
+
+
+def _is_close(value: float, reference: float) -> bool:
+    return reference / _CLOSE_FACTOR < value < reference * _CLOSE_FACTOR

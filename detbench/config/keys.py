@@ -4,37 +4,40 @@ import math
 from numbers import Real
 from typing import Any
 
-from detbench.config.values import Key, above, at_least, between, milestone, one_of
+from detbench.config.values import Key, OneOf, above, at_least, between, milestone
 
-COUNT, POSITIVE, NOT_NEGATIVE, FRACTION = at_least(1), above(0), at_least(0), between(0, 1)
-SOME = (1, math.inf)
+# Rules for a value, or for each item of a tuple.
+COUNT = at_least(1)
+POSITIVE = above(0)
+NOT_NEGATIVE = at_least(0)
+FRACTION = between(0, 1)
+
+NOT_EMPTY = (1, math.inf)  # the length of a tuple
+
 RES5 = "ResNet50Conv5ROIFeatureExtractor"
-FBNET = "detbench has no FBNet. Use R-18-FPN, its lightest body, or a plug-in backbone."
 STEMS = ("StemWithFixedBatchNorm", "StemWithGN")
 BLOCKS = ("BottleneckWithFixedBatchNorm", "BottleneckWithGN")
+NO_FBNET = "detbench has no FBNet. Use R-18-FPN, its lightest body, or a plug-in backbone."
 
 
 def _section(prefix: str, **keys: Key) -> dict[str, Key]:
     return {f"{prefix}.{name}": key for name, key in keys.items()}
 
 
-def _absent(prefix: str, reason: str, **defaults: Any) -> dict[str, Key]:
-    """Legacy keys without a feature. They exist so that a full legacy `config.yml` loads."""
+def _absent(default: Any, reason: str) -> Key:
+    """Define a legacy key without a feature. It exists so that a full legacy config.yml loads."""
+    return Key(default, reason, absent=reason)
+
+
+def _single_choice(value: str, doc: str) -> Key:
+    return Key(value, doc, OneOf(value))
+
+
+def _norm_keys(component: str) -> dict[str, Key]:
     return {
-        f"{prefix}.{name}".lstrip("."): Key(
-            value, reason, item=int if value == () else None, absent=reason
-        )
-        for name, value in defaults.items()
-    }
-
-
-def _only(value: str, doc: str) -> Key:
-    return Key(value, doc, one_of(value))
-
-
-def _norm_keys(part: str) -> dict[str, Key]:
-    return {
-        "NORM_FUNC": Key("", f"Norm of the {part}, by its registered name. Empty: see USE_GN."),
+        "NORM_FUNC": Key(
+            "", f"Norm of the {component}, by its registered name. Empty: see USE_GN."
+        ),
         "USE_GN": Key(False, "Where NORM_FUNC is empty: GroupNorm if True, else no norm."),
     }
 
@@ -43,10 +46,10 @@ def _pooler_keys() -> dict[str, Key]:
     return {
         "POOLER_RESOLUTION": Key(14, "Bins along each side of a pooled RoI.", COUNT),
         "POOLER_SAMPLING_RATIO": Key(
-            0, "Samples along each side of a bin; 0 adapts.", NOT_NEGATIVE
+            0, "Samples along each side of a bin; 0 adapts to the RoI's size.", NOT_NEGATIVE
         ),
         "POOLER_SCALES": Key(
-            (0.0625,), "1 / stride of each level pooled from.", POSITIVE, length=SOME
+            (0.0625,), "1 / stride of each level pooled from.", POSITIVE, length=NOT_EMPTY
         ),
     }
 
@@ -60,14 +63,15 @@ KEYS: dict[str, Key] = {
         "auto",
         "Precision of convolutions and matrix products. auto: bfloat16 where the hardware has "
         "it, but a CPU scores and predicts in float32.",
-        one_of("auto", "float32", "bfloat16", "float16"),
+        OneOf("auto", "float32", "bfloat16", "float16"),
     ),
     "ACCELERATE": Key(
         "auto",
-        "Kernels, compilation and CUDA graphs. auto: on a GPU, as far as the schedule repays.",
-        one_of("auto", "on", "off"),
+        "Kernels, compilation and CUDA graphs. auto: on a GPU, those whose start-up time the "
+        "run is long enough to win back.",
+        OneOf("auto", "on", "off"),
     ),
-    "PLUGINS": Key((), "Modules or .py files to import first.", item=str),
+    "PLUGINS": Key((), "Modules or .py files to import first.", item_type=str),
     "PATHS_CATALOG": Key(
         "maskrcnn_benchmark/config/paths_catalog.py",
         "A legacy catalog file. The default means the built-in one.",
@@ -86,14 +90,14 @@ KEYS: dict[str, Key] = {
         GEOMETRY=Key(
             "legacy",
             "Pixel conventions: maskrcnn-benchmark's, detectron2's (aligned) or torchvision's.",
-            one_of("legacy", "aligned", "torchvision"),
+            OneOf("legacy", "aligned", "torchvision"),
         ),
-        META_ARCHITECTURE=_only("GeneralizedRCNN", "The kind of detector."),
+        META_ARCHITECTURE=_single_choice("GeneralizedRCNN", "The kind of detector."),
         MASK_ON=Key(False, "Add the mask head, which makes Faster R-CNN a Mask R-CNN."),
         KEYPOINT_ON=Key(False, "Add the keypoint head."),
         RPN_ONLY=Key(False, "Leave out the RoI heads, and score the proposals' recall."),
         RETINANET_ON=Key(False, "RetinaNet in place of the RPN and the RoI heads."),
-        CLS_AGNOSTIC_BBOX_REG=Key(False, "Refine boxes alike for all classes."),
+        CLS_AGNOSTIC_BBOX_REG=Key(False, "Use one box regressor for all classes."),
     ),
     **_section(
         "MODEL.BACKBONE",
@@ -109,8 +113,8 @@ KEYS: dict[str, Key] = {
         NORM_FUNC=Key(
             "", "Norm of the ResNet, by its registered name. Empty: see STEM_FUNC, TRANS_FUNC."
         ),
-        STEM_FUNC=Key(STEMS[0], "Where NORM_FUNC is empty: the stem's norm.", one_of(*STEMS)),
-        TRANS_FUNC=Key(BLOCKS[0], "Where NORM_FUNC is empty: the stages' norm.", one_of(*BLOCKS)),
+        STEM_FUNC=Key(STEMS[0], "Where NORM_FUNC is empty: the stem's norm.", OneOf(*STEMS)),
+        TRANS_FUNC=Key(BLOCKS[0], "Where NORM_FUNC is empty: the stages' norm.", OneOf(*BLOCKS)),
         STRIDE_IN_1X1=Key(
             True, "Put a bottleneck's stride in its 1x1, not its 3x3. Follows the weights."
         ),
@@ -121,10 +125,14 @@ KEYS: dict[str, Key] = {
         STAGE_WITH_CONTEXT=Key(
             (False,) * 4, "The stages whose blocks get GCNet's global context.", length=(4, 4)
         ),
-        CONTEXT_RATIO=Key(1 / 16, "Its bottleneck's share of the block's width.", POSITIVE),
-        CONTEXT_FUSION=Key("add", "How it joins the features.", one_of("add", "multiply")),
+        CONTEXT_RATIO=Key(
+            1 / 16, "Width of the context's bottleneck, as a share of the block's.", POSITIVE
+        ),
+        CONTEXT_FUSION=Key("add", "How the context joins the features.", OneOf("add", "multiply")),
         STAGE_WITH_DCN=Key((False,) * 4, "The stages whose 3x3s are deformable.", length=(4, 4)),
-        WITH_MODULATED_DCN=Key(False, "Those also weigh each tap."),
+        WITH_MODULATED_DCN=Key(
+            False, "Deformable convolutions also learn a weight per tap (DCNv2)."
+        ),
         DEFORMABLE_GROUPS=Key(1, "Groups of channels that have their own offsets.", COUNT),
         RES5_DILATION=Key(1, "Dilation of a C4 model's head; above 1, it has no stride.", COUNT),
         BACKBONE_OUT_CHANNELS=Key(1024, "Width of the FPN.", COUNT),
@@ -151,16 +159,16 @@ KEYS: dict[str, Key] = {
     **_section(
         "MODEL.RPN",
         USE_FPN=Key(False, "Propose from every level of the FPN."),
-        RPN_HEAD=_only("SingleConvRPNHead", "The RPN's network."),
+        RPN_HEAD=_single_choice("SingleConvRPNHead", "The RPN's network."),
         ANCHOR_SIZES=Key(
             (32.0, 64.0, 128.0, 256.0, 512.0),
             "Anchor sides in pixels. With an FPN, one for each level, or a tuple for each.",
             POSITIVE,
-            length=SOME,
-            nested=True,
+            length=NOT_EMPTY,
+            allow_nested=True,
         ),
-        ANCHOR_STRIDE=Key((16,), "Stride of each level.", COUNT, length=SOME),
-        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=SOME),
+        ANCHOR_STRIDE=Key((16,), "Stride of each level.", COUNT, length=NOT_EMPTY),
+        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=NOT_EMPTY),
         STRADDLE_THRESH=Key(0, "Ignore anchors this many pixels outside the image; -1 keeps all."),
         FG_IOU_THRESHOLD=Key(0.7, "An anchor is positive from this IoU.", FRACTION),
         BG_IOU_THRESHOLD=Key(0.3, "An anchor is negative below this IoU.", FRACTION),
@@ -173,7 +181,9 @@ KEYS: dict[str, Key] = {
         FPN_POST_NMS_TOP_N_TRAIN=Key(2000, "Proposals per image, in training.", COUNT),
         FPN_POST_NMS_TOP_N_TEST=Key(2000, "Proposals per image, in testing.", COUNT),
         FPN_POST_NMS_PER_BATCH=Key(
-            False, "Cap each process's batch instead. Results then depend on the process count."
+            False,
+            "Apply FPN_POST_NMS_TOP_N_TRAIN to each process's batch, not to each image. Results "
+            "then depend on the process count.",
         ),
         NMS_THRESH=Key(
             0.7, "IoU above which proposals are suppressed; 0 turns NMS off.", between(-1, 1)
@@ -183,7 +193,9 @@ KEYS: dict[str, Key] = {
     **_section(
         "MODEL.ROI_HEADS",
         USE_FPN=Key(False, "Not read, as in maskrcnn-benchmark: POOLER_SCALES chooses the levels."),
-        PLUGIN_HEADS=Key((), "Further heads, by the names that plug-ins registered.", item=str),
+        PLUGIN_HEADS=Key(
+            (), "Further heads, by the names that plug-ins registered.", item_type=str
+        ),
         FG_IOU_THRESHOLD=Key(0.5, "A proposal is foreground from this IoU.", FRACTION),
         BG_IOU_THRESHOLD=Key(0.5, "A proposal is background below this IoU.", FRACTION),
         BATCH_SIZE_PER_IMAGE=Key(512, "RoIs sampled for the heads' losses.", COUNT),
@@ -198,7 +210,7 @@ KEYS: dict[str, Key] = {
             between(-1, 1),
         ),
         DETECTIONS_PER_IMG=Key(
-            100, "Most detections per image. Above 100, AP counts them too.", COUNT
+            100, "Maximum detections per image. AP counts all of them, even above 100.", COUNT
         ),
     ),
     **_section(
@@ -211,16 +223,16 @@ KEYS: dict[str, Key] = {
         FEATURE_EXTRACTOR=Key(
             RES5,
             "The ResNet's last stage; two linear layers; or convolutions and a linear layer.",
-            one_of(RES5, "FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"),
+            OneOf(RES5, "FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"),
         ),
         PREDICTOR=Key(
-            "FastRCNNPredictor", "The output layers.", one_of("FastRCNNPredictor", "FPNPredictor")
+            "FastRCNNPredictor", "The output layers.", OneOf("FastRCNNPredictor", "FPNPredictor")
         ),
         SMOOTH_L1_BETA=Key(1.0, "The box loss is quadratic below this error.", NOT_NEGATIVE),
         MLP_HEAD_DIM=Key(1024, "Width of the linear layers.", COUNT),
         NUM_STACKED_CONVS=Key(4, "Convolutions in FPNXconv1fcFeatureExtractor.", COUNT),
-        CONV_HEAD_DIM=Key(256, "Their width.", COUNT),
-        DILATION=Key(1, "Their dilation.", COUNT),
+        CONV_HEAD_DIM=Key(256, "Width of those convolutions.", COUNT),
+        DILATION=Key(1, "Dilation of those convolutions.", COUNT),
     ),
     **_section(
         "MODEL.ROI_MASK_HEAD",
@@ -229,20 +241,22 @@ KEYS: dict[str, Key] = {
         FEATURE_EXTRACTOR=Key(
             RES5,
             "The ResNet's last stage, or CONV_LAYERS.",
-            one_of(RES5, "MaskRCNNFPNFeatureExtractor"),
+            OneOf(RES5, "MaskRCNNFPNFeatureExtractor"),
         ),
         SHARE_BOX_FEATURE_EXTRACTOR=Key(
             True, "Reuse the box head's layers. Must be False with an FPN."
         ),
-        CONV_LAYERS=Key((256, 256, 256, 256), "Width of each 3x3 convolution.", COUNT, length=SOME),
-        DILATION=Key(1, "Their dilation.", COUNT),
+        CONV_LAYERS=Key(
+            (256, 256, 256, 256), "Width of each 3x3 convolution.", COUNT, length=NOT_EMPTY
+        ),
+        DILATION=Key(1, "Dilation of those convolutions.", COUNT),
         PREDICTOR=Key(
             "MaskRCNNC4Predictor",
             "The output layers; the default doubles the resolution first.",
-            one_of("MaskRCNNC4Predictor", "MaskRCNNConv1x1Predictor"),
+            OneOf("MaskRCNNC4Predictor", "MaskRCNNConv1x1Predictor"),
         ),
         RESOLUTION=Key(14, "Side of a predicted mask.", COUNT),
-        POSTPROCESS_MASKS=Key(False, "Either way, results hold masks pasted into the image once."),
+        POSTPROCESS_MASKS=Key(False, "No effect: results always hold masks pasted into the image."),
         POSTPROCESS_MASKS_THRESHOLD=Key(
             0.5, "A pixel above this probability is in the mask.", FRACTION
         ),
@@ -251,10 +265,12 @@ KEYS: dict[str, Key] = {
         "MODEL.ROI_KEYPOINT_HEAD",
         **_pooler_keys(),
         NUM_CLASSES=Key(17, "Keypoints per object. Unset, it follows the data.", COUNT),
-        FEATURE_EXTRACTOR=_only("KeypointRCNNFeatureExtractor", "The layers of CONV_LAYERS."),
+        FEATURE_EXTRACTOR=_single_choice(
+            "KeypointRCNNFeatureExtractor", "The layers of CONV_LAYERS."
+        ),
         SHARE_BOX_FEATURE_EXTRACTOR=Key(True, "Must be False with KEYPOINT_ON."),
-        CONV_LAYERS=Key((512,) * 8, "Width of each 3x3 convolution.", COUNT, length=SOME),
-        PREDICTOR=_only("KeypointRCNNPredictor", "The output layer."),
+        CONV_LAYERS=Key((512,) * 8, "Width of each 3x3 convolution.", COUNT, length=NOT_EMPTY),
+        PREDICTOR=_single_choice("KeypointRCNNPredictor", "The output layer."),
         RESOLUTION=Key(14, "Side of a heat map: four times POOLER_RESOLUTION.", COUNT),
     ),
     **_section(
@@ -263,9 +279,11 @@ KEYS: dict[str, Key] = {
         USE_C5=Key(True, "Make P6 from C5 if True, else from P5."),
         NUM_CONVS=Key(4, "Convolutions in each of the two towers.", COUNT),
         PRIOR_PROB=Key(0.01, "Every class's score at the start.", between(1e-6, 0.5)),
-        ANCHOR_SIZES=Key((32.0, 64.0, 128.0, 256.0, 512.0), "Least side at each level.", POSITIVE),
+        ANCHOR_SIZES=Key(
+            (32.0, 64.0, 128.0, 256.0, 512.0), "Smallest anchor side at each level.", POSITIVE
+        ),
         ANCHOR_STRIDES=Key((8, 16, 32, 64, 128), "Stride of each level.", COUNT),
-        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=SOME),
+        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=NOT_EMPTY),
         OCTAVE=Key(2.0, "The factor over which a level's sizes spread.", POSITIVE),
         SCALES_PER_OCTAVE=Key(3, "Sizes at each level.", COUNT),
         STRADDLE_THRESH=Key(0, "Not read, as in maskrcnn-benchmark: every anchor counts."),
@@ -282,17 +300,22 @@ KEYS: dict[str, Key] = {
     **_section(
         "INPUT",
         MIN_SIZE_TRAIN=Key(
-            (800,), "Short side; each training image draws one.", COUNT, length=SOME
+            (800,), "Short side; each training image draws one.", COUNT, length=NOT_EMPTY
         ),
         MAX_SIZE_TRAIN=Key(1333, "Limit on the long side in training.", COUNT),
         MIN_SIZE_TEST=Key(800, "Short side in testing.", COUNT),
         MAX_SIZE_TEST=Key(1333, "Limit on the long side in testing.", COUNT),
         TO_BGR255=Key(True, "BGR in 0-255 if True, else RGB in 0-1. Follows the weights."),
         PIXEL_MEAN=Key(
-            (102.9801, 115.9465, 122.7717), "Subtracted. Follows the weights.", length=(3, 3)
+            (102.9801, 115.9465, 122.7717),
+            "Subtracted from each channel. Follows the weights.",
+            length=(3, 3),
         ),
         PIXEL_STD=Key(
-            (1.0, 1.0, 1.0), "Then divided by. Follows the weights.", POSITIVE, length=(3, 3)
+            (1.0, 1.0, 1.0),
+            "Divides each channel, after the mean. Follows the weights.",
+            POSITIVE,
+            length=(3, 3),
         ),
         HORIZONTAL_FLIP_PROB_TRAIN=Key(0.5, "Chance of a left-right flip.", FRACTION),
         VERTICAL_FLIP_PROB_TRAIN=Key(0.0, "Chance of an upside-down flip.", FRACTION),
@@ -304,23 +327,29 @@ KEYS: dict[str, Key] = {
     **_section(
         "DATASETS",
         TRAIN=Key(
-            (), "Catalog names, FILE.json or FILE.json::IMAGE_DIR; trained on together.", item=str
+            (),
+            "Catalog names, FILE.json or FILE.json::IMAGE_DIR; trained on together.",
+            item_type=str,
         ),
-        TEST=Key((), "The same forms; each is scored by itself.", item=str),
+        TEST=Key((), "The same forms; each is scored by itself.", item_type=str),
         VAL_FRACTION=Key(
             0.0, "Where TEST is empty, hold out this share of the training images.", between(0, 0.9)
         ),
         TRAIN_FRACTION=Key(1.0, "Train on this share of the training images.", between(1e-6, 1)),
-        SPLIT_SEED=Key(0, "Decides which images those two shares hold.", NOT_NEGATIVE),
-        OBJECT_FIELDS=Key((), "Numbers to read from each annotation, for plug-in heads.", item=str),
+        SPLIT_SEED=Key(
+            0, "Decides which images VAL_FRACTION and TRAIN_FRACTION take.", NOT_NEGATIVE
+        ),
+        OBJECT_FIELDS=Key(
+            (), "Numbers to read from each annotation, for plug-in heads.", item_type=str
+        ),
         CROWDS_AS_OBJECTS=Key(False, "Ignore `iscrowd`, which some tools set on every RLE mask."),
     ),
     **_section(
         "DATALOADER",
         NUM_WORKERS=Key(
             4,
-            "Loading processes per rank. Unset: its cores, up to 4; on a GPU all but one, up to "
-            "16.",
+            "Loading processes per rank. Unset: one for each of its cores, up to 4; on a GPU, one "
+            "for each core but one, up to 16.",
             NOT_NEGATIVE,
         ),
         ASPECT_RATIO_GROUPING=Key(True, "Keep wide and tall images in separate batches."),
@@ -336,35 +365,39 @@ KEYS: dict[str, Key] = {
         "SOLVER",
         MAX_ITER=Key(40000, "Steps to train.", COUNT),
         MAX_EPOCHS=Key(0.0, "Passes over the data, in place of MAX_ITER; 0 is off.", NOT_NEGATIVE),
-        MAX_MINUTES=Key(0.0, "Then save, evaluate and stop; 0 is off.", NOT_NEGATIVE),
+        MAX_MINUTES=Key(
+            0.0, "Save, evaluate and stop after this many minutes; 0 is off.", NOT_NEGATIVE
+        ),
         EARLY_STOP=Key(0, "Stop after so many evaluations without a gain; 0 is off.", NOT_NEGATIVE),
         IMS_PER_BATCH=Key(16, "Images per step, over all processes.", COUNT),
         ACCUMULATION_STEPS=Key(1, "Run each batch in this many parts, to save memory.", COUNT),
         REFERENCE_BATCH_SIZE=Key(
-            0, "The batch that rate and schedule are for; 0: the config file's.", NOT_NEGATIVE
+            0,
+            "The batch size that the learning rate and schedule are for; 0: the config file's.",
+            NOT_NEGATIVE,
         ),
-        SCALE_TO_BATCH=Key(False, "Rescale rate, warm-up and schedule from that to IMS_PER_BATCH."),
+        SCALE_TO_BATCH=Key(
+            False, "Scale rate, warm-up and schedule from REFERENCE_BATCH_SIZE to IMS_PER_BATCH."
+        ),
         BASE_LR=Key(0.001, "Learning rate after warm-up.", NOT_NEGATIVE),
         BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases.", NOT_NEGATIVE),
         MOMENTUM=Key(0.9, "SGD's momentum.", FRACTION),
         WEIGHT_DECAY=Key(0.0005, "L2 penalty on all but biases.", NOT_NEGATIVE),
         WEIGHT_DECAY_BIAS=Key(0.0, "L2 penalty on biases.", NOT_NEGATIVE),
-        WARMUP_METHOD=Key("linear", "How the rate moves in warm-up.", one_of("linear", "constant")),
+        WARMUP_METHOD=Key("linear", "How the rate moves in warm-up.", OneOf("linear", "constant")),
         WARMUP_ITERS=Key(500, "Steps of warm-up.", NOT_NEGATIVE),
         WARMUP_FACTOR=Key(1 / 3, "Share of the rate that warm-up starts from.", FRACTION),
-        LR_DECAY=Key(
-            "step", "step: see STEPS. cosine: to 0 at MAX_ITER.", one_of("step", "cosine")
-        ),
+        LR_DECAY=Key("step", "step: see STEPS. cosine: to 0 at MAX_ITER.", OneOf("step", "cosine")),
         STEPS=Key(
             (30000,),
             "Steps at which the rate is lowered; below 1, shares of the run.",
             milestone,
-            Real,
+            item_type=Real,
         ),
-        GAMMA=Key(0.1, "Multiplies the rate at each of them.", NOT_NEGATIVE),
+        GAMMA=Key(0.1, "Multiplies the rate at each of STEPS.", NOT_NEGATIVE),
         CLIP_GRAD_NORM=Key(0.0, "Scale gradients down to this total norm; 0 is off.", NOT_NEGATIVE),
         CLIP_GRAD_NORM_TYPE=Key(
-            2.0, "The p of that norm; inf for the largest entry.", POSITIVE, infinite=True
+            2.0, "The p of that norm; inf for the largest entry.", POSITIVE, allow_infinite=True
         ),
         LOG_PERIOD=Key(20, "Steps between log lines.", COUNT),
         CHECKPOINT_PERIOD=Key(
@@ -372,7 +405,9 @@ KEYS: dict[str, Key] = {
         ),
         KEEP_CHECKPOINTS=Key(10, "Numbered checkpoints to keep; 0 keeps all.", NOT_NEGATIVE),
         DEAD_RUN_PATIENCE=Key(
-            50, "Steps from a dead run's warning to its end; 0 only warns.", NOT_NEGATIVE
+            50,
+            "Stop this many steps after warning that the run is dead; 0 only warns.",
+            NOT_NEGATIVE,
         ),
         ALLOW_UNUSED_PARAMETERS=Key(False, "Train although some parameters get no gradient."),
         EARLY_TEST=Key(0, "One more evaluation, at this step; 0 is off.", NOT_NEGATIVE),
@@ -380,30 +415,33 @@ KEYS: dict[str, Key] = {
     ),
     **_section(
         "TEST",
-        IMS_PER_BATCH=Key(8, "Most images evaluated at once, over all processes.", COUNT),
-        DETECTIONS_PER_IMG=Key(100, "RetinaNet's most detections per image.", COUNT),
+        IMS_PER_BATCH=Key(8, "Maximum images evaluated at once, over all processes.", COUNT),
+        DETECTIONS_PER_IMG=Key(100, "RetinaNet's maximum detections per image.", COUNT),
         KEYPOINT_SIGMAS=Key(
-            (), "OKS's spread for each keypoint. Empty: COCO's for 17, else 0.05.", POSITIVE, float
+            (),
+            "OKS's spread for each keypoint. Empty: COCO's for 17, else 0.05.",
+            POSITIVE,
+            item_type=float,
         ),
         EXPECTED_RESULTS=Key(
             (),
             "Rows of (task, metric, (mean, std)), logged as PASS or FAIL.",
-            item=object,
-            nested=True,
+            item_type=object,
+            allow_nested=True,
         ),
         EXPECTED_RESULTS_SIGMA_TOL=Key(
-            4.0, "Standard deviations within which they pass.", POSITIVE
+            4.0, "Standard deviations within which EXPECTED_RESULTS pass.", POSITIVE
         ),
     ),
     **_section(
         "TEST.BBOX_AUG",
         ENABLED=Key(False, "Join the boxes from several views of each image before NMS."),
         H_FLIP=Key(False, "Add the mirror image."),
-        SCALES=Key((), "Add these short sides.", COUNT, int),
-        MAX_SIZE=Key(4000, "Limit on their long side.", COUNT),
-        SCALE_H_FLIP=Key(False, "Add their mirror images."),
+        SCALES=Key((), "Add a view at each of these short sides.", COUNT, item_type=int),
+        MAX_SIZE=Key(4000, "Limit on the long side of those views.", COUNT),
+        SCALE_H_FLIP=Key(False, "Add the mirror image of each of those views."),
     ),
-    **_absent("", "detbench does not use apex's mixed precision; see DTYPE.", AMP_VERBOSE=False),
-    **_absent("MODEL.ROI_MASK_HEAD", "that head has no linear layer.", MLP_HEAD_DIM=1024),
-    **_absent("MODEL.ROI_KEYPOINT_HEAD", "that head has no linear layer.", MLP_HEAD_DIM=1024),
+    "AMP_VERBOSE": _absent(False, "detbench does not use apex's mixed precision; see DTYPE."),
+    "MODEL.ROI_MASK_HEAD.MLP_HEAD_DIM": _absent(1024, "that head has no linear layer."),
+    "MODEL.ROI_KEYPOINT_HEAD.MLP_HEAD_DIM": _absent(1024, "that head has no linear layer."),
 }

@@ -1,8 +1,6 @@
 """A yacs config that knows which of its values the user chose."""
 
 from collections.abc import Iterator, Mapping
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import yaml
@@ -11,39 +9,44 @@ from yacs.config import CfgNode
 from detbench.config.keys import KEYS
 
 DERIVED = "_DERIVED_"
+"""The section of a run's config.yml that lists the values filled in from weights or data."""
 
 
 class Config(CfgNode):
-    """Read it as `cfg.MODEL.WEIGHT`, or as `cfg.at("MODEL.WEIGHT")`."""
+    """The value of every key. Read one as `cfg.MODEL.WEIGHT`, or as `cfg.at("MODEL.WEIGHT")`."""
 
     given: frozenset[str]  # keys that a file or an override set
     derived: dict[str, Any]  # values filled in from weights or data
 
     @staticmethod
     def of(given: Mapping[str, Any], derived: Mapping[str, Any] | None = None) -> "Config":
-        """Make a frozen config: given values, over derived ones, over the defaults."""
+        """Make a frozen config. Given values override derived ones, and those the defaults."""
         derived = {name: value for name, value in (derived or {}).items() if name not in given}
         cfg = Config()
         for name, key in KEYS.items():
-            *sections, leaf = name.split(".")
-            node = reduce(lambda parent, x: parent.setdefault(x, CfgNode()), sections, cfg)
-            node[leaf] = given.get(name, derived.get(name, key.default))
+            value = given.get(name, derived.get(name, key.default))
+            _set_nested(cfg, name, value, section_type=CfgNode)
+        # Plain assignment would make yacs store these two as config keys.
         cfg.__dict__.update(given=frozenset(given), derived=derived)
         cfg.freeze()
         return cfg
 
     def at(self, name: str) -> Any:
-        return reduce(getitem, name.split("."), self)
+        """Return the value or the section that has this dotted name."""
+        node = self
+        for part in name.split("."):
+            node = node[part]
+        return node
 
     def chosen(self) -> dict[str, Any]:
         """Return what the user set, in a file, on the command line or by assignment."""
-        return {
-            name: value
-            for name, value in flatten(self)
-            if name not in KEYS
-            or name in self.given
-            or value != self.derived.get(name, KEYS[name].default)
-        }
+        return {name: value for name, value in flatten(self) if self._is_chosen(name, value)}
+
+    def _is_chosen(self, name: str, value: Any) -> bool:
+        if name in self.given or name not in KEYS:
+            return True
+        value_if_unset = self.derived.get(name, KEYS[name].default)
+        return value != value_if_unset
 
     def deriving(self, values: Mapping[str, Any]) -> "Config":
         """Return a copy in which these values fill the keys that the user left unset."""
@@ -51,26 +54,19 @@ class Config(CfgNode):
 
     def to_dict(self) -> dict[str, Any]:
         """Return nested dicts and lists, which `torch.load(weights_only=True)` accepts."""
-        return _plain(self)
+        return _to_builtins(self)
 
     def to_yaml(self) -> str:
-        """Write every key that has a feature. Loaded again, derived keys count as unset."""
-        tree: dict[str, Any] = {}
+        """Return the text of a run's config.yml, without the legacy keys that have no feature.
+
+        When that file is loaded, the derived keys count as unset again.
+        """
+        settings: dict[str, Any] = {}
         for name, value in flatten(self):
-            *sections, leaf = name.split(".")
             if not KEYS[name].absent:
-                reduce(lambda parent, x: parent.setdefault(x, {}), sections, tree)[leaf] = value
-        settings, derived = (
-            yaml.dump(_plain(part), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-            for part in (tree, {DERIVED: self.derived})
-        )
+                _set_nested(settings, name, value, section_type=dict)
         note = "# Left unset: where a value above is still the one below, it is derived again.\n"
-        return settings + note + derived
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
-        return super().represent_sequence(tag, sequence, flow_style=True)
+        return _dump_yaml(settings) + note + _dump_yaml({DERIVED: self.derived})
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -82,7 +78,29 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{name}", value
 
 
-def _plain(value: Any) -> Any:
+def _set_nested(tree: dict[str, Any], name: str, value: Any, *, section_type: type) -> None:
+    """Store a value under its dotted name, creating the sections that are missing."""
+    *sections, leaf = name.split(".")
+    for section in sections:
+        tree = tree.setdefault(section, section_type())
+    tree[leaf] = value
+
+
+def _to_builtins(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {name: _plain(inner) for name, inner in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, tuple | list) else value
+        return {name: _to_builtins(inner) for name, inner in value.items()}
+    if isinstance(value, tuple | list):
+        return [_to_builtins(item) for item in value]
+    return value
+
+
+class _InlineListDumper(yaml.SafeDumper):
+    """Writes lists as `[a, b]`, and sections as indented blocks."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
+        return super().represent_sequence(tag, sequence, flow_style=True)
+
+
+def _dump_yaml(tree: Mapping[str, Any]) -> str:
+    plain_tree = _to_builtins(tree)
+    return yaml.dump(plain_tree, Dumper=_InlineListDumper, sort_keys=False, allow_unicode=True)

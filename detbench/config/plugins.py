@@ -21,44 +21,52 @@ from detbench.config.values import Key
 from detbench.errors import InputError
 from detbench.files import missing_file
 
-_ADDED = "Added by a plug-in."
+_KEY_NAME = re.compile(r"[A-Z]\w*(\.[A-Z]\w*)*")
 
 
 def add_config_keys(defaults: Mapping[str, Any]) -> None:
     """Add keys, such as `{"MODEL.MINE.WIDTH": 128}`. Each takes values of its default's type."""
     for name, default in flatten(defaults):
-        default = tuple(default) if isinstance(default, list) else default
-        key = Key(default, _ADDED, item=str if default == () else None)
-        samples = default if isinstance(default, tuple) else (default,)
-        if not re.fullmatch(r"[A-Z]\w*(\.[A-Z]\w*)*", name) or {type(x) for x in samples} - {
-            bool,
-            int,
-            float,
-            str,
-        }:
+        if isinstance(default, list):
+            default = tuple(default)
+        item_type = str if default == () else None
+        key = Key(default, "Added by a plug-in.", item_type=item_type, from_plugin=True)
+        if not _KEY_NAME.fullmatch(name) or not _has_supported_type(default):
             raise InputError(
                 f"Cannot add the key {name} with the default {default!r}. Names are in capitals, "
                 "and defaults are bool, int, float, str, or a tuple of one of them."
             )
-        if KEYS.get(name) != key and any(
-            f"{x}.".startswith(f"{name}.") or name.startswith(f"{x}.") for x in KEYS
-        ):
+        already_added = KEYS.get(name) == key
+        if not already_added and _is_taken(name):
             raise InputError(f"Cannot add the key {name}: it exists already. Pick another name.")
         KEYS[name] = key
 
 
+def _has_supported_type(default: Any) -> bool:
+    scalars = default if isinstance(default, tuple) else (default,)
+    return all(type(scalar) in (bool, int, float, str) for scalar in scalars)
+
+
+def _is_taken(name: str) -> bool:
+    """Tell whether a name is a key or a section already, or would turn a key into a section."""
+    return any(
+        name == existing or existing.startswith(f"{name}.") or name.startswith(f"{existing}.")
+        for existing in KEYS
+    )
+
+
 def import_plugins(names: tuple[str, ...]) -> None:
+    """Import the installed plug-ins, and then these modules and .py files."""
     installed_plugins()
     for name in names:
-        # `python -m detbench` looks in the working directory and a script does not; both should.
-        file = Path(name).expanduser()
-        folder = str(file.resolve().parent if name.endswith(".py") else Path.cwd())
-        sys.path.append(folder)
-        try:
-            with _explained(f"PLUGINS lists {name}"):
-                _import_file(file) if name.endswith(".py") else importlib.import_module(name)
-        finally:
-            sys.path.remove(folder)
+        if name.endswith(".py"):
+            file = Path(name).expanduser()
+            with _on_import_path(file.resolve().parent), _explain_failure(f"PLUGINS lists {name}"):
+                _import_file(file)
+        else:
+            # Only `python -m detbench` has the working directory on its path; a script has not.
+            with _on_import_path(Path.cwd()), _explain_failure(f"PLUGINS lists {name}"):
+                importlib.import_module(name)
 
 
 @cache
@@ -66,42 +74,61 @@ def installed_plugins() -> list[str]:
     """Import the entry points of the group `detbench.plugins`, and return their names."""
     points = sorted(entry_points(group="detbench.plugins"), key=lambda point: point.name)
     for point in points:
-        with _explained(f"A package has installed the plug-in {point.name} ({point.value})"):
+        with _explain_failure(f"A package has installed the plug-in {point.name} ({point.value})"):
             point.load()
     return [point.name for point in points]
 
 
 def plugins_of(cfg: Config) -> list[str]:
-    """Name, for a checkpoint, whatever may have added to its model or its keys."""
-    added = any(key.doc == _ADDED for key in KEYS.values())
-    return [*cfg.PLUGINS, *installed_plugins()] or ["the training script's own"] * added
+    """List the plug-ins that may have extended the model or the keys, for a checkpoint to store."""
+    names = [*cfg.PLUGINS, *installed_plugins()]
+    if not names and any(key.from_plugin for key in KEYS.values()):
+        return ["the training script's own"]
+    return names
 
 
 def import_catalog(path: str) -> ModuleType | None:
-    """A legacy config.yml has the built-in catalog's full path, which need not exist here."""
-    built_in, file = KEYS["PATHS_CATALOG"].default, Path(path).expanduser()
-    if path == built_in or (path.replace("\\", "/").endswith(built_in) and not file.exists()):
+    """Import the `PATHS_CATALOG` file, or return None if the path means the built-in catalog."""
+    default_path = KEYS["PATHS_CATALOG"].default
+    file = Path(path).expanduser()
+    if path == default_path:
         return None
-    with _explained(f"PATHS_CATALOG is {path}"):
+    # A legacy config.yml has the default as an absolute path on the machine that wrote it.
+    if path.replace("\\", "/").endswith(default_path) and not file.exists():
+        return None
+    with _explain_failure(f"PATHS_CATALOG is {path}"):
         return _import_file(file)
 
 
 @contextmanager
-def _explained(origin: str) -> Iterator[None]:
+def _on_import_path(folder: Path) -> Iterator[None]:
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+@contextmanager
+def _explain_failure(origin: str) -> Iterator[None]:
+    """Turn a failed import into an InputError, whose message starts with `origin`."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if "importlib" in frame.filename else f" ({frame.filename}, line {frame.lineno})"
+        if "importlib" not in frame.filename:
+            cause += f" ({frame.filename}, line {frame.lineno})"
         raise InputError(
-            f"{origin}, which fails to import: {type(error).__name__}: {error}{place}. Repair or "
-            "install it; a file's name must end in .py."
+            f"{origin}, which fails to import: {cause}. Repair or install it; a file's name must "
+            "end in .py."
         ) from error
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Import a file once, under a module name made from its full path."""
     if not path.is_file():
         raise missing_file(path, "plug-in")
     name = f"detbench_plugin_{zlib.crc32(bytes(path.resolve())):08x}"

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
@@ -10,9 +10,12 @@ from typing import Any
 
 from detbench.errors import suggest
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 _TYPE_NAMES = {bool: "True or False", int: "a whole number", str: "text"}
+_MAX_DIGITS = 98  # Longer numbers are read through float, since int() refuses very long text.
 
 Rule = Callable[[Any], str | None]
 """Returns what is wrong with a value, or None."""
@@ -31,68 +34,96 @@ def between(low: float, high: float) -> Rule:
 
 
 def milestone(value: float) -> str | None:
-    usable = 0 <= value < 1 or (value >= 1 and isinstance(value, int))
-    return None if usable else "it takes whole numbers of steps, or fractions below 1."
+    """Accept a point in the schedule: a whole number of steps, or a fraction of the run."""
+    is_fraction = 0 <= value < 1
+    is_step = value >= 1 and isinstance(value, int)
+    if is_fraction or is_step:
+        return None
+    return "it takes whole numbers of steps, or fractions below 1."
 
 
-def one_of(*choices: str) -> Rule:
-    def rule(value: str) -> str | None:
-        if value in choices:
+class OneOf:
+    """A rule that accepts a fixed list of names. The reference page prints its `choices`."""
+
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+
+    def __call__(self, value: str) -> str | None:
+        if value in self.choices:
             return None
-        return f"detbench does not have that.{suggest(value, choices)} Use {', '.join(choices)}."
-
-    vars(rule)["choices"] = choices  # for the reference page
-    return rule
+        suggestion = suggest(value, self.choices)
+        return f"detbench does not have that.{suggestion} Use {', '.join(self.choices)}."
 
 
 @dataclass(frozen=True)
 class Key:
+    """The definition of one config key. Its values have the type of its default."""
+
     default: Any
     doc: str
     rule: Rule | None = None  # for a tuple, applies to each item
-    item: type | None = None  # a tuple's item type, where the default does not show it
-    length: tuple[int, float] = (0, math.inf)  # a tuple's least and most items
-    nested: bool = False  # a tuple's items may be tuples themselves
-    infinite: bool = False  # a number may be inf
-    absent: str = ""  # the key's feature does not exist: why only its default is accepted
+    item_type: type | None = None  # of a tuple, where the default does not show it
+    length: tuple[int, float] = (0, math.inf)  # a tuple's minimum and maximum length
+    allow_nested: bool = False  # a tuple's items may be tuples themselves
+    allow_infinite: bool = False
+    absent: str | None = None  # for a legacy key without a feature: why only the default is valid
+    from_plugin: bool = False  # added by `add_config_keys`
 
     def convert(self, value: Any) -> Any:
         """Return the value in this key's type, or raise ValueError with what is wrong."""
-        if self.infinite and _float(str(value).removeprefix(".")) == math.inf:
+        # YAML writes infinity as `.inf`.
+        if self.allow_infinite and _float_or_nan(str(value).removeprefix(".")) == math.inf:
             return math.inf
         if not isinstance(self.default, tuple):
-            return _scalar(value, type(self.default))
-        return tuple(self._convert_item(item) for item in _items(value, self._item_type))
+            return _convert_scalar(value, type(self.default))
+        item_type = self.item_type or type(self.default[0])
+        return tuple(self._convert_item(item, item_type) for item in _as_list(value, item_type))
 
     def problem(self, value: Any) -> str | None:
         """Return what is wrong with a converted value, or None."""
         if self.absent and value != self.default:
             return f"{self.absent} Remove the key."
-        least, most = self.length
-        if isinstance(value, tuple) and not least <= len(value) <= most:
-            return f"it takes {least}{'' if least == most else ' or more'} values."
-        problems = map(self.rule, _leaves(value)) if self.rule else ()
-        return next((problem for problem in problems if problem), None)
+        min_length, max_length = self.length
+        if isinstance(value, tuple) and not min_length <= len(value) <= max_length:
+            if min_length == max_length:
+                return f"it takes {min_length} values."
+            return f"it takes {min_length} or more values."
+        if self.rule is not None:
+            for scalar in _scalars_in(value):
+                if problem := self.rule(scalar):
+                    return problem
+        return None
 
-    @property
-    def _item_type(self) -> type:
-        return self.item or type(self.default[0])
-
-    def _convert_item(self, item: Any) -> Any:
-        if self.nested and isinstance(item, list | tuple):
-            return tuple(self._convert_item(inner) for inner in item)
-        return item if self._item_type is object else _scalar(item, self._item_type)
+    def _convert_item(self, item: Any, item_type: type) -> Any:
+        if self.allow_nested and isinstance(item, list | tuple):
+            return tuple(self._convert_item(inner, item_type) for inner in item)
+        if item_type is object:
+            return item
+        return _convert_scalar(item, item_type)
 
 
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for x in value for leaf in _leaves(x)] if isinstance(value, tuple) else [value]
+def _scalars_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _scalars_in(item)
+    else:
+        yield value
 
 
-def _items(value: Any, kind: type) -> list[Any]:
-    if not isinstance(value, str):
-        return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
-    text = value.strip()
-    if text[:1] + text[-1:] in ("()", "[]"):
+def _as_list(value: Any, item_type: type) -> list[Any]:
+    """Return the items of a tuple key's value. A lone scalar counts as one item."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, str):
+        return _parse_list(value.strip(), item_type)
+    return [value]
+
+
+def _parse_list(text: str, item_type: type) -> list[Any]:
+    """Read `(a, b)` or `[a, b]`, with or without quotes. Numbers need no brackets."""
+    if _is_enclosed(text, ("()", "[]")):
         if "\\" not in text:  # Python would take the \t in C:\train.json for a tab.
             try:
                 literal = ast.literal_eval(text)
@@ -100,31 +131,43 @@ def _items(value: Any, kind: type) -> list[Any]:
             except (ValueError, SyntaxError, TypeError, RecursionError):
                 pass  # The shell has removed the quotes.
         text = text[1:-1]
-    elif kind is str:
-        return [text] if text else []
-    return [part.strip() for part in text.split(",") if part.strip()]
+    elif item_type is str:
+        return [text] if text else []  # A file's name may hold a comma.
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def _scalar(value: Any, kind: type) -> Any:
-    if kind is str and value is None:
+def _convert_scalar(value: Any, target: type) -> Any:
+    """Convert to str, bool, int or float. The target `Real` gives an int where that is exact."""
+    if target is str and value is None:
         return ""
     if isinstance(value, str | Real | PathLike):
-        text = str(value)
-        if kind is str:
-            return text[1:-1] if len(text) > 1 and text[0] + text[-1] in ("''", '""') else text
-        if kind is bool and text.strip().lower() in _BOOLEANS:
-            return _BOOLEANS[text.strip().lower()]
-        if kind is int and text.strip().isdecimal() and len(text) < 99:
-            return int(text)
-        number = _float(text)
-        if kind is Real:
-            kind = int if number.is_integer() else float
-        if (kind is float and math.isfinite(number)) or (kind is int and number.is_integer()):
-            return kind(number)
-    raise ValueError(f"it takes {_TYPE_NAMES.get(kind, 'a number')}.")
+        converted = _parse_scalar(str(value), target)
+        if converted is not None:
+            return converted
+    raise ValueError(f"it takes {_TYPE_NAMES.get(target, 'a number')}.")
 
 
-def _float(text: str) -> float:
+def _parse_scalar(text: str, target: type) -> str | bool | int | float | None:
+    """Return None if the text is no value of the target type."""
+    if target is str:
+        return text[1:-1] if _is_enclosed(text, ("''", '""')) else text
+    if target is bool:
+        return _BOOLEANS.get(text.strip().lower())
+    if target is int and text.strip().isdecimal() and len(text) <= _MAX_DIGITS:
+        return int(text)  # Going through float would round a large one.
+    number = _float_or_nan(text)
+    if target in (int, Real) and number.is_integer():
+        return int(number)
+    if target in (float, Real) and math.isfinite(number):
+        return number
+    return None
+
+
+def _is_enclosed(text: str, delimiter_pairs: tuple[str, ...]) -> bool:
+    return len(text) > 1 and text[0] + text[-1] in delimiter_pairs
+
+
+def _float_or_nan(text: str) -> float:
     try:
         return float(text)
     except ValueError:

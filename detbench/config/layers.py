@@ -1,0 +1,94 @@
+"""Finds a config file, and reads it together with the files that it inherits through `_BASE_`."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detbench.config.keys import KEYS
+from detbench.config.node import DERIVED, flatten
+from detbench.config.values import Key
+from detbench.config.yaml_text import read_yaml
+from detbench.errors import InputError, suggest
+from detbench.files import missing_file
+
+_BASE = "_BASE_"
+_BASE_KEY = Key((), "The files that a config inherits from.", item_type=str)
+
+
+class Layer(NamedTuple):
+    """One file's settings, or the overrides: dotted names, and their values as written."""
+
+    source: str  # for messages
+    settings: list[tuple[str, Any]]
+    derived: list[tuple[str, Any]]  # in a run's config.yml: these values count as unset
+
+
+def read_layers(path: Path) -> list[Layer]:
+    """Read a config file or a shipped recipe. Later layers override earlier ones."""
+    return _read_with_bases(_find_config(path, relative_to=Path()), inheritors=())
+
+
+def _find_config(path: Path, *, relative_to: Path) -> Path:
+    """Look for the file on disk, then among the shipped recipes."""
+    recipes = _recipes_folder()
+    recipe_name = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
+    for candidate in (relative_to / path.expanduser(), recipes / recipe_name):
+        if candidate.exists():
+            return candidate
+    if not path.is_absolute():
+        known_names = (file.relative_to(recipes).as_posix() for file in recipes.rglob("*.yaml"))
+        if hint := suggest(recipe_name.as_posix(), known_names):
+            raise InputError(f"The config {path} is neither a file nor a shipped recipe.{hint}")
+    raise missing_file(relative_to / path, "config")
+
+
+def _recipes_folder() -> Path:
+    """Return `configs/`, which is inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    if (package / "configs").is_dir():
+        return package / "configs"
+    return package.parent / "configs"
+
+
+def _read_with_bases(path: Path, *, inheritors: tuple[Path, ...]) -> list[Layer]:
+    """Read a file's bases, and then the file. `inheritors` are the files that led to it."""
+    if path.resolve() in inheritors:
+        raise InputError(f"The config {path} is its own {_BASE}, in the end. Break the circle.")
+    tree = read_yaml(path)
+
+    layers: list[Layer] = []
+    for base in _find_bases(tree.pop(_BASE, None), path):
+        layers += _read_with_bases(base, inheritors=(*inheritors, path.resolve()))
+
+    derived = tree.pop(DERIVED) if isinstance(tree.get(DERIVED), dict) else {}
+    _refuse_repeated_keys(tree, path)
+    if "PLUGINS" in tree:
+        with suppress(ValueError):  # A malformed value is reported when the layer is converted.
+            names = KEYS["PLUGINS"].convert(tree["PLUGINS"])
+            tree["PLUGINS"] = [_locate_plugin(name, path.parent) for name in dict.fromkeys(names)]
+    layers.append(Layer(str(path), list(flatten(tree)), list(flatten(derived))))
+    return layers
+
+
+def _find_bases(raw: Any, path: Path) -> list[Path]:
+    """Return the files that the `_BASE_` value of the config at `path` names."""
+    try:
+        names = _BASE_KEY.convert(raw)
+    except ValueError:
+        raise InputError(f"{_BASE} in {path} must be a file name, or a list of them.") from None
+    return [_find_config(Path(name), relative_to=path.parent) for name in names]
+
+
+def _refuse_repeated_keys(tree: dict[Any, Any], path: Path) -> None:
+    """Refuse a key that is set both in its section and by its dotted name."""
+    counts = Counter(name for name, _ in flatten(tree))
+    for name, count in counts.items():
+        if count > 1:
+            raise InputError(f"{name} is repeated in {path}. Keep one of them.")
+
+
+def _locate_plugin(name: str, config_folder: Path) -> str:
+    """Return the plug-in's path if its file lies beside the config, and else its name."""
+    file = config_folder / name
+    return str(file) if file.is_file() else name
