@@ -1,1 +1,6 @@
-"""From COCO files and images to padded batches."""
+"""From annotation files and images to padded batches.
+
+`catalog` locates a data set, `readers` parse its labels, and `annotations` checks and repairs them.
+`dataset` joins them with the image files, and `training_set` keeps what can be trained on.
+`sampler` plans each batch, `augmentation` renders its samples, and `loader` runs that in workers.
+"""

@@ -1,6 +1,4 @@
-"""Builds the training data's parts from a config."""
-
-from functools import partial
+"""Builds the data sets, the sampler and the loader from a config."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,62 +18,95 @@ _PIXELS_WORTH_A_FORK = 30_000_000
 
 
 def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
-    """Open the training sets and the test sets, or leave either list empty."""
+    """Return the training sets and the test sets. A list that is not asked for is empty.
+
+    Without `DATASETS.TEST`, the test sets are what `DATASETS.VAL_FRACTION` holds out.
+    """
     node = cfg.DATASETS
-    opened = partial(
-        open_datasets, crowds_as_objects=node.CROWDS_AS_OBJECTS, fields=node.OBJECT_FIELDS
-    )
-    splitting = node.VAL_FRACTION > 0 and not node.TEST
     if train and not node.TRAIN:
         raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN FILE.json, in COCO format.")
-    train_sets = opened(node.TRAIN) if train or (test and splitting) else []
-    test_sets = opened(node.TEST) if test else []
-    for i, dataset in enumerate(train_sets):
-        if splitting and not (held := dataset.draw(node.VAL_FRACTION, node.SPLIT_SEED)).all():
-            test_sets.append(dataset.only(held, "_held_out"))
-            dataset = dataset.only(~held)
-            log.info(f"Holding out {held.sum()} of the {len(held)} images of {dataset.name}")
+    holds_out = node.VAL_FRACTION > 0 and not node.TEST
+    needs_training_files = train or (test and holds_out)
+    whole_train_sets = _open(cfg, node.TRAIN) if needs_training_files else []
+    test_sets = _open(cfg, node.TEST) if test else []
+
+    train_sets = []
+    for dataset in whole_train_sets:
+        if holds_out:
+            held_out = dataset.draw(node.VAL_FRACTION, node.SPLIT_SEED)
+            if not held_out.all():  # Some image must be left to train on.
+                log.info(
+                    f"Holding out {held_out.sum()} of the {len(dataset)} images of {dataset.name}"
+                )
+                if test:
+                    test_sets.append(dataset.only(held_out, suffix="_held_out"))
+                dataset = dataset.only(~held_out)
         if node.TRAIN_FRACTION < 1:
+            # Another seed than the hold-out's, so that the two choices are independent.
             dataset = dataset.only(dataset.draw(node.TRAIN_FRACTION, ("part", node.SPLIT_SEED)))
-        train_sets[i] = dataset
-    return train_sets * train, test_sets * test
+        if train:
+            train_sets.append(dataset)
+    return train_sets, test_sets
+
+
+def _open(cfg: Config, specs: tuple[str, ...]) -> list[Dataset]:
+    node = cfg.DATASETS
+    return open_datasets(specs, crowds_as_objects=node.CROWDS_AS_OBJECTS, fields=node.OBJECT_FIELDS)
 
 
 def build_training_set(cfg: Config, datasets: list[Dataset], classes: list[str]) -> TrainingSet:
-    heads = {"masks": cfg.MODEL.MASK_ON, "keypoints": cfg.MODEL.KEYPOINT_ON}
-    return TrainingSet(datasets, classes, GEOMETRIES[cfg.MODEL.GEOMETRY], **heads)
+    return TrainingSet(
+        datasets,
+        classes,
+        GEOMETRIES[cfg.MODEL.GEOMETRY],
+        masks=cfg.MODEL.MASK_ON,
+        keypoints=cfg.MODEL.KEYPOINT_ON,
+    )
 
 
-def build_train_loader(cfg: Config, examples: TrainingSet, *, pin: bool) -> TrainLoader:
-    parts = build_sampler(cfg, examples), build_batch_maker(cfg, examples)
-    return TrainLoader(*parts, cfg.DATALOADER.NUM_WORKERS, pin, cfg.SOLVER.ACCUMULATION_STEPS)
+def build_train_loader(cfg: Config, training_set: TrainingSet, *, pin: bool) -> TrainLoader:
+    return TrainLoader(
+        sampler=build_sampler(cfg, training_set),
+        make_batch=build_batch_maker(cfg, training_set),
+        workers=cfg.DATALOADER.NUM_WORKERS,
+        pin=pin,
+        micro_batches=cfg.SOLVER.ACCUMULATION_STEPS,
+    )
 
 
-def workers_for_one_pass(cfg: Config, sizes: NDArray[np.int64]) -> int:
-    """Return how many workers should load images of these [N, 2] sizes, once each."""
-    is_little = sizes.prod(1).sum() < _PIXELS_WORTH_A_FORK
-    if is_little and "DATALOADER.NUM_WORKERS" in cfg.derived:
-        return 0
-    return cfg.DATALOADER.NUM_WORKERS
-
-
-def build_sampler(cfg: Config, examples: TrainingSet) -> GlobalBatchSampler:
+def build_sampler(cfg: Config, training_set: TrainingSet) -> GlobalBatchSampler:
     sampler = GlobalBatchSampler(
-        examples.sizes,
-        examples.object_counts,
+        training_set.sizes,
+        training_set.object_counts,
         batch_size=cfg.SOLVER.IMS_PER_BATCH,
         seed=cfg.SEED,
         short_sides=cfg.INPUT.MIN_SIZE_TRAIN,
-        longest_side=cfg.INPUT.MAX_SIZE_TRAIN,
-        flip_x=cfg.INPUT.HORIZONTAL_FLIP_PROB_TRAIN,
-        flip_y=cfg.INPUT.VERTICAL_FLIP_PROB_TRAIN,
+        max_long_side=cfg.INPUT.MAX_SIZE_TRAIN,
+        flip_x_probability=cfg.INPUT.HORIZONTAL_FLIP_PROB_TRAIN,
+        flip_y_probability=cfg.INPUT.VERTICAL_FLIP_PROB_TRAIN,
         group_by_aspect=cfg.DATALOADER.ASPECT_RATIO_GROUPING,
-        multiple=cfg.DATALOADER.SIZE_DIVISIBILITY,
+        size_divisibility=cfg.DATALOADER.SIZE_DIVISIBILITY,
     )
+    # CANVASES is still -1 in a config that has not been resolved for a device.
     return sampler.with_canvases(max(cfg.DATALOADER.CANVASES, 0))
 
 
-def build_batch_maker(cfg: Config, examples: TrainingSet) -> BatchMaker:
-    node = cfg.INPUT
-    jitter = ColourJitter(node.BRIGHTNESS, node.CONTRAST, node.SATURATION, node.HUE)
-    return BatchMaker(examples, jitter)
+def build_batch_maker(cfg: Config, training_set: TrainingSet) -> BatchMaker:
+    jitter = ColourJitter(
+        brightness=cfg.INPUT.BRIGHTNESS,
+        contrast=cfg.INPUT.CONTRAST,
+        saturation=cfg.INPUT.SATURATION,
+        hue=cfg.INPUT.HUE,
+    )
+    return BatchMaker(training_set, jitter)
+
+
+def workers_for_one_pass(cfg: Config, sizes: NDArray[np.int64]) -> int:
+    """Return how many workers should load images of these [N, 2] sizes, once each.
+
+    A small job gets none, unless the user has set `DATALOADER.NUM_WORKERS`.
+    """
+    is_small = sizes.prod(axis=1).sum() < _PIXELS_WORTH_A_FORK
+    if is_small and "DATALOADER.NUM_WORKERS" in cfg.derived:
+        return 0
+    return cfg.DATALOADER.NUM_WORKERS

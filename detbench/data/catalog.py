@@ -8,102 +8,127 @@ from typing import Any, NamedTuple
 from detbench.errors import InputError, suggest
 from detbench.registry import DATASETS, LEGACY_CATALOG
 
-# name: (annotation file, image folder), under $DETBENCH_DATA or ./datasets
-CATALOG = {
-    **{
-        f"{prefix}coco_{year}_{split}": (
-            f"coco/annotations/{kind}_{split}{year}.json",
-            f"coco/{folder}{year}",
-        )
-        for prefix, kind in (("", "instances"), ("keypoints_", "person_keypoints"))
-        for year, split, folder in [
-            (2017, "train", "train"),
-            (2017, "val", "val"),
-            (2014, "train", "train"),
-            (2014, "val", "val"),
-            (2014, "minival", "val"),
-            (2014, "valminusminival", "val"),
-        ]
-    },
-    **{
-        f"voc_{year}_{split}_cocostyle": (
+# year, split, and the split whose folder holds its images
+_COCO_SPLITS = (
+    (2017, "train", "train"),
+    (2017, "val", "val"),
+    (2014, "train", "train"),
+    (2014, "val", "val"),
+    (2014, "minival", "val"),
+    (2014, "valminusminival", "val"),
+)
+_VOC_SPLITS = ((2007, "train"), (2007, "val"), (2007, "test"), (2012, "train"), (2012, "val"))
+# maskrcnn-benchmark's data sets that are not in COCO's format
+_NATIVE_NAME = re.compile(r"voc_20\d\d_[a-z]+|cityscapes_(poly|mask)_instance_[a-z]+")
+
+
+def _built_in_catalog() -> dict[str, tuple[str, str]]:
+    catalog = {}
+    for name_prefix, file_prefix in (("", "instances"), ("keypoints_", "person_keypoints")):
+        for year, split, image_split in _COCO_SPLITS:
+            catalog[f"{name_prefix}coco_{year}_{split}"] = (
+                f"coco/annotations/{file_prefix}_{split}{year}.json",
+                f"coco/{image_split}{year}",
+            )
+    for year, split in _VOC_SPLITS:
+        catalog[f"voc_{year}_{split}_cocostyle"] = (
             f"voc/VOC{year}/Annotations/pascal_{split}{year}.json",
             f"voc/VOC{year}/JPEGImages",
         )
-        for year, split in [
-            (2007, "train"),
-            (2007, "val"),
-            (2007, "test"),
-            (2012, "train"),
-            (2012, "val"),
-        ]
-    },
-    **{
-        f"cityscapes_fine_instanceonly_seg_{split}_cocostyle": (
+    for split in ("train", "val", "test"):
+        catalog[f"cityscapes_fine_instanceonly_seg_{split}_cocostyle"] = (
             f"cityscapes/annotations/instancesonly_filtered_gtFine_{split}.json",
             "cityscapes/images",
         )
-        for split in ("train", "val", "test")
-    },
-}
+    return catalog
+
+
+CATALOG = _built_in_catalog()
+"""Maps a name to (annotation file, image folder), both under $DETBENCH_DATA or ./datasets."""
 
 
 class Location(NamedTuple):
-    name: str  # of the folder for its results
+    """Where a data set's labels and images are."""
+
+    name: str  # also names the folder for its results
     file: Path
     image_dir: Path | None  # None: somewhere beside the file
-    content: Any = None  # from a plug-in, in place of the file's
+    content: Any = None  # a COCO dict from a plug-in; `file` then only names it in messages
 
     @staticmethod
     def of(file: Path) -> "Location":
-        return Location(file.stem, file, None)
+        """Locate an annotation file whose images lie beside it."""
+        return Location(file.stem, file, image_dir=None)
 
 
 def locate(spec: str) -> Location:
-    """Read a catalog name, `FILE.json` or `FILE.json::IMAGE_DIR`."""
+    """Locate a data set, given as a name, as `FILE.json` or as `FILE.json::IMAGE_DIR`.
+
+    A name is looked up among the plug-ins', then in the legacy catalog, then in the built-in one.
+    """
     if spec in DATASETS:
-        if not isinstance(pair := DATASETS[spec](), tuple) or len(pair) != 2:
-            raise InputError(f"The data set {spec} must return (annotations, image folder).")
-        source, folder = pair
-        content = source if isinstance(source, dict) else None
-        return Location(spec, Path(source if content is None else spec), Path(folder), content)
-    entry = None if ".json" in spec.lower() else LEGACY_CATALOG.get("DatasetCatalog", spec)
-    if entry and entry["factory"] == "COCODataset":
-        return Location(spec, Path(entry["args"]["ann_file"]), Path(entry["args"]["root"]))
+        return _locate_registered(spec)
+    legacy_entry = None if ".json" in spec.lower() else LEGACY_CATALOG.get("DatasetCatalog", spec)
+    if legacy_entry and legacy_entry["factory"] == "COCODataset":
+        arguments = legacy_entry["args"]
+        return Location(spec, Path(arguments["ann_file"]), Path(arguments["root"]))
     if spec in CATALOG:
-        file, folder = (_root() / part for part in CATALOG[spec])
-        if is_absent(spec):
-            raise InputError(
-                f"The data set {spec} needs {file}, which does not exist. Put it there, with the "
-                f"images in {folder}; or set DETBENCH_DATA to the folder that holds "
-                f"{file.relative_to(_root()).parts[0]}/; or give your own data as DATASETS.TRAIN "
-                "FILE.json DATASETS.TEST FILE.json."
-            )
-        return Location(spec, file, folder)
-    name, _, image_dir = spec.partition("::")
-    file = Path(name).expanduser()
-    if file.suffix.lower() != ".json" and not file.is_file():
-        if entry or re.fullmatch(r"voc_20\d\d_[a-z]+|cityscapes_(poly|mask)_instance_[a-z]+", spec):
-            style = re.sub("(poly|mask)_instance", "fine_instanceonly_seg", spec) + "_cocostyle"
-            near = f" Use {style}, or" if style in CATALOG else " Convert it, or"
-            raise InputError(
-                f"The data set {spec} needs a native loader, such as VOC's or Cityscapes', and "
-                f"detbench reads only COCO's format.{near} register a reader with "
-                "@DATASETS.register."
-            )
-        raise InputError(
-            f"The data set {spec!r} is neither in the catalog nor a COCO file."
-            f"{suggest(spec, [*CATALOG, *DATASETS])} Give your own as FILE.json or "
-            "FILE.json::IMAGE_DIR, or list its plug-in in PLUGINS."
-        )
-    return Location(file.stem, file, Path(image_dir).expanduser() if image_dir else None)
+        return _locate_built_in(spec)
+
+    file_name, _, image_dir = spec.partition("::")
+    file = Path(file_name).expanduser()
+    if file.suffix.lower() == ".json" or file.is_file():
+        return Location(file.stem, file, Path(image_dir).expanduser() if image_dir else None)
+    if legacy_entry or _NATIVE_NAME.fullmatch(spec):
+        raise _native_format_error(spec)
+    raise InputError(
+        f"The data set {spec!r} is neither in the catalog nor a COCO file."
+        f"{suggest(spec, [*CATALOG, *DATASETS])} Give your own as FILE.json or "
+        "FILE.json::IMAGE_DIR, or list its plug-in in PLUGINS."
+    )
 
 
 def is_absent(spec: str) -> bool:
-    """Tell whether this is a catalog name whose data is not on this machine."""
-    own = spec in DATASETS or LEGACY_CATALOG.get("DatasetCatalog", spec)
-    return spec in CATALOG and not own and not (_root() / CATALOG[spec][0]).is_file()
+    """Tell whether this is a built-in name whose data is not on this machine."""
+    is_user_defined = spec in DATASETS or LEGACY_CATALOG.get("DatasetCatalog", spec)
+    if is_user_defined or spec not in CATALOG:
+        return False
+    relative_file, _ = CATALOG[spec]
+    return not (_data_root() / relative_file).is_file()
 
 
-def _root() -> Path:
+def _locate_registered(name: str) -> Location:
+    result = DATASETS[name]()
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise InputError(f"The data set {name} must return (annotations, image folder).")
+    annotations, image_dir = result
+    if isinstance(annotations, dict):
+        return Location(name, Path(name), Path(image_dir), content=annotations)
+    return Location(name, Path(annotations), Path(image_dir))
+
+
+def _locate_built_in(name: str) -> Location:
+    relative_file, relative_image_dir = CATALOG[name]
+    file = _data_root() / relative_file
+    image_dir = _data_root() / relative_image_dir
+    if is_absent(name):
+        top_folder = Path(relative_file).parts[0]
+        raise InputError(
+            f"The data set {name} needs {file}, which does not exist. Put it there, with the "
+            f"images in {image_dir}; or set DETBENCH_DATA to the folder that holds {top_folder}/; "
+            "or give your own data as DATASETS.TRAIN FILE.json DATASETS.TEST FILE.json."
+        )
+    return Location(name, file, image_dir)
+
+
+def _native_format_error(name: str) -> InputError:
+    coco_name = re.sub("(poly|mask)_instance", "fine_instanceonly_seg", name) + "_cocostyle"
+    fix = f"Use {coco_name}" if coco_name in CATALOG else "Convert it"
+    return InputError(
+        f"The data set {name} needs a native loader, such as VOC's or Cityscapes', and detbench "
+        f"reads only COCO's format. {fix}, or register a reader with @DATASETS.register."
+    )
+
+
+def _data_root() -> Path:
     return Path(os.environ.get("DETBENCH_DATA") or "datasets").expanduser()

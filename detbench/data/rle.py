@@ -1,11 +1,15 @@
 """COCO's run-length masks, handled as runs wherever a full-size mask can be avoided.
 
 Runs go down the columns, and alternate between background and foreground, background first.
+
+A compressed RLE stores each run as a signed number, and from the fourth on as its difference from
+the run two before. A number takes one character for each group of five bits, lowest group first.
 """
 
 from itertools import pairwise
 from typing import Any
 
+import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
@@ -13,44 +17,69 @@ from pycocotools import mask as coco_mask
 from detbench.data.limits import size_problem
 
 Runs = NDArray[np.int64]
+Indices = NDArray[np.int64]
+
+# The layout of a compressed RLE's characters.
+_CHARACTER_OFFSET = 48  # added, to make them printable
+_GROUP_BITS = 5
+_GROUP_MASK = 0b011111
+_CONTINUES = 0b100000  # set in all but a number's last character
+_SIGN_BIT = 4  # of a number's last group
+_ABSOLUTE_RUNS = 3  # the first runs of a mask, which are not stored as differences
+
+_MAX_RUN = 2**40  # longer than any image, and safe to sum in int64
 
 
 def parse_runs(rle: dict[str, Any]) -> tuple[Runs, tuple[int, int]]:
-    """Return the runs and the (height, width) of either form of RLE, or raise ValueError."""
+    """Return the runs and the (height, width) of an RLE, compressed or not.
+
+    Raises ValueError for a malformed one, with the end of a sentence about it.
+    """
     try:
-        height, width = (int(float(side)) for side in rle["size"])
-        counts = rle["counts"]
-        if isinstance(counts, str | bytes):
-            runs = _decompress(counts.encode() if isinstance(counts, str) else counts)
-        else:
-            runs = np.nan_to_num(np.array(counts, np.float64), nan=-1).clip(-1, 2**40).astype(int)
+        height, width = rle["size"]
+        size = (int(float(height)), int(float(width)))
+        runs = _parse_counts(rle["counts"])
     except (KeyError, TypeError, ValueError, IndexError, OverflowError):
         raise ValueError("is not a readable RLE") from None
-    if min(height, width) < 1 or size_problem((height, width)):
+    if min(size) < 1 or size_problem(size):
         raise ValueError("has an impossible size")
-    if runs.ndim != 1 or (runs < 0).any() or runs.sum() != height * width:
+    if runs.ndim != 1 or (runs < 0).any() or runs.sum() != size[0] * size[1]:
         raise ValueError("has runs that do not add up to its size")
-    return runs, (height, width)
+    return runs, size
+
+
+def _parse_counts(counts: Any) -> Runs:
+    if isinstance(counts, str):
+        return _decompress(counts.encode())
+    if isinstance(counts, bytes):
+        return _decompress(counts)
+    # NaN and huge numbers become integers that the caller's checks refuse.
+    runs = np.nan_to_num(np.array(counts, np.float64), nan=-1)
+    return runs.clip(-1, _MAX_RUN).astype(int)
 
 
 def _decompress(text: bytes) -> Runs:
-    """Each character holds five bits of a signed number, and one that says more follow."""
-    codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
-    ends = np.flatnonzero(codes & 32 == 0) + 1
+    """Return the runs of a compressed RLE's `counts`. Neither COCO library offers this."""
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - _CHARACTER_OFFSET
+    # Each number is the characters from its start up to its end.
+    ends = np.flatnonzero((codes & _CONTINUES) == 0) + 1
     starts = np.concatenate([[0], ends[:-1]])
-    places = np.arange(len(codes)) - np.repeat(starts, ends - starts)
-    runs = np.add.reduceat((codes & 31) << (5 * places), starts)
-    runs -= (codes[ends - 1] >> 4 & 1) << (5 * (ends - starts))
-    # From the fourth on, each is stored as its difference from the run two before.
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    lengths = ends - starts
+    group_index = np.arange(len(codes)) - np.repeat(starts, lengths)
+    runs = np.add.reduceat((codes & _GROUP_MASK) << (_GROUP_BITS * group_index), starts)
+    signs = (codes[ends - 1] >> _SIGN_BIT) & 1
+    runs -= signs << (_GROUP_BITS * lengths)  # two's complement
+    # Undo the differences, among the foreground runs and among the background runs.
+    runs[1::2] = runs[1::2].cumsum()
+    runs[2::2] = runs[2::2].cumsum()
     return runs
 
 
 def compress(runs: Runs, size: tuple[int, int]) -> dict[str, Any]:
     """Return the compressed RLE, ready for JSON."""
-    rle: Any = {"size": list(size), "counts": runs.tolist()}
-    packed: Any = coco_mask.frPyObjects(rle, *size)
-    return {"size": list(size), "counts": packed["counts"].decode()}
+    uncompressed: Any = {"size": list(size), "counts": runs.tolist()}
+    compressed: Any = coco_mask.frPyObjects(uncompressed, *size)
+    return {"size": list(size), "counts": compressed["counts"].decode()}
 
 
 def rasterise(polygons: list[list[float]], size: tuple[int, int]) -> dict[str, Any]:
@@ -59,7 +88,9 @@ def rasterise(polygons: list[list[float]], size: tuple[int, int]) -> dict[str, A
     return {"size": list(size), "counts": merged["counts"].decode()}
 
 
-def compress_edges(owner: Runs, edges: Runs, sizes: Runs) -> list[dict[str, Any]]:
+def compress_edges(
+    owner: Indices, edges: Indices, sizes: NDArray[np.int64]
+) -> list[dict[str, Any]]:
     """Return the compressed RLEs of masks, each of which starts blank and flips at its edges.
 
     Args:
@@ -67,58 +98,89 @@ def compress_edges(owner: Runs, edges: Runs, sizes: Runs) -> list[dict[str, Any]
         edges: [E] pixels, counted down the columns, and ascending within a mask.
         sizes: [masks, 2] height and width.
     """
-    # Laid end to end, each with a pixel to spare, the masks' edges are one ascending list.
-    areas = sizes.prod(1)
-    origins = np.cumsum(areas + 1) - (areas + 1)
-    places = (origins[owner] + edges)[edges < areas[owner]]
-    # Two edges at one pixel cancel, as where a run goes from a column's foot to the next's head.
-    firsts = np.flatnonzero(np.diff(places, prepend=-1))
-    places = places[firsts[np.diff(firsts, append=len(places)) % 2 == 1]]
+    # Lay the masks end to end, with a spare pixel after each. All edges are then one sorted list.
+    areas = sizes.prod(axis=1)
+    mask_starts = np.cumsum(areas + 1) - (areas + 1)
+    mask_ends = mask_starts + areas
+    is_inside = edges < areas[owner]
+    positions = _cancel_pairs((mask_starts[owner] + edges)[is_inside])
 
-    edges_before = places.searchsorted(origins + areas)
-    run_ends = np.insert(places, edges_before, origins + areas)
+    # A run ends at each edge, and at the end of each mask.
+    edges_before_end = positions.searchsorted(mask_ends)
+    run_ends = np.insert(positions, edges_before_end, mask_ends)
     runs = np.diff(run_ends, prepend=-1)
-    first_runs = np.concatenate([[0], edges_before[:-1]]) + np.arange(len(sizes))
+    first_runs = np.concatenate([[0], edges_before_end[:-1]]) + np.arange(len(sizes))
     runs[first_runs] -= 1  # the spare pixel
+
     texts = _compress_all(runs, first_runs)
-    return [{"size": x, "counts": text} for x, text in zip(sizes.tolist(), texts, strict=True)]
+    return [
+        {"size": size, "counts": text} for size, text in zip(sizes.tolist(), texts, strict=True)
+    ]
 
 
-def _compress_all(runs: Runs, first_runs: Runs) -> list[str]:
-    """Undo `_decompress` for many masks at once, which is several times faster than one by one."""
+def _cancel_pairs(positions: Indices) -> Indices:
+    """Keep one of each sorted position that occurs an odd number of times.
+
+    Two edges at one pixel cancel, as where a run goes from one column's foot to the next's head.
+    """
+    first_occurrences = np.flatnonzero(np.diff(positions, prepend=-1))
+    counts = np.diff(first_occurrences, append=len(positions))
+    return positions[first_occurrences[counts % 2 == 1]]
+
+
+def _compress_all(runs: Runs, first_runs: Indices) -> list[str]:
+    """Return the compressed `counts` of many masks, several times faster than one by one.
+
+    Args:
+        runs: those of all masks, one mask after the other.
+        first_runs: [masks] the index of each mask's first run.
+    """
     numbers = runs.copy()
     numbers[2:] -= runs[:-2]
-    unchanged = (first_runs[:, None] + np.arange(3)).clip(max=len(runs) - 1)
-    numbers[unchanged] = runs[unchanged]
-    bits = np.frexp(np.where(numbers < 0, ~numbers, numbers))[1] + 1  # with the sign
-    lengths = (bits + 4) // 5
+    absolute = (first_runs[:, None] + np.arange(_ABSOLUTE_RUNS)).clip(max=len(runs) - 1)
+    numbers[absolute] = runs[absolute]
+
+    _, magnitude_bits = np.frexp(np.where(numbers < 0, ~numbers, numbers))
+    lengths = magnitude_bits // _GROUP_BITS + 1  # in characters, with room for the sign
     ends = lengths.cumsum()
     starts = ends - lengths
-    places = np.arange(ends[-1]) - np.repeat(starts, lengths)
-    codes = np.repeat(numbers, lengths) >> (5 * places) & 31 | 32
-    codes[ends - 1] -= 32
-    text = (codes + 48).astype(np.uint8).tobytes().decode()
-    bounds = [*starts[first_runs].tolist(), len(text)]
-    return [text[start:end] for start, end in pairwise(bounds)]
+    group_index = np.arange(ends[-1]) - np.repeat(starts, lengths)
+    groups = (np.repeat(numbers, lengths) >> (_GROUP_BITS * group_index)) & _GROUP_MASK
+    codes = groups | _CONTINUES
+    codes[ends - 1] -= _CONTINUES
+
+    text = (codes + _CHARACTER_OFFSET).astype(np.uint8).tobytes().decode()
+    mask_bounds = [*starts[first_runs].tolist(), len(text)]
+    return [text[start:end] for start, end in pairwise(mask_bounds)]
 
 
 def decode(rle: dict[str, Any]) -> NDArray[np.bool_]:
-    runs, size = parse_runs(rle)
-    return (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(size[::-1]).T
+    """Return the [H, W] mask of an RLE, compressed or not."""
+    return hotcoco.mask.decode(rle).view(bool)  # It holds only 0 and 1, so it needs no copy.
 
 
 def extent(runs: Runs, height: int) -> NDArray[np.float64]:
-    """Return the foreground's xyxy bounds, which are empty if it is."""
-    edges, filled = runs.cumsum(), runs[1::2] > 0
-    if not filled.any():
+    """Return the foreground's xyxy bounds, which are zeros if there is no foreground."""
+    is_filled = runs[1::2] > 0  # for each foreground run
+    if not is_filled.any():
         return np.zeros(4)
-    first_column, first_row = np.divmod(edges[:-1:2][filled], height)
-    last_column, last_row = np.divmod(edges[1::2][filled] - 1, height)
-    wraps = (first_column != last_column).any()
-    top, bottom = (0, height) if wraps else (first_row.min(), last_row.max() + 1)
-    return np.array([first_column[0], top, last_column[-1] + 1, bottom], np.float64)
+    run_ends = runs.cumsum()
+    first_pixels = run_ends[:-1:2][is_filled]
+    last_pixels = run_ends[1::2][is_filled] - 1
+    first_columns, first_rows = np.divmod(first_pixels, height)
+    last_columns, last_rows = np.divmod(last_pixels, height)
+    if (first_columns != last_columns).any():
+        # A run that goes on into the next column touches both the bottom and the top.
+        top = 0
+        bottom = height
+    else:
+        top = first_rows.min()
+        bottom = last_rows.max() + 1
+    return np.array([first_columns[0], top, last_columns[-1] + 1, bottom], np.float64)
 
 
-def sample(runs: Runs, height: int, rows: Runs, columns: Runs) -> NDArray[np.bool_]:
-    """Return the mask's values on a grid of pixels."""
-    return runs.cumsum().searchsorted(columns * height + rows[:, None], side="right") % 2 == 1
+def sample(runs: Runs, height: int, rows: Indices, columns: Indices) -> NDArray[np.bool_]:
+    """Return the mask's values on a grid of pixels, as [rows, columns]."""
+    pixels = columns * height + rows[:, None]
+    run_of_pixel = runs.cumsum().searchsorted(pixels, side="right")
+    return run_of_pixel % 2 == 1

@@ -1,7 +1,16 @@
-"""Decides every global batch from the seed and the annotated sizes alone.
+"""Plans every global batch from the seed and the annotated sizes alone.
 
-Each rank runs the same planner and loads its own slice, so that neither the number of processes
-nor of workers changes a batch, and a resumed run needs no saved generator.
+Each rank runs the same sampler and loads its own slice. So neither the number of processes nor of
+workers changes a batch, and a resumed run needs no saved generator.
+
+Random numbers come from two independent streams:
+
+    default_rng([seed, 0, epoch])   the shuffle: the order of the images
+    default_rng([seed, 1, step])    the samples: each one's short side, flips and seed
+
+A new kind of draw, such as a crop or a mosaic's partners, takes its own stream,
+`default_rng([seed, 2, step])`. One more draw from a present stream would shift all that follow it,
+and so change the batches of existing runs.
 """
 
 from collections.abc import Iterator
@@ -14,6 +23,16 @@ from numpy.typing import NDArray
 
 from detbench.data.images.resize import Size, padded_size, resized_size
 
+_SHUFFLE_STREAM = 0
+_SAMPLE_STREAM = 1
+_SAMPLE_SEED_LIMIT = 2**62
+
+_NUM_ASPECT_GROUPS = 2
+_BATCHES_FOR_PADDING = 200  # that the share of padding is measured on
+_BATCHES_FOR_CANVASES = 500  # that the canvases are fitted to
+# One more canvas is worth compiling only if it cuts the padded pixels to this share.
+_MAX_PIXELS_LEFT = 0.97
+
 
 class Placement(NamedTuple):
     """How one source image appears in a sample."""
@@ -25,109 +44,173 @@ class Placement(NamedTuple):
 
 
 class SamplePlan(NamedTuple):
-    """All that decides one training sample, known without decoding an image."""
+    """All that decides one training sample, known without decoding an image.
 
-    sources: tuple[Placement, ...]  # one; a mosaic or copy-paste would have more
-    size: Size
-    max_objects: int  # an upper bound
+    `augmentation.render` turns it into pixels and targets.
+    """
+
+    sources: tuple[Placement, ...]  # always one; a mosaic or copy-paste would have more
+    size: Size  # of the finished sample, before padding
+    max_objects: int  # an upper bound, from which the batch gets its ground-truth slots
     seed: int  # for colour jitter, and for sampling anchors and RoIs
 
     @staticmethod
     def of(source: Placement, max_objects: int, seed: int) -> "SamplePlan":
         """Plan a sample that shows one whole image."""
-        return SamplePlan((source,), source.size, max_objects, seed)
+        return SamplePlan(sources=(source,), size=source.size, max_objects=max_objects, seed=seed)
 
 
 class BatchPlan(NamedTuple):
+    """A batch's samples, and the shapes that they are padded to."""
+
     samples: list[SamplePlan]
     canvas: Size
     slots: int  # ground-truth slots per image
 
     def share(self, part: int, parts: int) -> "BatchPlan":
+        """Return one of `parts` equal slices of the batch. It keeps the whole batch's shapes."""
         length = len(self.samples) // parts
         return self._replace(samples=self.samples[part * length : (part + 1) * length])
 
 
 @dataclass(frozen=True)
 class GlobalBatchSampler:
-    sizes: NDArray[np.int64]  # [N, 2]
+    """Decides the images and the geometry of each step's batch, over all ranks together."""
+
+    sizes: NDArray[np.int64]  # [N, 2] height and width of the training images
     object_counts: NDArray[np.int64]  # [N]
     batch_size: int
     seed: int
-    short_sides: tuple[int, ...]
-    longest_side: int
-    flip_x: float
-    flip_y: float
+    short_sides: tuple[int, ...]  # Each sample draws one.
+    max_long_side: int
+    flip_x_probability: float
+    flip_y_probability: float
     group_by_aspect: bool
-    multiple: int
-    canvases: tuple[Size, ...] = ()  # smallest first; none: pad tightly
+    size_divisibility: int
+    canvases: tuple[Size, ...] = ()  # smallest first; without any, batches are padded tightly
     min_slots: int = 1
 
     def plans(self, start: int = 0) -> Iterator[BatchPlan]:
         """Yield the batch of each step from `start` on, without end."""
-        for step, images in islice(enumerate(self._batches()), start, None):
-            random, views = np.random.default_rng([self.seed, 1, step]), []
-            for image in images:
-                short = self.short_sides[random.integers(len(self.short_sides))]
-                flips = random.random() < self.flip_x, random.random() < self.flip_y
-                seed = int(random.integers(2**62))
-                source = Placement(image, self._resized(image, short), *flips)
-                views.append(SamplePlan.of(source, int(self.object_counts[image]), seed))
-            tight = self._cover([view.size for view in views])
-            roomy = (x for x in self.canvases if x[0] >= tight[0] and x[1] >= tight[1])
-            canvas = next(roomy, tight)
-            yield BatchPlan(
-                views, canvas, max(self.min_slots, int(self.object_counts[images].max()))
-            )
+        for step, images in islice(enumerate(self._image_batches()), start, None):
+            rng = np.random.default_rng([self.seed, _SAMPLE_STREAM, step])
+            samples = [self._plan_sample(image, rng) for image in images]
+            max_objects = max(sample.max_objects for sample in samples)
+            yield BatchPlan(samples, self._canvas_for(samples), max(self.min_slots, max_objects))
 
     def padding(self) -> float:
         """Return the share of padding in the first batches' pixels."""
-        pairs = [(x.size, plan.canvas) for plan in islice(self.plans(), 200) for x in plan.samples]
-        own, padded = np.prod(pairs, axis=2).sum(0)
-        return 1 - own / padded
+        image_pixels = 0
+        canvas_pixels = 0
+        for plan in islice(self.plans(), _BATCHES_FOR_PADDING):
+            for sample in plan.samples:
+                image_pixels += _area(sample.size)
+                canvas_pixels += _area(plan.canvas)
+        return 1 - image_pixels / canvas_pixels
 
-    def with_canvases(self, most: int) -> "GlobalBatchSampler":
-        """Pad to a few fixed sizes: one that holds each aspect group, then those that save most."""
-        if most == 0:
+    def with_canvases(self, max_canvases: int) -> "GlobalBatchSampler":
+        """Return a sampler that pads every batch to one of a few fixed sizes. 0 changes nothing.
+
+        The first canvases hold any batch of an aspect group. Further ones are added greedily, as
+        long as they save enough padding.
+        """
+        if max_canvases == 0:
             return self
-        _, distinct = np.unique(self.sizes, axis=0, return_index=True)
-        groups = [distinct[self._groups()[distinct] == group] for group in (0, 1)]
-        largest = [[self._resized(i, s) for i in x for s in set(self.short_sides)] for x in groups]
-        chosen = list({self._cover(sizes) for sizes in largest if sizes})
-        if most < len(chosen):
-            chosen = [self._cover(chosen)]
-        # A fixed seed, so that runs which differ only in theirs pad alike.
-        tight = np.array([plan.canvas for plan in islice(replace(self, seed=0).plans(), 500)])
+        canvases = self._canvases_of_groups()
+        if len(canvases) > max_canvases:
+            canvases = [self._tight_canvas(canvases)]
 
-        def pixels(canvases: list[Size]) -> float:
-            fits = (tight[:, None] <= np.array(canvases)).all(-1)
-            return float(np.where(fits, np.prod(canvases, axis=1), np.inf).min(1).sum())
+        # A fixed seed, so that runs which differ only in their seed pad alike.
+        plans = islice(replace(self, seed=0).plans(), _BATCHES_FOR_CANVASES)
+        batch_sizes = [plan.canvas for plan in plans]
+        while len(canvases) < max_canvases:
+            canvas = _best_further_canvas(batch_sizes, canvases)
+            if canvas is None:
+                break
+            canvases.append(canvas)
+        canvases.sort(key=lambda canvas: (_area(canvas), canvas))
+        return replace(self, canvases=tuple(canvases))
 
-        while len(chosen) < most:
-            sizes = sorted({(h, w) for h, w in tight.tolist()})
-            best = min(sizes, key=lambda x: pixels([*chosen, x]))
-            if pixels([*chosen, best]) > 0.97 * pixels(chosen):
-                break  # Too little gain to be worth compiling.
-            chosen.append(best)
-        return replace(self, canvases=tuple(sorted(chosen, key=lambda x: (x[0] * x[1], x))))
+    def _image_batches(self) -> Iterator[list[int]]:
+        """Yield the images of each batch, all from one aspect group, shuffled anew each epoch.
 
-    def _batches(self) -> Iterator[list[int]]:
-        """Shuffle each epoch. What is left of a group waits for the next, so none is lost."""
-        groups, waiting = self._groups().tolist(), [list[int](), list[int]()]
+        A group's incomplete batch is filled up in the next epoch, so no image is lost.
+        """
+        group_of_image = self._aspect_groups().tolist()
+        pending: list[list[int]] = [[] for _ in range(_NUM_ASPECT_GROUPS)]
         for epoch in count():
-            order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(groups))
-            for image in order.tolist():
-                waiting[groups[image]].append(image)
-                if len(waiting[groups[image]]) == self.batch_size:
-                    yield waiting[groups[image]]
-                    waiting[groups[image]] = []
+            rng = np.random.default_rng([self.seed, _SHUFFLE_STREAM, epoch])
+            for image in rng.permutation(len(group_of_image)).tolist():
+                group = group_of_image[image]
+                pending[group].append(image)
+                if len(pending[group]) == self.batch_size:
+                    yield pending[group]
+                    pending[group] = []
 
-    def _groups(self) -> NDArray[np.int64]:
-        return ((self.sizes[:, 0] >= self.sizes[:, 1]) & self.group_by_aspect).astype(np.int64)
+    def _plan_sample(self, image: int, rng: np.random.Generator) -> SamplePlan:
+        # Keep these four draws as they are; see the module's docstring.
+        short_side = self.short_sides[rng.integers(len(self.short_sides))]
+        flip_x = rng.random() < self.flip_x_probability
+        flip_y = rng.random() < self.flip_y_probability
+        seed = int(rng.integers(_SAMPLE_SEED_LIMIT))
+        size = self._resized_size(image, short_side)
+        source = Placement(image, size, flip_x=flip_x, flip_y=flip_y)
+        return SamplePlan.of(source, max_objects=int(self.object_counts[image]), seed=seed)
 
-    def _resized(self, image: int, short: int) -> Size:
+    def _canvas_for(self, samples: list[SamplePlan]) -> Size:
+        """Return the smallest fixed canvas that holds the samples, or else a tight one."""
+        height, width = self._tight_canvas([sample.size for sample in samples])
+        for canvas in self.canvases:
+            if canvas[0] >= height and canvas[1] >= width:
+                return canvas
+        return height, width
+
+    def _canvases_of_groups(self) -> list[Size]:
+        """Return the distinct canvases that hold all images of an aspect group, at any scale."""
+        _, images_of_distinct_size = np.unique(self.sizes, axis=0, return_index=True)
+        groups = self._aspect_groups()[images_of_distinct_size]
+        canvases = set()
+        for group in np.unique(groups):
+            sizes = []
+            for image in images_of_distinct_size[groups == group]:
+                for short_side in set(self.short_sides):
+                    sizes.append(self._resized_size(image, short_side))
+            canvases.add(self._tight_canvas(sizes))
+        return list(canvases)
+
+    def _aspect_groups(self) -> NDArray[np.int64]:
+        """Return each image's group: 0 if wide, and 1 if tall or square. Without grouping, 0."""
+        if not self.group_by_aspect:
+            return np.zeros(len(self.sizes), np.int64)
+        heights, widths = self.sizes.T
+        return (heights >= widths).astype(np.int64)
+
+    def _resized_size(self, image: int, short_side: int) -> Size:
         height, width = self.sizes[image].tolist()
-        return resized_size((height, width), short, self.longest_side)
+        return resized_size((height, width), short_side, self.max_long_side)
 
-    def _cover(self, sizes: list[Size]) -> Size:
-        return padded_size((max(h for h, _ in sizes), max(w for _, w in sizes)), self.multiple)
+    def _tight_canvas(self, sizes: list[Size]) -> Size:
+        max_height = max(height for height, _ in sizes)
+        max_width = max(width for _, width in sizes)
+        return padded_size((max_height, max_width), self.size_divisibility)
+
+
+def _best_further_canvas(batch_sizes: list[Size], canvases: list[Size]) -> Size | None:
+    """Return the batch size that saves most pixels as one more canvas, or None if it saves few."""
+    sizes = np.array(batch_sizes)
+    candidates = sorted(set(batch_sizes))
+    best = min(candidates, key=lambda candidate: _padded_pixels(sizes, [*canvases, candidate]))
+    pixels_before = _padded_pixels(sizes, canvases)
+    pixels_after = _padded_pixels(sizes, [*canvases, best])
+    return best if pixels_after <= _MAX_PIXELS_LEFT * pixels_before else None
+
+
+def _padded_pixels(sizes: NDArray[np.int64], canvases: list[Size]) -> float:
+    """Sum, over [N, 2] sizes, the area of the smallest canvas that holds each."""
+    fits = (sizes[:, None] <= np.array(canvases)).all(axis=-1)  # [N, canvases]
+    areas = np.where(fits, np.prod(canvases, axis=1), np.inf)
+    return float(areas.min(axis=1).sum())
+
+
+def _area(size: Size) -> int:
+    return size[0] * size[1]

@@ -1,80 +1,148 @@
-"""Facts about a data set that bear on training."""
+"""Looks for what would spoil a training run: unfit anchors, leaked test images and bad masks."""
 
 import hashlib
+import math
 import os
+from collections.abc import Hashable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from detbench.data.annotations.box_checks import overlaps_with_masks, usable_boxes
 from detbench.data.annotations.table import Annotations
+from detbench.data.annotations.values import Id
 from detbench.data.dataset import Dataset
 from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
 
-_POOR_FIT, _MANY = 0.3, 0.2  # So many objects overlap no anchor by more than this IoU.
+_MIN_ANCHOR_IOU = 0.3  # An anchor fits an object from this IoU on.
+_MAX_UNFIT_SHARE = 0.2  # If more of the objects have no anchor that fits, the user gets advice.
+_MAX_OBJECTS_COMPARED = 20_000
+_PERCENTILES = (5, 25, 50, 75, 95)
+_MIN_BOX_MASK_IOU = 0.5
 
 
 class AnchorFit(NamedTuple):
-    """Sizes are square roots of areas, in pixels of the resized images."""
+    """How well the anchors' shapes suit the objects.
 
-    objects: list[float]  # at the 5th, 25th, 50th, 75th and 95th percentile
-    anchors: list[int]
+    Sizes are square roots of areas, in pixels of the resized images.
+    """
+
+    objects: list[float]  # their sizes at the 5th, 25th, 50th, 75th and 95th percentile
+    anchors: list[int]  # their distinct sizes
     poor: float  # share of the objects that no anchor fits, wherever it is put
-    advice: str
+    advice: str | None
 
 
-def anchor_fit(examples: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor) -> AnchorFit:
+def anchor_fit(
+    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor
+) -> AnchorFit:
     """Compare the objects with anchors of [A, 2] widths and heights."""
-    short, long = np.sort(examples.sizes).T
-    zoom = np.minimum(np.median(sampler.short_sides) / short, sampler.longest_side / long)
-    sides = examples.object_sides() * zoom.repeat(examples.object_counts)[:, None]
-    sides, shapes = sides[:: -(-len(sides) // 20_000), None], anchors.cpu().numpy()
-    shared = np.minimum(sides, shapes).prod(2)
-    poor = float(np.mean((shared / (sides.prod(2) + shapes.prod(1) - shared)).max(1) < _POOR_FIT))
-    sizes = np.percentile(np.sqrt(sides.prod(2)), [5, 25, 50, 75, 95]).round(1).tolist()
-    nominal = sorted(set(np.sqrt(shapes.prod(1)).round().astype(int).tolist()))
-    advice = (
-        f"No anchor fits {poor:.0%} of the objects: after resizing, most are {sizes[0]:.0f} to "
-        f"{sizes[-1]:.0f} px, and the anchors {nominal[0]} to {nominal[-1]}. Change "
-        "their ANCHOR_SIZES or ASPECT_RATIOS, or the images' sizes under INPUT."
+    object_sides = _resized_object_sides(training_set, sampler)
+    object_sides = object_sides[:: math.ceil(len(object_sides) / _MAX_OBJECTS_COMPARED)]
+    object_areas = object_sides.prod(axis=1)
+    anchor_sides = anchors.cpu().numpy()
+    anchor_areas = anchor_sides.prod(axis=1)
+
+    # [objects, A], with each anchor centred on the object
+    intersections = np.minimum(object_sides[:, None], anchor_sides).prod(axis=2)
+    ious = intersections / (object_areas[:, None] + anchor_areas - intersections)
+    unfit_share = float(np.mean(ious.max(axis=1) < _MIN_ANCHOR_IOU))
+
+    object_sizes = np.percentile(np.sqrt(object_areas), _PERCENTILES).round(1).tolist()
+    anchor_sizes = sorted(set(np.sqrt(anchor_areas).round().astype(int).tolist()))
+    advice = None
+    if unfit_share > _MAX_UNFIT_SHARE:
+        advice = (
+            f"No anchor fits {unfit_share:.0%} of the objects: after resizing, most are "
+            f"{object_sizes[0]:.0f} to {object_sizes[-1]:.0f} px, and the anchors "
+            f"{anchor_sizes[0]} to {anchor_sizes[-1]}. Change their ANCHOR_SIZES or ASPECT_RATIOS, "
+            "or the images' sizes under INPUT."
+        )
+    return AnchorFit(objects=object_sizes, anchors=anchor_sizes, poor=unfit_share, advice=advice)
+
+
+def _resized_object_sides(
+    training_set: TrainingSet, sampler: GlobalBatchSampler
+) -> NDArray[np.float64]:
+    """Return every object's width and height, at the median training scale."""
+    short_sides, long_sides = np.sort(training_set.sizes).T
+    image_scales = np.minimum(
+        np.median(sampler.short_sides) / short_sides, sampler.max_long_side / long_sides
     )
-    return AnchorFit(sizes, nominal, poor, advice * (poor > _MANY))
+    object_scales = image_scales.repeat(training_set.object_counts)
+    return training_set.object_sides() * object_scales[:, None]
 
 
 def note_shared_images(training: list[Dataset], tests: list[Dataset], *, by_content: bool) -> None:
-    """Note the test images that are trained on too: the same file or, if asked, a copy of it."""
-    real_folder, seen = cache(os.path.realpath), set[object]()
-    for place, dataset in enumerate([*training, *tests]):
-        data, trained = dataset.annotations, place < len(training)
-        for image_id, file in zip(data.image_ids, dataset.files.tolist(), strict=True):
-            identity: object = real_folder(os.path.dirname(file)), os.path.basename(file)
-            if file and by_content:
-                with open(file, "rb") as content:
-                    identity = hashlib.file_digest(content, "sha1").digest()
-            if file and identity in seen and (by_content or not trained):
-                flatters = "is trained on too, which flatters the scores"
-                problem = "is a copy of another" if trained else flatters
-                data.problems[f"an image {problem}"].append(image_id)
-            if trained:
-                seen.add(identity)
+    """Note the test images that are trained on too.
+
+    Args:
+        by_content: compare the files' bytes instead of their paths. That reads every file, and
+            also notes the copies among the training images.
+    """
+    trained_on: set[Hashable] = set()
+    for dataset in training:
+        for image_id, identity in _identify_images(dataset, by_content=by_content):
+            if by_content and identity in trained_on:
+                dataset.annotations.problems["an image is a copy of another"].append(image_id)
+            trained_on.add(identity)
+    for dataset in tests:
+        for image_id, identity in _identify_images(dataset, by_content=by_content):
+            if identity in trained_on:
+                problem = "an image is trained on too, which flatters the scores"
+                dataset.annotations.problems[problem].append(image_id)
 
 
-def usable_masks(data: Annotations) -> np.ndarray:
-    """Draw every mask. Return which cover a pixel and have a usable box, and note the others."""
-    present, usable = data.masks.present(), usable_boxes(data)
-    covering, astray, owner = present & usable, np.zeros_like(present), data.image_of_object
-    for index in np.flatnonzero(covering).tolist():
-        covering[index] = data.masks.area(index, data.size(owner[index])) > 0
-    overlaps = overlaps_with_masks(data, np.flatnonzero(covering), data.boxes[covering])
-    astray[covering] = overlaps < 0.5
-    data.note("a mask covers no pixel", present & usable & ~covering)
-    data.note("a box and its mask's extent overlap by less than half", astray)
-    data.note("an object has no mask; only its box is learnt", usable & ~present & present.any())
-    keys = np.column_stack([owner, data.classes, data.boxes])
-    again = np.ones_like(present)
-    again[np.unique(keys, axis=0, return_index=True)[1]] = False
-    data.note("an object has the image, class and box of another", again & usable)
-    return covering
+def _identify_images(dataset: Dataset, *, by_content: bool) -> Iterator[tuple[Id, Hashable]]:
+    """Yield the id of each image that was found, with its file's hash or its real path."""
+    real_path = cache(os.path.realpath)  # Many images share a folder.
+    for image_id, file in zip(dataset.annotations.image_ids, dataset.files.tolist(), strict=True):
+        if not file:
+            continue
+        if by_content:
+            with open(file, "rb") as content:
+                digest = hashlib.file_digest(content, "sha1").digest()
+            yield image_id, digest
+        else:
+            folder, name = os.path.split(file)
+            yield image_id, (real_path(folder), name)
+
+
+def usable_masks(annotations: Annotations) -> NDArray[np.bool_]:
+    """Draw every mask, and tell which cover a pixel and have a usable box.
+
+    Notes the masks that are missing, blank or away from their box, and the duplicated objects.
+    """
+    has_mask = annotations.masks.present()
+    has_box = usable_boxes(annotations)
+    image_of_object = annotations.image_of_object
+
+    usable = np.zeros_like(has_mask)
+    for index in np.flatnonzero(has_mask & has_box).tolist():
+        image_size = annotations.size(image_of_object[index])
+        usable[index] = annotations.masks.area(index, image_size) > 0
+    annotations.note("a mask covers no pixel", has_mask & has_box & ~usable)
+
+    ious = overlaps_with_masks(annotations, np.flatnonzero(usable), annotations.boxes[usable])
+    is_misplaced = np.zeros_like(has_mask)
+    is_misplaced[usable] = ious < _MIN_BOX_MASK_IOU
+    annotations.note("a box and its mask's extent overlap by less than half", is_misplaced)
+
+    if has_mask.any():
+        annotations.note("an object has no mask; only its box is learnt", has_box & ~has_mask)
+    is_duplicate = _duplicate_objects(annotations)
+    annotations.note("an object has the image, class and box of another", is_duplicate & has_box)
+    return usable
+
+
+def _duplicate_objects(annotations: Annotations) -> NDArray[np.bool_]:
+    """Tell which objects have the image, the class and the box of an earlier one."""
+    rows = np.column_stack([annotations.image_of_object, annotations.classes, annotations.boxes])
+    _, first_occurrences = np.unique(rows, axis=0, return_index=True)
+    is_duplicate = np.ones(len(rows), bool)
+    is_duplicate[first_occurrences] = False
+    return is_duplicate

@@ -5,9 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torchvision.ops import box_convert
 
 from detbench.data.annotations.box_checks import usable_boxes
 from detbench.data.annotations.keypoints import COCO_KEYPOINTS, mirror_order
+from detbench.data.annotations.table import Annotations, Category
 from detbench.data.annotations.values import Id
 from detbench.data.dataset import Dataset
 from detbench.data.images.resize import Pixels
@@ -16,10 +19,11 @@ from detbench.ops.boxes import sides
 from detbench.ops.geometry import Geometry
 
 BITMAP_SIDE = 112  # Four times a 28x28 target, which then agrees with the polygon's on 99%.
+_MIN_KEYPOINTS_PER_IMAGE = 10  # with COCO's 17 keypoints, as in maskrcnn-benchmark
 
 
 class Example(NamedTuple):
-    """An image and its G objects, in its own pixels."""
+    """An image and its G objects, in its own pixels. `Batch` describes the fields."""
 
     pixels: Pixels
     boxes: NDArray[np.float32]  # [G, 4] xyxy
@@ -30,39 +34,24 @@ class Example(NamedTuple):
     fields: NDArray[np.float64]  # [G, F]
 
 
-class _Source:
-    """One data set's trainable objects: no crowds, and boxes that have an area when clipped."""
+class _Source(NamedTuple):
+    """One data set's training targets, with a row for each of its M objects, trainable or not."""
 
-    def __init__(
-        self, dataset: Dataset, classes: list[str], geometry: Geometry, keypoints: int
-    ) -> None:
-        self.dataset, data = dataset, dataset.annotations
-        owner, xywh = data.image_of_object, torch.from_numpy(data.boxes).float()
-        boxes = torch.cat([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], 1)
-        boxes = geometry.clip(boxes, torch.from_numpy(data.sizes[owner]))
-        label = {name: number for number, name in enumerate(classes, 1)}
-        self.labels = np.array([label.get(name, 0) for name in data.names])[data.classes]
-        self.boxes = boxes.numpy()
-        self.usable = usable_boxes(data) & ~data.crowd & (self.labels > 0)
-        # maskrcnn-benchmark drops these as slips. Where they are the rule, they are meant.
-        thin = self.usable & (sides(boxes) <= geometry.inset).any(1).numpy()
-        if thin.sum() <= self.usable.sum() / 2:
-            data.note("a box is at most a pixel wide or high, and is not trained on", thin)
-            self.usable &= ~thin
-        self.counts = np.bincount(owner[self.usable], minlength=len(dataset))
-        # An image without annotations is background. One that lost all of its own is not.
-        wanted = (self.counts > 0) | (np.diff(data.first_object) == 0)
-        self.keypoints = data.keypoints[:, :keypoints]
-        if self.keypoints.shape[1] < keypoints:
-            self.keypoints = np.zeros((len(owner), keypoints, 3))
-        # COCO's person files list every image, and the published schedules are for these only.
-        labelled = np.bincount(owner, (self.keypoints[..., 2] > 0).sum(1), len(dataset))
-        if keypoints == len(COCO_KEYPOINTS) and (labelled >= 10).any():
-            wanted &= labelled >= 10
-        self.images, self.usable = np.flatnonzero(wanted), self.usable & wanted[owner]
+    dataset: Dataset
+    boxes: NDArray[np.float32]  # [M, 4] xyxy, clipped
+    labels: NDArray[np.int64]  # [M] from 1; 0 for a class that the model lacks
+    keypoints: NDArray[np.float64]  # [M, K, 3]
+    trainable: NDArray[np.bool_]  # [M]
+    images: NDArray[np.int64]  # indices of the images that are trained on
+    object_counts: NDArray[np.int64]  # the trainable objects in each of those
 
 
 class TrainingSet:
+    """Joins data sets into one list of examples, labelled by their class's place in `classes`.
+
+    Crowds, boxes without an area, and the images that have nothing else are left out.
+    """
+
     def __init__(
         self,
         datasets: list[Dataset],
@@ -72,86 +61,200 @@ class TrainingSet:
         masks: bool,
         keypoints: bool = False,
     ) -> None:
-        self.datasets, self.classes = datasets, classes
+        self.datasets = datasets
+        self.classes = classes
         self.geometry = geometry
-        self._bitmap_side = BITMAP_SIDE if masks else 0
-        lists = {tuple(x.annotations.keypoint_names) for x in datasets if keypoints} - {()}
-        if len(lists) > 1:
-            raise InputError(
-                f"The data sets have different keypoints: {some(lists)}. Make them alike."
-            )
-        self._wants_keypoints, self.keypoint_names = keypoints, list(next(iter(lists), ()))
-        self.mirror = mirror_order(self.keypoint_names)
-        sources = [_Source(x, classes, geometry, len(self.mirror)) for x in datasets]
+        self._with_masks = masks
+        self._with_keypoints = keypoints
+        self.keypoint_names = _common_keypoint_names(datasets) if keypoints else []
+        self.mirror = mirror_order(self.keypoint_names)  # each keypoint's counterpart when flipped
+
+        sources = [
+            _build_source(dataset, classes, geometry, len(self.keypoint_names))
+            for dataset in datasets
+        ]
         self._sources = sources
-        self._source = np.concatenate([np.full(len(x.images), i) for i, x in enumerate(sources)])
-        self._image = np.concatenate([x.images for x in sources])
-        self.sizes = np.concatenate([x.dataset.annotations.sizes[x.images] for x in sources])
-        self.object_counts = np.concatenate([x.counts[x.images] for x in sources])
+        # These four have a row for each example.
+        image_counts = [len(source.images) for source in sources]
+        self._source_index = np.repeat(np.arange(len(sources)), image_counts)
+        self._image_index = np.concatenate([source.images for source in sources])
+        self.sizes = np.concatenate(
+            [source.dataset.annotations.sizes[source.images] for source in sources]
+        )
+        self.object_counts = np.concatenate([source.object_counts for source in sources])
+
+    def __len__(self) -> int:
+        return len(self._image_index)
+
+    def __getitem__(self, index: int) -> Example:
+        source = self._sources[self._source_index[index]]
+        image = self._image_index[index]
+        annotations = source.dataset.annotations
+        objects = annotations.objects(image)
+        objects = objects[source.trainable[objects]]
+
+        side = BITMAP_SIDE if self._with_masks else 0
+        masks = np.zeros((len(objects), side, side), bool)
+        mask_windows = np.zeros((len(objects), 4))
+        if self._with_masks:
+            for slot, object_index in enumerate(objects):
+                masks[slot], mask_windows[slot] = annotations.masks.bitmap(object_index, side)
+        return Example(
+            pixels=source.dataset.read(image),
+            boxes=source.boxes[objects],
+            labels=source.labels[objects],
+            masks=masks,
+            mask_windows=mask_windows,
+            keypoints=source.keypoints[objects].astype(np.float32),
+            fields=annotations.fields[objects],
+        )
 
     def check(self) -> None:
         """Refuse data from which the model could learn nothing."""
-        files = [dataset.annotations for dataset in self.datasets]
-        paths, masks = ", ".join(str(x.path) for x in files), [x.masks.present() for x in files]
-        if self._wants_keypoints and not any(x.keypoints.any() for x in self._sources):
+        all_annotations = [dataset.annotations for dataset in self.datasets]
+        paths = ", ".join(str(annotations.path) for annotations in all_annotations)
+        if self._with_keypoints and not any(source.keypoints.any() for source in self._sources):
             raise InputError(
                 f"MODEL.KEYPOINT_ON is True, but no object in {paths} has keypoints. Use a file "
                 "that has them, or set MODEL.KEYPOINT_ON False."
             )
-        no_masks = self._bitmap_side and not any(
-            (own & source.usable).any() for own, source in zip(masks, self._sources, strict=True)
-        )
-        if self.object_counts.any() and not no_masks:
+        lacks_objects = not self.object_counts.any()
+        lacks_masks = self._with_masks and not self._has_trainable_mask()
+        if not lacks_objects and not lacks_masks:
             return
-        crowds = sum(int(x.crowd.sum()) for x in files)
-        if crowds and (any(x.any() for x in masks) or not self.object_counts.any()):
+
+        num_crowds = sum(int(annotations.crowd.sum()) for annotations in all_annotations)
+        has_any_mask = any(annotations.masks.present().any() for annotations in all_annotations)
+        if num_crowds and (has_any_mask or lacks_objects):
             raise InputError(
-                f"All {'masks' if no_masks else 'objects'} in {paths} are flagged as crowds "
-                f"({crowds} with iscrowd), which are never trained on. If they are single objects, "
-                "as CVAT's brush masks are, set DATASETS.CROWDS_AS_OBJECTS True."
+                f"All {'masks' if lacks_masks else 'objects'} in {paths} are flagged as crowds "
+                f"({num_crowds} with iscrowd), which are never trained on. If they are single "
+                "objects, as CVAT's brush masks are, set DATASETS.CROWDS_AS_OBJECTS True."
             )
-        if not self.object_counts.any():
+        if lacks_objects:
             raise InputError(f"{paths} has no object to train on: label some.")
         raise InputError(
             f"MODEL.MASK_ON is True, but no object in {paths} has a segmentation. Set "
             "MODEL.MASK_ON False to train on the boxes, or export the data with its masks."
         )
 
-    def __len__(self) -> int:
-        return len(self._image)
-
-    def __getitem__(self, index: int) -> Example:
-        source, image = self._sources[self._source[index]], self._image[index]
-        data, side = source.dataset.annotations, self._bitmap_side
-        objects = data.objects(image)[source.usable[data.objects(image)]]
-        masks, windows = np.zeros((len(objects), side, side), bool), np.zeros((len(objects), 4))
-        for slot, member in enumerate(objects if side else ()):
-            masks[slot], windows[slot] = data.masks.bitmap(member, side)
-        boxes, labels = source.boxes[objects], source.labels[objects]
-        rest = source.keypoints[objects].astype(np.float32), data.fields[objects]
-        return Example(source.dataset.read(image), boxes, labels, masks, windows, *rest)
+    def _has_trainable_mask(self) -> bool:
+        return any(
+            (source.dataset.annotations.masks.present() & source.trainable).any()
+            for source in self._sources
+        )
 
     def object_sides(self) -> NDArray[np.float32]:
         """Return the width and height of every object, image by image."""
-        boxes = np.concatenate([x.boxes[x.usable] for x in self._sources])
+        boxes = np.concatenate([source.boxes[source.trainable] for source in self._sources])
         return boxes[:, 2:] - boxes[:, :2]
 
     def image_id(self, index: int) -> Id:
-        return self.datasets[self._source[index]].annotations.image_ids[self._image[index]]
+        """Return the id that an example's image has in its annotation file."""
+        dataset = self.datasets[self._source_index[index]]
+        return dataset.annotations.image_ids[self._image_index[index]]
 
     def names_by_id(self) -> dict[Id, str]:
-        """Map category ids to names or, where data sets disagree on an id, the model's labels."""
-        pairs = dict.fromkeys(x for own in self.datasets for x in own.annotations.categories)
-        names = dict(list(pairs))
-        return names if len(names) == len(pairs) else dict(enumerate(self.classes, 1))
+        """Map category ids to class names.
+
+        If the data sets disagree on an id's name, map the model's labels instead.
+        """
+        categories: list[Category] = []
+        for dataset in self.datasets:
+            categories += dataset.annotations.categories
+        names: dict[Id, str] = {}
+        for category in categories:
+            if names.setdefault(category.id, category.name) != category.name:
+                return dict(enumerate(self.classes, 1))
+        return names
 
     def summary(self) -> str:
-        skipped = sum(map(len, self.datasets)) - len(self)
-        few = ", or under 10 keypoints," * (len(self.mirror) == len(COCO_KEYPOINTS))
-        left_out = f"; {skipped} images with only crowds or empty boxes{few} are left out"
-        return (
+        """Count the images, objects and classes, for the log."""
+        text = (
             f"{len(self)} images ({(self.object_counts == 0).sum()} without objects), "
             f"{self.object_counts.sum()} objects, {len(self.classes)} classes"
-            + left_out
-            * (skipped > 0)
         )
+        num_left_out = sum(len(dataset) for dataset in self.datasets) - len(self)
+        if num_left_out:
+            reasons = "only crowds or empty boxes"
+            if len(self.keypoint_names) == len(COCO_KEYPOINTS):
+                reasons += f", or under {_MIN_KEYPOINTS_PER_IMAGE} keypoints,"
+            text += f"; {num_left_out} images with {reasons} are left out"
+        return text
+
+
+def _common_keypoint_names(datasets: list[Dataset]) -> list[str]:
+    """Return the keypoints of the data sets that have any, which must agree."""
+    name_lists = {tuple(dataset.annotations.keypoint_names) for dataset in datasets}
+    name_lists.discard(())
+    if len(name_lists) > 1:
+        raise InputError(
+            f"The data sets have different keypoints: {some(name_lists)}. Make them alike."
+        )
+    return list(name_lists.pop()) if name_lists else []
+
+
+def _build_source(
+    dataset: Dataset, classes: list[str], geometry: Geometry, num_keypoints: int
+) -> _Source:
+    annotations = dataset.annotations
+    image_of_object = annotations.image_of_object
+    boxes = box_convert(torch.from_numpy(annotations.boxes).float(), "xywh", "xyxy")
+    boxes = geometry.clip(boxes, torch.from_numpy(annotations.sizes[image_of_object]))
+    labels = _labels(annotations, classes)
+    keypoints = annotations.keypoints[:, :num_keypoints]
+    if keypoints.shape[1] < num_keypoints:  # Only other data sets have keypoints.
+        keypoints = np.zeros((len(labels), num_keypoints, 3))
+
+    trainable = usable_boxes(annotations) & ~annotations.crowd & (labels > 0)
+    trainable = _without_thin_boxes(trainable, boxes, annotations, geometry)
+    object_counts = np.bincount(image_of_object[trainable], minlength=len(dataset))
+
+    # An image without annotations is background. One whose annotations were all dropped is not.
+    is_background = annotations.objects_per_image == 0
+    is_used = (object_counts > 0) | is_background
+    if num_keypoints == len(COCO_KEYPOINTS):
+        # COCO's person files list every image, but the published schedules are for only these.
+        has_enough = _labelled_keypoints(annotations, keypoints) >= _MIN_KEYPOINTS_PER_IMAGE
+        if has_enough.any():
+            is_used &= has_enough
+
+    return _Source(
+        dataset=dataset,
+        boxes=boxes.numpy(),
+        labels=labels,
+        keypoints=keypoints,
+        trainable=trainable & is_used[image_of_object],
+        images=np.flatnonzero(is_used),
+        object_counts=object_counts[is_used],
+    )
+
+
+def _labels(annotations: Annotations, classes: list[str]) -> NDArray[np.int64]:
+    """Return each object's label, from 1, or 0 if its class is not among `classes`."""
+    label_of_name = {name: label for label, name in enumerate(classes, 1)}
+    label_of_class = np.array([label_of_name.get(name, 0) for name in annotations.names])
+    return label_of_class[annotations.classes]
+
+
+def _without_thin_boxes(
+    trainable: NDArray[np.bool_], boxes: Tensor, annotations: Annotations, geometry: Geometry
+) -> NDArray[np.bool_]:
+    """Drop the boxes that are at most a pixel across, which maskrcnn-benchmark takes for slips.
+
+    If most boxes are that thin, they are meant, and all stay.
+    """
+    is_thin = trainable & (sides(boxes) <= geometry.inset).any(dim=1).numpy()
+    if is_thin.sum() > trainable.sum() / 2:
+        return trainable
+    annotations.note("a box is at most a pixel wide or high, and is not trained on", is_thin)
+    return trainable & ~is_thin
+
+
+def _labelled_keypoints(
+    annotations: Annotations, keypoints: NDArray[np.float64]
+) -> NDArray[np.int64]:
+    """Count the labelled keypoints in each image."""
+    per_object = (keypoints[..., 2] > 0).sum(axis=1)
+    num_images = len(annotations.sizes)
+    return np.bincount(annotations.image_of_object, weights=per_object, minlength=num_images)

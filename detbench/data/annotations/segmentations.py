@@ -12,60 +12,96 @@ from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
 from detbench.data import rle
+from detbench.data.annotations.values import Record
 from detbench.data.limits import MAX_COORDINATE
 
-NONE, POLYGONS = 0, -1
+NO_MASK_ROW = 0
+"""The row that stands for every record without a `segmentation`."""
+
+# The columns of a mask's row: its kind, and its range of parts.
+_KIND = 0
+_FIRST_PART = 1
+_END_PART = 2
+_COLUMNS = 3
+
+# The kinds of mask. A positive kind means an RLE, and is its height.
+_NO_MASK = 0
+_POLYGONS = -1
+
+_MIN_POLYGON_VALUES = 6  # three points
+_MIN_EXTENT = 1e-3  # pixels; a thinner mask is drawn blank
+_MAX_IN_HUNDREDTHS = 2e7  # A hundred times this still fits an int32.
+_CHUNK_LENGTH = 2**20  # values converted at once, which keeps the temporary arrays small
 _BAD_POLYGON = "a polygon is not three or more points near the image; it is left out"
 
 
 class Segmentations:
-    """Each mask is a list of parts: its polygons' x, y pairs, or one list of runs."""
+    """Masks as polygons or RLEs. `pack` each record, then `finish` once, and read the result.
+
+    Each mask has a row, which points to a range of parts. Each part is a range of `_values`: one
+    polygon's x, y pairs, or all runs of an RLE.
+    """
 
     def __init__(self) -> None:
-        # For each mask: NONE, POLYGONS or an RLE's height; its first part; and its last plus 1.
-        self._rows: Any = array("q", [NONE, 0, 0])  # The first is for records without a mask.
-        self._first_value: Any = array("q", [0])
+        # These three are flat, growing `array`s, until `finish` turns them into NumPy's.
+        self._rows: Any = array("q", [_NO_MASK, 0, 0])  # then [masks, _COLUMNS]
+        self._part_bounds: Any = array("q", [0])  # [parts + 1] offsets into `_values`
         # Not float32, since pycocotools rounds 40.3 and its nearest float32 to different pixels.
         self._values: Any = array("d")
-        self._unit, self._faults = 1, dict[int, str]()
+        self._scale = 1  # `_values` are the true numbers times this
+        self._problem_of_row: dict[int, str] = {}
 
-    def pack(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Take over a record's `segmentation`, and leave its place here instead."""
+    # Packing
+
+    def pack(self, record: Record) -> Record:
+        """Store a record's `segmentation`, replace it by its row number, and return the record."""
         if "segmentation" in record:
-            place, first = len(self._rows) // 3, len(self._first_value) - 1
-            kind, problem = self._add(record["segmentation"])
-            last = len(self._first_value) - 1
-            self._rows.extend((kind if last > first else NONE, first, last))
-            record["segmentation"] = place
+            row = len(self._rows) // _COLUMNS
+            first_part = len(self._part_bounds) - 1
+            kind, problem = self._add_parts(record["segmentation"])
+            end_part = len(self._part_bounds) - 1
+            if end_part == first_part:
+                kind = _NO_MASK
+            self._rows.extend((kind, first_part, end_part))
+            record["segmentation"] = row
             if problem:
-                self._faults[place] = problem
+                self._problem_of_row[row] = problem
         return record
 
-    def _add(self, segmentation: Any) -> tuple[int, str | None]:
+    def _add_parts(self, segmentation: Any) -> tuple[int, str | None]:
+        """Store what is readable of a mask. Return its kind, and what was wrong with it."""
         if type(segmentation) is list and len(segmentation) == 1:
-            if type(segmentation[0]) is list and self._add_polygon(segmentation[0]):
-                return POLYGONS, None  # the usual case
-            segmentation = segmentation[0] if type(segmentation[0]) is dict else segmentation
-        if isinstance(segmentation, dict) and segmentation:
-            try:
-                runs, (height, _) = rle.parse_runs(segmentation)
-            except ValueError as error:
-                return NONE, f"a mask {error}; only the box is used"
-            self._values.fromlist(runs.tolist())
-            self._first_value.append(len(self._values))
-            return height, None
-        if isinstance(segmentation, list) and segmentation:
-            added = [self._add_polygon(x) for x in _polygons(segmentation) if x != []]
-            return POLYGONS, None if all(added) else _BAD_POLYGON
-        strange = segmentation and segmentation != "None"
-        return NONE, "a mask is neither polygons nor an RLE, and is left out" if strange else None
+            item = segmentation[0]
+            if type(item) is list and self._add_polygon(item):
+                return _POLYGONS, None  # the usual case
+            if type(item) is dict:
+                segmentation = item  # an RLE in a list
+        if not segmentation or segmentation == "None":
+            return _NO_MASK, None
+        if isinstance(segmentation, dict):
+            return self._add_rle(segmentation)
+        if isinstance(segmentation, list):
+            polygons = _as_polygon_list(segmentation)
+            added = [self._add_polygon(polygon) for polygon in polygons if polygon != []]
+            problem = None if all(added) else _BAD_POLYGON
+            return _POLYGONS, problem
+        return _NO_MASK, "a mask is neither polygons nor an RLE, and is left out"
+
+    def _add_rle(self, segmentation: dict[str, Any]) -> tuple[int, str | None]:
+        try:
+            runs, (height, _) = rle.parse_runs(segmentation)
+        except ValueError as error:
+            return _NO_MASK, f"a mask {error}; only the box is used"
+        self._values.fromlist(runs.tolist())
+        self._part_bounds.append(len(self._values))
+        return height, None
 
     def _add_polygon(self, points: Any) -> bool:
-        """Read [x, y, x, y, ...] or [[x, y], ...]."""
+        """Store [x, y, x, y, ...] or [[x, y], ...], and tell whether it was readable."""
         try:
             if type(points[0]) not in (float, int):
                 points = np.array(points, np.float64).ravel().tolist()
-            if len(points) < 6 or len(points) % 2:
+            if len(points) < _MIN_POLYGON_VALUES or len(points) % 2:
                 return False
             try:
                 self._values.fromlist(points)
@@ -73,97 +109,167 @@ class Segmentations:
                 self._values.fromlist(list(map(float, points)))
         except (TypeError, ValueError, LookupError, OverflowError):
             return False
-        self._first_value.append(len(self._values))
+        self._part_bounds.append(len(self._values))
         return True
 
-    def finish(self, places: list[int]) -> "tuple[Segmentations, list[tuple[int, str]]]":
-        """Return the masks at these places, and what was lost of any, by index."""
-        values, rows = np.frombuffer(self._values), np.reshape(self._rows, (-1, 3))
-        self._rows, self._first_value = rows.ravel(), np.array(self._first_value)
-        starts = self._first_value[:-1]
-        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-        far = ~(np.maximum(high, -low) < MAX_COORDINATE)  # or NaN
-        for place in np.unique(rows[:, 2].searchsorted(np.flatnonzero(far), "right")).tolist():
-            if rows[place, 0] == POLYGONS:
-                rows[place], self._faults[place] = NONE, _BAD_POLYGON
+    def finish(self, rows: list[int]) -> "tuple[Segmentations, list[tuple[int, str]]]":
+        """End the packing, and return the masks of these rows.
+
+        Also returns what was wrong with any of them, as (index into `rows`, problem).
+        """
+        self._rows = np.reshape(self._rows, (-1, _COLUMNS))
+        self._part_bounds = np.array(self._part_bounds)
+        self._values = np.frombuffer(self._values)
+        self._drop_distant_polygons()
+
         # Most files have two decimals. Whole hundredths then say the same, in half the memory.
-        hundredths, self._values = np.empty(len(values), np.int32), values
-        for part in (slice(i, i + 2**20) for i in range(0, len(values), 2**20)):
-            hundredths[part] = np.rint(np.nan_to_num(values[part]).clip(-2e7, 2e7) * 100)
-            if not np.array_equal(hundredths[part] / 100, values[part]):
-                break
-        else:
-            self._values, self._unit = hundredths, 100
-        faults = [(i, self._faults[x]) for i, x in enumerate(places) if x in self._faults]
-        return self[np.array(places, np.int64)], faults
+        hundredths = _as_hundredths(self._values)
+        if hundredths is not None:
+            self._values = hundredths
+            self._scale = 100
+
+        problems = [
+            (index, self._problem_of_row[row])
+            for index, row in enumerate(rows)
+            if row in self._problem_of_row
+        ]
+        return self[np.array(rows, np.int64)], problems
+
+    def _drop_distant_polygons(self) -> None:
+        """Forget each mask that has a polygon with a NaN, or with a point far from any image."""
+        part_starts = self._part_bounds[:-1]
+        lowest = np.minimum.reduceat(self._values, part_starts)
+        highest = np.maximum.reduceat(self._values, part_starts)
+        is_near = np.maximum(highest, -lowest) < MAX_COORDINATE  # False for NaN too
+        distant_parts = np.flatnonzero(~is_near)
+        rows = self._rows[:, _END_PART].searchsorted(distant_parts, "right")
+        for row in np.unique(rows).tolist():
+            if self._rows[row, _KIND] == _POLYGONS:
+                self._forget(row)
+                self._problem_of_row[row] = _BAD_POLYGON
+
+    def _forget(self, index: int) -> None:
+        self._rows[index] = (_NO_MASK, 0, 0)
+
+    # Reading, after `finish`
 
     def __getitem__(self, chosen: NDArray[Any]) -> "Segmentations":
-        part = copy.copy(self)
-        part._rows = self._rows.reshape(-1, 3)[chosen].ravel()
-        return part
+        """Select masks by their indices or by booleans. The values are shared, not copied."""
+        selection = copy.copy(self)
+        selection._rows = self._rows[chosen]
+        return selection
 
-    def drop_misfits(self, sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Forget the RLEs that are not of their image's size, where that is known; return which."""
-        misfits = np.zeros(len(sizes), bool)
-        for index in np.flatnonzero((self._rows[::3] > 0) & sizes.all(1)).tolist():
-            height, (runs,) = self._mask(index)
-            if (height, runs.sum()) != (sizes[index, 0], sizes[index].prod()):
-                self._rows[3 * index] = self._rows[3 * index + 2] = NONE
+    def drop_misfits(self, image_sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Forget the RLEs that are not of their image's size, and tell which those were.
+
+        Args:
+            image_sizes: [M, 2] height and width of each mask's image; 0 where unknown.
+        """
+        is_rle = self._rows[:, _KIND] > 0
+        has_known_size = image_sizes.all(axis=1)
+        misfits = np.zeros(len(image_sizes), bool)
+        for index in np.flatnonzero(is_rle & has_known_size).tolist():
+            height, (runs,) = self._unpack(index)
+            image_height, image_width = image_sizes[index]
+            if height != image_height or runs.sum() != image_height * image_width:
+                self._forget(index)
                 misfits[index] = True
         return misfits
 
     def present(self) -> NDArray[np.bool_]:
-        return self._rows[::3] != NONE
+        """Tell which objects have a mask."""
+        return self._rows[:, _KIND] != _NO_MASK
 
     def to_coco(self, index: int, size: tuple[int, int]) -> Any:
-        kind, parts = self._mask(index)
-        return [x.tolist() for x in parts] if kind == POLYGONS else self.to_rle(index, size)
+        """Return a mask in the form that it was annotated in: polygons, an RLE, or None."""
+        kind, parts = self._unpack(index)
+        if kind == _POLYGONS:
+            return [polygon.tolist() for polygon in parts]
+        return self.to_rle(index, size)
 
     def to_rle(self, index: int, size: tuple[int, int]) -> dict[str, Any] | None:
-        kind, parts = self._mask(index)
-        if kind == POLYGONS:
-            return rle.rasterise([part.tolist() for part in parts], size)
-        return rle.compress(parts[0], (kind, int(parts[0].sum()) // kind)) if parts else None
+        """Return a mask's compressed RLE. Polygons are drawn on an image of this size."""
+        kind, parts = self._unpack(index)
+        if kind == _NO_MASK:
+            return None
+        if kind == _POLYGONS:
+            return rle.rasterise([polygon.tolist() for polygon in parts], size)
+        (runs,) = parts
+        height = kind
+        width = int(runs.sum()) // height
+        return rle.compress(runs, (height, width))
 
     def area(self, index: int, size: tuple[int, int]) -> float:
         """Count a mask's pixels. An image of unknown size is taken to hold them all."""
-        right, bottom = self.extent(index)[2:].clip(min=0).astype(int).tolist()
-        mask: Any = self.to_rle(index, size if all(size) else (bottom + 1, right + 1))
+        if not all(size):
+            right, bottom = self.extent(index)[2:].clip(min=0).astype(int).tolist()
+            size = (bottom + 1, right + 1)
+        mask: Any = self.to_rle(index, size)
         return float(coco_mask.area(mask)) if mask else 0
 
     def extent(self, index: int) -> NDArray[np.float64]:
-        """Return a mask's xyxy bounds, which are empty if there is no mask."""
-        kind, parts = self._mask(index)
-        if kind == POLYGONS:
+        """Return a mask's xyxy bounds, which are zeros if there is no mask."""
+        kind, parts = self._unpack(index)
+        if kind == _NO_MASK:
+            return np.zeros(4)
+        if kind == _POLYGONS:
             points = np.concatenate(parts).reshape(-1, 2)
-            return np.concatenate([points.min(0), points.max(0)])
-        return rle.extent(parts[0], kind) if parts else np.zeros(4)
+            return np.concatenate([points.min(axis=0), points.max(axis=0)])
+        return rle.extent(parts[0], height=kind)
 
-    def bitmap(self, index: int, cells: int) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-        """Return a mask drawn on cells x cells, and the xyxy window that the drawing covers.
+    def bitmap(self, index: int, side: int) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+        """Return a mask drawn on side x side cells, and the xyxy window that the drawing covers.
 
-        The window is the mask's own extent, since an annotated box may cut into its mask.
+        The window is the mask's own extent, since an annotated box may cut into its mask. For a
+        blank drawing it is zeros.
         """
-        (kind, parts), window = self._mask(index), self.extent(index)
-        origin, span, every = window[:2], window[2:] - window[:2], np.arange(cells)
-        if (span < 1e-3).any():
-            bitmap = np.zeros((cells, cells), bool)
-        elif kind == POLYGONS:
-            polygons = [((x.reshape(-1, 2) - origin) / span * cells).ravel() for x in parts]
-            bitmap = rle.decode(rle.rasterise([x.tolist() for x in polygons], (cells, cells)))
+        kind, parts = self._unpack(index)
+        window = self.extent(index)
+        origin = window[:2]
+        window_size = window[2:] - window[:2]
+        if (window_size < _MIN_EXTENT).any():
+            bitmap = np.zeros((side, side), bool)
+        elif kind == _POLYGONS:
+            polygons = []
+            for polygon in parts:
+                points_in_cells = (polygon.reshape(-1, 2) - origin) / window_size * side
+                polygons.append(points_in_cells.ravel().tolist())
+            bitmap = rle.decode(rle.rasterise(polygons, (side, side)))
         else:
-            centres = (origin + (every[:, None] + 0.5) / cells * span).astype(np.int64)
-            bitmap = rle.sample(parts[0], kind, centres[:, 1], centres[:, 0])
-        return bitmap, window * bitmap.any()
+            cell_centres = (np.arange(side)[:, None] + 0.5) / side
+            pixels = (origin + cell_centres * window_size).astype(np.int64)  # [side, 2] x and y
+            bitmap = rle.sample(parts[0], height=kind, rows=pixels[:, 1], columns=pixels[:, 0])
+        if not bitmap.any():
+            window = window * 0
+        return bitmap, window
 
-    def _mask(self, index: int) -> tuple[int, list[NDArray[Any]]]:
-        kind, first, end = map(int, self._rows[3 * index : 3 * index + 3])
-        bounds = (self._first_value[i : i + 2] for i in range(first, end))
-        dtype = np.float64 if kind == POLYGONS else np.int64
-        return kind, [(self._values[a:b] / self._unit).astype(dtype) for a, b in bounds]
+    def _unpack(self, index: int) -> tuple[int, list[NDArray[Any]]]:
+        """Return a mask's kind and its parts."""
+        row = self._rows[index].tolist()
+        dtype = np.float64 if row[_KIND] == _POLYGONS else np.int64
+        parts = []
+        for part in range(row[_FIRST_PART], row[_END_PART]):
+            start, end = self._part_bounds[part : part + 2]
+            parts.append((self._values[start:end] / self._scale).astype(dtype))
+        return row[_KIND], parts
 
 
-def _polygons(segmentation: list[Any]) -> list[Any]:
-    """Some tools write a lone polygon without the list around it."""
-    pairs = all(isinstance(x, list) and len(x) == 2 for x in segmentation)
-    return [segmentation] if pairs or not isinstance(segmentation[0], list) else segmentation
+def _as_polygon_list(segmentation: list[Any]) -> list[Any]:
+    """Return a mask's polygons. Some tools write a lone polygon without the list around it."""
+    holds_points = all(isinstance(item, list) and len(item) == 2 for item in segmentation)
+    holds_coordinates = not isinstance(segmentation[0], list)
+    if holds_points or holds_coordinates:
+        return [segmentation]
+    return segmentation
+
+
+def _as_hundredths(values: NDArray[np.float64]) -> NDArray[np.int32] | None:
+    """Return the values in whole hundredths, or None if that would change any of them."""
+    hundredths = np.empty(len(values), np.int32)
+    for start in range(0, len(values), _CHUNK_LENGTH):
+        chunk = slice(start, start + _CHUNK_LENGTH)
+        in_range = np.nan_to_num(values[chunk]).clip(-_MAX_IN_HUNDREDTHS, _MAX_IN_HUNDREDTHS)
+        hundredths[chunk] = np.rint(in_range * 100)
+        if not np.array_equal(hundredths[chunk] / 100, values[chunk]):
+            return None
+    return hundredths

@@ -1,7 +1,4 @@
-"""The one reader of COCO annotation files, for training and scoring alike.
-
-It repairs what has one sensible reading, records each repair, and refuses the rest.
-"""
+"""A data set's checked labels as arrays, which training and scoring both read."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,23 +9,13 @@ from numpy.typing import NDArray
 
 from detbench.console import log
 from detbench.data.annotations.segmentations import Segmentations
-from detbench.data.annotations.values import Id
+from detbench.data.annotations.values import Id, Problems
 from detbench.errors import some
-
-Problems = dict[str, list[Any]]
-Record = dict[str, Any]
-_PER_OBJECT = ("boxes", "classes", "crowd", "areas", "object_ids", "masks", "keypoints", "fields")
-
-
-class CocoRecords(NamedTuple):
-    """What a reader returns: labels in COCO's layout, not yet checked."""
-
-    path: Path  # for messages
-    tree: Any  # images, annotations and categories; each `segmentation` is a place in `masks`
-    masks: Segmentations
 
 
 class Category(NamedTuple):
+    """A class, with the first id that the file gives it."""
+
     id: Id
     name: str
 
@@ -41,11 +28,12 @@ class Annotations:
     listed: dict[str, int]  # how many images and annotations the file has, usable or not
     categories: list[Category]  # in the file's order, one for each name, without a placeholder
     class_of_id: dict[Id, int]  # index into `categories`
-    listed_names: list[str]  # every entry of `categories`, which is how legacy labels count
+    # One name for each category entry in the file, "" for a placeholder. Legacy labels count these.
+    listed_names: list[str]
     image_ids: list[Id]  # as written in the file
     file_names: list[str]
     sizes: NDArray[np.int64]  # [N, 2] height and width; 0 where the file has none
-    first_object: NDArray[np.int64]  # [N + 1]
+    first_object: NDArray[np.int64]  # [N + 1] index of each image's first object, and then M
     boxes: NDArray[np.float64]  # [M, 4] xywh, not clipped
     classes: NDArray[np.int64]  # [M] index into `categories`
     crowd: NDArray[np.bool_]  # [M]
@@ -59,37 +47,62 @@ class Annotations:
 
     @property
     def names(self) -> list[str]:
+        """The class names, in the order of `categories`."""
         return [category.name for category in self.categories]
 
     @property
+    def objects_per_image(self) -> NDArray[np.int64]:
+        return np.diff(self.first_object)
+
+    @property
     def image_of_object(self) -> NDArray[np.int64]:
-        return np.repeat(np.arange(len(self.sizes)), np.diff(self.first_object))
+        """[M] the index of each object's image. Computed anew at each access."""
+        return np.repeat(np.arange(len(self.sizes)), self.objects_per_image)
 
     def size(self, image: int) -> tuple[int, int]:
+        """Return an image's height and width."""
         return int(self.sizes[image, 0]), int(self.sizes[image, 1])
 
     def objects(self, image: int) -> NDArray[np.int64]:
+        """Return the indices of an image's objects."""
         return np.arange(self.first_object[image], self.first_object[image + 1])
 
     def only(self, chosen: NDArray[np.bool_]) -> "Annotations":
-        """Keep the images that an [N] mask chooses."""
-        images, objects = np.flatnonzero(chosen), chosen[self.image_of_object]
+        """Return the images that an [N] mask chooses. The result shares `problems` with this."""
+        images = np.flatnonzero(chosen)
         return replace(
-            self,
+            self.take_objects(chosen[self.image_of_object]),
             image_ids=[self.image_ids[i] for i in images],
             file_names=[self.file_names[i] for i in images],
             sizes=self.sizes[images],
-            first_object=np.cumsum([0, *np.diff(self.first_object)[images]]),
-            **{name: getattr(self, name)[objects] for name in _PER_OBJECT},
+            first_object=np.cumsum([0, *self.objects_per_image[images]]),
+        )
+
+    def take_objects(self, index: NDArray[Any]) -> "Annotations":
+        """Index all that has a row for each object. The caller keeps `first_object` in step."""
+        return replace(
+            self,
+            boxes=self.boxes[index],
+            classes=self.classes[index],
+            crowd=self.crowd[index],
+            areas=self.areas[index],
+            object_ids=self.object_ids[index],
+            masks=self.masks[index],
+            keypoints=self.keypoints[index],
+            fields=self.fields[index],
         )
 
     def note(self, problem: str, objects: NDArray[np.bool_]) -> None:
         """Record a problem of the objects that an [M] mask chooses, if any."""
         if objects.any():
-            self.problems[problem] = [name.decode() for name in self.object_ids[objects]]
+            self.problems[problem] = [object_id.decode() for object_id in self.object_ids[objects]]
 
     def describe_problems(self, max_ids: int = 5) -> list[str]:
-        return [f"{x} ({len(ids)}x; id {some(ids, max_ids)})." for x, ids in self.problems.items()]
+        """Return a sentence for each kind of problem, with its count and its first ids."""
+        return [
+            f"{problem} ({len(ids)}x; id {some(ids, max_ids)})."
+            for problem, ids in self.problems.items()
+        ]
 
     def log_problems(self) -> None:
         for problem in self.describe_problems():

@@ -1,23 +1,28 @@
-"""Decoding and resizing: OpenCV decodes, and Pillow's bilinear filter resizes."""
+"""Decodes image files with OpenCV, and examines their headers with Pillow."""
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from detbench.data.images.resize import (
-    Pixels,
-    Size,
-)
+from detbench.data.images.resize import Pixels, Size
 from detbench.data.limits import MAX_PIXELS, size_problem
 from detbench.errors import InputError, first_line
 
-_ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_JPEG_START = b"\xff\xd8"
+_JPEG_END = b"\xff\xd9"
+_END_MARKERS = {"JPEG": _JPEG_END, "MPO": _JPEG_END, "PNG": b"IEND\xaeB`\x82"}
+
+# Values of the EXIF orientation tag. 1 means upright.
+_TURNED_OR_FLIPPED = range(2, 9)
+_SIDES_SWAPPED = (5, 6, 7, 8)
+
 _FIX = "Replace it, or remove its record."
 
 # Once OpenCV's thread pool has run, a forked loader worker can hang in it.
@@ -26,44 +31,66 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Se
 
 
 def read_image(path: Path, annotated: Size | None = None, notes: list[str] | None = None) -> Pixels:
-    """Decode to 8-bit RGB, and add to `notes` what that took.
+    """Decode an image to 8-bit RGB.
 
-    An image is turned as a viewer shows it, unless only the stored pixels have the annotated size.
+    It is turned by its EXIF tag, as a viewer shows it, unless only the stored pixels have the
+    annotated size.
+
+    Args:
+        annotated: the size that the image must have, if known.
+        notes: a list to which each repair or conversion adds a remark.
     """
     try:
-        data = path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the image {path}: {error.strerror}. Restore it.") from None
-    notes = [] if notes is None else notes
-    pixels = _decode(path, data, 0, notes)
-    if annotated not in (None, pixels.shape[:2]):
-        pixels = _decode(path, data, cv2.IMREAD_IGNORE_ORIENTATION, notes)
+    if notes is None:
+        notes = []
+    pixels = _decode(path, content, notes, ignore_orientation=False)
+    if annotated is not None and annotated != pixels.shape[:2]:
+        pixels = _decode(path, content, notes, ignore_orientation=True)
         _check_size(path, annotated, pixels.shape[:2])
     return pixels
 
 
-def _decode(path: Path, data: bytes, flags: int, notes: list[str]) -> Pixels:
-    flags |= cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags) if data else None
-    if pixels is None and data.startswith(b"\xff\xd8"):
+def _decode(path: Path, content: bytes, notes: list[str], *, ignore_orientation: bool) -> Pixels:
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    if ignore_orientation:
+        flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    bgr = cv2.imdecode(np.frombuffer(content, np.uint8), flags) if content else None
+    if bgr is None and content.startswith(_JPEG_START):
         # OpenCV gives up on a JPEG that lacks its end marker, though the rest may be whole.
-        pixels = cv2.imdecode(np.frombuffer(data + _ENDINGS["JPEG"], np.uint8), flags)
+        bgr = cv2.imdecode(np.frombuffer(content + _JPEG_END, np.uint8), flags)
         notes.append("a JPEG is truncated; what it lacks is grey")
-    if pixels is None:
+    if bgr is None:
         raise InputError(
             f"{path} cannot be decoded as an image: it is cut short or damaged. {_FIX}"
         )
-    return np.asarray(cv2.cvtColor(to_8_bits(pixels, str(path), notes), cv2.COLOR_BGR2RGB))
+    bgr = to_8_bits(bgr, str(path), notes)
+    return np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB))
 
 
 def to_8_bits(pixels: NDArray[Any], name: str, notes: list[str]) -> Pixels:
-    if pixels.dtype == np.uint16:
-        bits = next(x for x in (8, 12, 16) if pixels.max() < 2**x)
-        notes.append(f"a 16-bit image uses {bits} bits; its values are divided by {2**bits // 256}")
-        return (pixels // (2**bits // 256)).astype(np.uint8)
-    if pixels.dtype != np.uint8:
+    """Scale 16-bit pixels down from the 8, 12 or 16 bits that they use. Refuse other types."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype != np.uint16:
         raise InputError(f"{name} has {pixels.dtype} pixels. Convert it to 8 or 16 unsigned bits.")
-    return pixels
+    brightest = pixels.max()
+    used_bits = next(bits for bits in (8, 12, 16) if brightest < 2**bits)
+    divisor = 2 ** (used_bits - 8)
+    notes.append(f"a 16-bit image uses {used_bits} bits; its values are divided by {divisor}")
+    return (pixels // divisor).astype(np.uint8)
+
+
+class _Header(NamedTuple):
+    """What an image file tells without being decoded."""
+
+    stored_size: Size  # before any turn by the EXIF tag
+    exif: Mapping[int, Any]
+    has_transparency: bool
+    has_over_8_bits: bool
+    is_truncated: bool
 
 
 def examine_image(path: Path, annotated: Size | None, *, decode: bool) -> tuple[Size, list[str]]:
@@ -71,40 +98,69 @@ def examine_image(path: Path, annotated: Size | None, *, decode: bool) -> tuple[
 
     Unless `decode`, a file that looks ordinary and whole is judged by its header.
     """
-    try:
-        with Image.open(path) as image, path.open("rb") as file:
-            stored, ending = (image.height, image.width), _ENDINGS.get(image.format or "", b"")
-            # Pillow would decode a whole PNG in search of a tag. Decoders always turn a TIFF.
-            tagged = "exif" in image.info if image.format == "PNG" else image.format != "TIFF"
-            tags = image.getexif() if tagged else {}
-            notes = ["an image's transparency is dropped"] * image.has_transparency_data
-            file.seek(-len(ending), os.SEEK_END)
-            deep = image.mode.startswith(("I", "F")) or ";16" in str(image.tile)
-            decode = decode or deep or file.read() != ending
-    except Image.DecompressionBombError:
-        raise InputError(f"{path} has over {MAX_PIXELS:,} pixels. Shrink it.") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error).partition(" '")[0]
-        raise InputError(f"{path} cannot be read as an image ({cause}). {_FIX}") from None
-    if problem := size_problem(stored):
+    header = _read_header(path)
+    if problem := size_problem(header.stored_size):
         raise InputError(f"{path} {problem}")
-    orientation = tags.get(ExifTags.Base.Orientation)
-    shown = stored[::-1] if orientation in (5, 6, 7, 8) else stored
-    size = annotated or shown
-    if size != shown:
-        _check_size(path, size, stored)
+    notes = []
+    if header.has_transparency:
+        notes.append("an image's transparency is dropped")
+
+    orientation = header.exif.get(ExifTags.Base.Orientation)
+    shown_size = header.stored_size[::-1] if orientation in _SIDES_SWAPPED else header.stored_size
+    size = annotated or shown_size
+    if size != shown_size:
+        _check_size(path, size, header.stored_size)
         notes.append("an image's EXIF rotation is ignored, since it was labelled as stored")
-    elif orientation in range(2, 9):
-        unsure = " (its size cannot confirm that it was labelled so)" * (shown == stored)
-        notes.append(f"an image is turned by its EXIF tag{unsure}")
-    if decode:
+    elif orientation in _TURNED_OR_FLIPPED:
+        note = "an image is turned by its EXIF tag"
+        if shown_size == header.stored_size:
+            note += " (its size cannot confirm that it was labelled so)"
+        notes.append(note)
+
+    if decode or header.has_over_8_bits or header.is_truncated:
         size = read_image(path, annotated, notes).shape[:2]
     return size, list(dict.fromkeys(notes))
 
 
-def _check_size(path: Path, annotated: Size | None, found: tuple[int, ...]) -> None:
-    if annotated and annotated != found:
+def _read_header(path: Path) -> _Header:
+    try:
+        with Image.open(path) as image:
+            return _Header(
+                stored_size=(image.height, image.width),
+                exif=_read_exif(image),
+                has_transparency=image.has_transparency_data,
+                # Pillow opens 16-bit colour as RGB, and names the depth only in its decoder's mode.
+                has_over_8_bits=image.mode.startswith(("I", "F")) or ";16" in str(image.tile),
+                is_truncated=_lacks_end_marker(path, image.format),
+            )
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} has over {MAX_PIXELS:,} pixels. Shrink it.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        # Pillow's messages end with the path in quotes, which ours has already.
+        cause = getattr(error, "strerror", None) or first_line(error).partition(" '")[0]
+        raise InputError(f"{path} cannot be read as an image ({cause}). {_FIX}") from None
+
+
+def _read_exif(image: Image.Image) -> Mapping[int, Any]:
+    if image.format == "TIFF":
+        return {}  # Decoders always turn a TIFF, so its size is the turned one already.
+    if image.format == "PNG" and "exif" not in image.info:
+        return {}  # Pillow would decode the whole file in search of a tag.
+    return image.getexif()
+
+
+def _lacks_end_marker(path: Path, image_format: str | None) -> bool:
+    if image_format is None or image_format not in _END_MARKERS:
+        return False
+    marker = _END_MARKERS[image_format]
+    with path.open("rb") as file:
+        file.seek(-len(marker), os.SEEK_END)
+        return file.read() != marker
+
+
+def _check_size(path: Path, annotated: Size, actual: tuple[int, ...]) -> None:
+    if annotated != actual:
         raise InputError(
-            f"{path} is {found[1]}x{found[0]}, but annotated as {annotated[1]}x{annotated[0]}. "
+            f"{path} is {actual[1]}x{actual[0]}, but annotated as {annotated[1]}x{annotated[0]}. "
             "Use the image that was labelled, or correct its record."
         )

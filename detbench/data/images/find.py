@@ -2,72 +2,138 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from detbench.data.annotations.table import Annotations
 from detbench.data.catalog import Location
 from detbench.errors import InputError
 
+_NUM_PROBES = 50  # about so many names are tried in each layout
+_MAX_DEPTH = 32  # parts of a name
 
-def find_images(location: Location, data: Annotations) -> tuple[Path, list[str]]:
-    """Return the folder that fits the most names, and each image's file there, or ""."""
 
-    @cache
-    def listing(folder: str) -> tuple[set[str], dict[str, str]]:
-        entries = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-        return set(entries), {_loose(entry): entry for entry in entries}
+class _Layout(NamedTuple):
+    """A guess at where the images are. It applies to all names alike."""
 
-    def find(root: Path, name: str) -> str:
-        folder, base = os.path.split(os.path.join(root, name))
-        if not os.path.basename(folder).isascii() and not listing(folder)[0]:
-            folder = find(Path(folder).parent, os.path.basename(folder))
-        exact, loose = listing(folder)
-        entry = base if base in exact else loose.get(_loose(base))
-        return os.path.join(folder, entry) if entry else ""
+    root: Path
+    depth: int  # how many parts of a name are kept, from its end; leading folders are dropped
 
-    def attempt(root: Path, kept: int, name: str) -> str:
-        if name in listing(str(root))[0]:  # the usual case, or a name that has backslashes here too
-            return f"{root}{os.sep}{name}"
-        inner = "/".join(_parts(name)[-kept:])
-        return find(root, inner.lstrip("/") if location.image_dir else inner)
 
-    # Leading folders may have to go. The same number of them stays in every name.
-    names, probes = data.file_names, data.file_names[:: max(1, len(data.file_names) // 50)]
-    roots = [location.image_dir] if location.image_dir else list(_folders_beside(location.file))
-    depth = min(max(len(_parts(name)) for name in names), 32)
-    ways = [(root, kept) for kept in range(depth, 0, -1) for root in roots]
-    root, kept = max(ways, key=lambda way: sum(bool(attempt(way[0], way[1], x)) for x in probes))
-    files, first = [attempt(root, kept, name) for name in names], dict[str, str]()
-    for image_id, name, file in zip(data.image_ids, names, files, strict=True):
-        if file in first and _parts(first[file]) != _parts(name):
+class _Listing(NamedTuple):
+    """The entries of a folder."""
+
+    names: set[str]
+    by_normalised_name: dict[str, str]
+
+
+def find_images(location: Location, annotations: Annotations) -> tuple[Path, list[str | None]]:
+    """Return the folder that fits the most names, and each image's file there, or None."""
+    names = annotations.file_names
+    finder = _FileFinder(allow_absolute=location.image_dir is None)
+    probes = names[:: max(1, len(names) // _NUM_PROBES)]
+    layouts = _candidate_layouts(location, names)
+    layout = max(layouts, key=lambda layout: finder.count_found(layout, probes))
+    files = [finder.find(layout, name) for name in names]
+    _check_matches(location, annotations, files)
+    return layout.root, files
+
+
+def _candidate_layouts(location: Location, names: list[str]) -> list[_Layout]:
+    """List the layouts to try. Where several fit equally well, the first wins."""
+    roots = [location.image_dir] if location.image_dir else _usual_image_folders(location.file)
+    max_depth = min(max(len(_path_parts(name)) for name in names), _MAX_DEPTH)
+    layouts = []
+    for depth in range(max_depth, 0, -1):
+        for root in roots:
+            layouts.append(_Layout(root, depth))
+    return layouts
+
+
+def _usual_image_folders(file: Path) -> list[Path]:
+    """List the folders, near an annotation file, where labelling tools put the images."""
+    split = file.stem.split("_")[-1]  # val2017, for instances_val2017.json
+    folders = []
+    for parent in (file.parent, file.parent / ".."):
+        for child in ("", file.stem, split, f"images/{split}", "images", "data", "JPEGImages"):
+            folders.append(parent / child)
+    return folders
+
+
+class _FileFinder:
+    """Looks names up despite differences in spelling, and lists each folder only once."""
+
+    def __init__(self, *, allow_absolute: bool) -> None:
+        self._allow_absolute = allow_absolute  # whether an absolute name may lead out of the root
+        self._listings: dict[str, _Listing] = {}
+
+    def count_found(self, layout: _Layout, names: list[str]) -> int:
+        return sum(self.find(layout, name) is not None for name in names)
+
+    def find(self, layout: _Layout, name: str) -> str | None:
+        """Return the path of the file that an annotated name means, or None."""
+        # The usual case. It also finds a file whose name on disk has the backslashes too.
+        if name in self._list(str(layout.root)).names:
+            return f"{layout.root}{os.sep}{name}"
+        tail = "/".join(_path_parts(name)[-layout.depth :])
+        if not self._allow_absolute:
+            tail = tail.lstrip("/")
+        return self._find_respelled(layout.root, tail)
+
+    def _find_respelled(self, root: Path, name: str) -> str | None:
+        folder, base_name = os.path.split(os.path.join(root, name))
+        folder_name = os.path.basename(folder)
+        if not folder_name.isascii() and not self._list(folder).names:
+            # The folder's own accents may be encoded differently.
+            respelled_folder = self._find_respelled(Path(folder).parent, folder_name)
+            if respelled_folder is None:
+                return None
+            folder = respelled_folder
+        listing = self._list(folder)
+        if base_name in listing.names:
+            return os.path.join(folder, base_name)
+        entry = listing.by_normalised_name.get(_normalise(base_name))
+        return None if entry is None else os.path.join(folder, entry)
+
+    def _list(self, folder: str) -> _Listing:
+        if folder not in self._listings:
+            entries = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+            by_normalised_name = {_normalise(entry): entry for entry in entries}
+            self._listings[folder] = _Listing(set(entries), by_normalised_name)
+        return self._listings[folder]
+
+
+def _check_matches(location: Location, annotations: Annotations, files: list[str | None]) -> None:
+    """Refuse different names that lead to one file, and note repeated and inexact matches."""
+    problems = annotations.problems
+    name_of_file: dict[str, str] = {}
+    images = zip(annotations.image_ids, annotations.file_names, files, strict=True)
+    for image_id, name, file in images:
+        if file is None:
+            continue
+        if file not in name_of_file:
+            name_of_file[file] = name
+        elif _path_parts(name_of_file[file]) == _path_parts(name):
+            problems["an image file is listed under a second id"].append(image_id)
+        else:
             raise InputError(
-                f"{first[file]} and {name} in {location.file} both lead to {file}. Keep the images "
-                f"in the folders that it names, and give their root as {location.file}::IMAGE_DIR."
+                f"{name_of_file[file]} and {name} in {location.file} both lead to {file}. Keep the "
+                "images in the folders that it names, and give their root as "
+                f"{location.file}::IMAGE_DIR."
             )
-        if file in first:
-            data.problems["an image file is listed under a second id"].append(image_id)
-        elif file:
-            first[file] = name
-        if file and not file.endswith(name):
-            data.problems["an image is found under another path or spelling"].append(image_id)
-    return root, files
+        if not file.endswith(name):
+            problems["an image is found under another path or spelling"].append(image_id)
 
 
-def _parts(name: str) -> list[str]:
+def _path_parts(name: str) -> list[str]:
     return name.replace("\\", "/").split("/")
 
 
-def _folders_beside(file: Path) -> Iterator[Path]:
-    split = file.stem.split("_")[-1]
-    for folder in (file.parent, file.parent / ".."):
-        for inner in ("", file.stem, split, f"images/{split}", "images", "data", "JPEGImages"):
-            yield folder / inner
+def _normalise(name: str) -> str:
+    """Remove the differences in spelling that a file's name picks up between machines.
 
-
-def _loose(name: str) -> str:
-    """macOS decomposes accents, web tools escape spaces, and cameras write .JPG."""
+    macOS decomposes accents, web tools escape spaces, and cameras write .JPG.
+    """
     stem, extension = os.path.splitext(unicodedata.normalize("NFC", unquote(name)))
     return stem + extension.lower()

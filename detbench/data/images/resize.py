@@ -1,5 +1,7 @@
 """Resizes, flips and pads images. Pillow's bilinear filter does all resizing."""
 
+import math
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -10,33 +12,44 @@ Pixels = NDArray[np.uint8]  # [H, W, 3] RGB
 Size = tuple[int, int]  # height, width
 
 
-def resized_size(size: Size, short: int, longest: int) -> Size:
-    """Scale the short side to `short`, or less where the long side would pass `longest`."""
-    low, high = sorted(size)
-    if high / low * short > longest:
-        short = round(longest * low / high)
-    short, long = (short, int(short * high / low)) if short else (1, longest)
-    return (short, long) if size[0] <= size[1] else (long, short)
+def resized_size(size: Size, short_side: int, max_long_side: int) -> Size:
+    """Scale the short side to `short_side`, or less where the long side would pass its limit."""
+    old_short, old_long = sorted(size)
+    new_short = short_side
+    if old_long / old_short * short_side > max_long_side:
+        new_short = round(max_long_side * old_short / old_long)
+    if new_short == 0:  # so thin an image that it would vanish
+        new_short = 1
+        new_long = max_long_side
+    else:
+        new_long = int(new_short * old_long / old_short)
+    height, width = size
+    return (new_short, new_long) if height <= width else (new_long, new_short)
 
 
 def padded_size(size: Size, multiple: int) -> Size:
-    height, width = (side + -side % max(multiple, 1) for side in size)
-    return height, width
+    """Round both sides up to a multiple. A multiple of 0 leaves them as they are."""
+    multiple = max(multiple, 1)
+    height, width = size
+    return math.ceil(height / multiple) * multiple, math.ceil(width / multiple) * multiple
 
 
 def resize(pixels: Pixels, size: Size) -> Pixels:
     if pixels.shape[:2] == size:
         return pixels
-    return np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR))
+    height, width = size
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
 def mirrored(pixels: Pixels, axis: int) -> Pixels:
-    return np.asarray(cv2.flip(pixels, axis), np.uint8)  # numpy would copy three bytes at a time.
+    """Flip an image upside down (axis 0) or left to right (axis 1)."""
+    return np.asarray(cv2.flip(pixels, axis), np.uint8)  # NumPy would copy three bytes at a time.
 
 
 def stack(images: list[Pixels], canvas: Size) -> Pixels:
-    """Put images in the top left of a [B, H, W, 3] array."""
+    """Put images in the top left of a [B, H, W, 3] array of zeros."""
     batch = np.zeros((len(images), *canvas, 3), np.uint8)
-    for slot, image in zip(batch, images, strict=True):
-        slot[: image.shape[0], : image.shape[1]] = image
+    for padded, image in zip(batch, images, strict=True):
+        height, width = image.shape[:2]
+        padded[:height, :width] = image
     return batch

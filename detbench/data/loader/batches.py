@@ -1,4 +1,4 @@
-"""Makes batches, in worker processes."""
+"""Turns batch plans into padded tensors, and gives each rank its share of them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,29 +21,31 @@ from detbench.structures import Batch
 
 @dataclass(frozen=True)
 class BatchMaker:
+    """Renders a plan's samples, and collates them into one padded batch."""
+
     dataset: TrainingSet
     jitter: ColourJitter
 
     def __call__(self, plan: BatchPlan) -> Batch:
-        shown = [render(sample, self.dataset, self.jitter) for sample in plan.samples]
-        labels = _pad([x.labels for x in shown], plan.slots)
+        examples = [render(sample, self.dataset, self.jitter) for sample in plan.samples]
+        labels = _pad([example.labels for example in examples], plan.slots)
         return Batch(
-            images=torch.from_numpy(stack([x.pixels for x in shown], plan.canvas)),
-            sizes=torch.tensor([view.size for view in plan.samples]),
-            seeds=torch.tensor([view.seed for view in plan.samples]),
-            boxes=_pad([x.boxes for x in shown], plan.slots),
+            images=torch.from_numpy(stack([example.pixels for example in examples], plan.canvas)),
+            sizes=torch.tensor([sample.size for sample in plan.samples]),
+            seeds=torch.tensor([sample.seed for sample in plan.samples]),
+            boxes=_pad([example.boxes for example in examples], plan.slots),
             labels=labels,
             valid=labels > 0,
-            masks=_pad([x.masks for x in shown], plan.slots),
-            mask_windows=_pad([x.mask_windows for x in shown], plan.slots).float(),
-            keypoints=_pad([x.keypoints for x in shown], plan.slots),
-            fields=_pad([x.fields for x in shown], plan.slots),
+            masks=_pad([example.masks for example in examples], plan.slots),
+            mask_windows=_pad([example.mask_windows for example in examples], plan.slots).float(),
+            keypoints=_pad([example.keypoints for example in examples], plan.slots),
+            fields=_pad([example.fields for example in examples], plan.slots),
         )
 
 
 @dataclass(frozen=True)
 class TrainLoader:
-    """This rank's share of the training batches."""
+    """Loads this rank's share of the training batches."""
 
     sampler: GlobalBatchSampler
     make_batch: BatchMaker
@@ -52,26 +54,37 @@ class TrainLoader:
     micro_batches: int = 1  # in each batch, for gradient accumulation
 
     def __call__(self, start: int, steps: int) -> Iterator[Batch]:
-        """Yield the parts of so many batches, one after the other."""
-        plans = islice(self.sampler.plans(start), steps)
-        shares = (self._share(plan, part) for plan in plans for part in range(self.micro_batches))
-        return prefetch(self.make_batch, shares, workers=min(self.workers, steps - 1), pin=self.pin)
+        """Yield the micro-batches of so many steps from `start` on, one after the other."""
+        workers = min(self.workers, steps - 1)  # A single step has nothing to load ahead.
+        return prefetch(self.make_batch, self._plans(start, steps), workers=workers, pin=self.pin)
 
     def steps(self, start: int, steps: int) -> Iterator[tuple[Batch, ...]]:
-        return zip(*[self(start, steps)] * self.micro_batches, strict=True)
+        """Yield the same micro-batches, as one tuple for each step."""
+        batches = self(start, steps)
+        while step_batches := tuple(islice(batches, self.micro_batches)):
+            yield step_batches
 
     def example(self, plan: BatchPlan) -> Batch:
-        return self.make_batch(self._share(plan, 0))
+        """Make this rank's first micro-batch of a global plan, without workers."""
+        return self.make_batch(self._local_plan(plan, micro_batch=0))
 
-    def _share(self, plan: BatchPlan, part: int) -> BatchPlan:
-        """Cut into parts first, so that a part is the same on any number of ranks."""
-        return plan.share(part, self.micro_batches).share(
-            distributed.rank(), distributed.world_size()
-        )
+    def _plans(self, start: int, steps: int) -> Iterator[BatchPlan]:
+        for plan in islice(self.sampler.plans(start), steps):
+            for micro_batch in range(self.micro_batches):
+                yield self._local_plan(plan, micro_batch)
+
+    def _local_plan(self, plan: BatchPlan, micro_batch: int) -> BatchPlan:
+        """Return this rank's share of one micro-batch.
+
+        The batch is cut into micro-batches first, so that each is the same on any number of ranks.
+        """
+        global_micro_batch = plan.share(micro_batch, self.micro_batches)
+        return global_micro_batch.share(distributed.rank(), distributed.world_size())
 
 
-def _pad(rows: list[NDArray[Any]], slots: int) -> Tensor:
-    padded = np.zeros((len(rows), slots, *rows[0].shape[1:]), rows[0].dtype)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
+def _pad(arrays: list[NDArray[Any]], slots: int) -> Tensor:
+    """Stack each image's [objects, ...] array into [images, slots, ...], padded with zeros."""
+    padded = np.zeros((len(arrays), slots, *arrays[0].shape[1:]), arrays[0].dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
     return torch.from_numpy(padded)

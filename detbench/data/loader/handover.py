@@ -1,9 +1,13 @@
 """Passes batches from loader workers to the training process through reused shared memory.
 
 torch's own way shares each tensor afresh. That costs a socket connection for every tensor, and a
-page fault on each side for every page. Here a worker keeps a few blocks, and sends each one once.
+page fault on each side for every page. Here a worker keeps a block of shared memory for each of a
+few slots, and sends each block only once.
 """
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +17,7 @@ from torch import Tensor
 _ALIGNMENT = 64  # bytes
 
 
-class _Place(NamedTuple):
+class _Region(NamedTuple):
     """Where a tensor lies in a block."""
 
     start: int
@@ -21,69 +25,69 @@ class _Place(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-    def within(self, block: Tensor) -> Tensor:
+    def view_of(self, block: Tensor) -> Tensor:
         return block[self.start : self.end].view(self.dtype).view(self.shape)
 
 
+# Not a named tuple, which the DataLoader would take apart and rebuild.
+@dataclass
 class Parcel:
     """What goes through the loader's queue in place of a named tuple of tensors."""
 
-    def __init__(
-        self, kind: Any, places: list[_Place], key: tuple[int, int], new_block: Tensor | None
-    ) -> None:
-        self.kind = kind
-        self.places = places
-        self.key = key  # the worker and its slot
-        self.new_block = new_block  # None if the receiver has it already
+    tuple_type: Callable[..., Any]
+    regions: list[_Region]
+    block_id: tuple[int, int]  # the worker and its slot
+    new_block: Tensor | None  # None if the receiver has the block already
 
 
 class Sender:
-    """A worker's side."""
+    """A worker's side: copies tensors into its blocks."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, Tensor] = {}
 
-    def pack(self, tensors: Any, worker: int, slot: int) -> Parcel:
-        """Write into a slot's block, whose last parcel must have been unpacked."""
-        places = []
+    def pack(self, tensors: tuple[Tensor, ...], worker: int, slot: int) -> Parcel:
+        """Write a named tuple into a slot's block, whose last parcel must have been unpacked."""
+        regions = []
         size = 0
         for tensor in tensors:
-            places.append(_Place(size, size + tensor.nbytes, tensor.dtype, tuple(tensor.shape)))
-            size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+            regions.append(_Region(size, size + tensor.nbytes, tensor.dtype, tuple(tensor.shape)))
+            size += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
         new_block = None
         if slot not in self._blocks or len(self._blocks[slot]) < size:
-            # Left to the queue's thread, a full /dev/shm would drop the batch, and hang the run.
+            # Shared here, so that a full /dev/shm raises. If the queue's thread did it, the batch
+            # would be dropped, and the run would hang.
             new_block = torch.empty(size, dtype=torch.uint8).share_memory_()
             self._blocks[slot] = new_block
-        for place, tensor in zip(places, tensors, strict=True):
-            place.within(self._blocks[slot]).copy_(tensor)
-        return Parcel(type(tensors), places, (worker, slot), new_block)
+        for region, tensor in zip(regions, tensors, strict=True):
+            region.view_of(self._blocks[slot]).copy_(tensor)
+        return Parcel(type(tensors), regions, block_id=(worker, slot), new_block=new_block)
 
 
 class Receiver:
-    """The training process's side."""
+    """The training process's side: copies tensors out of all workers' blocks."""
 
     def __init__(self, *, pin: bool) -> None:
         self._pin = pin
         self._blocks: dict[tuple[int, int], Tensor] = {}
 
     def unpack(self, parcel: Parcel) -> Any:
-        """Copy the tensors out, which frees their slot."""
+        """Return a copy of the named tuple that was packed, which frees its slot."""
         if parcel.new_block is not None:
-            self._blocks[parcel.key] = parcel.new_block
-        block = self._blocks[parcel.key]
+            self._blocks[parcel.block_id] = parcel.new_block
+        block = self._blocks[parcel.block_id]
         tensors = []
-        for place in parcel.places:
-            tensor = torch.empty(place.shape, dtype=place.dtype, pin_memory=self._pin)
-            _copy_bytes(block[place.start : place.end], tensor.view(-1).view(torch.uint8))
+        for region in parcel.regions:
+            tensor = torch.empty(region.shape, dtype=region.dtype, pin_memory=self._pin)
+            _copy_bytes(block[region.start : region.end], tensor.view(-1).view(torch.uint8))
             tensors.append(tensor)
-        return parcel.kind(*tensors)
+        return parcel.tuple_type(*tensors)
 
 
 def _copy_bytes(source: Tensor, target: Tensor) -> None:
     """Copy by a vectorised loop on this thread.
 
-    torch's copy would wake its threads, which then take cores from the workers. numpy's calls
+    torch's copy would wake its threads, which then take cores from the workers. NumPy's copy calls
     `memmove`, which on an EPYC took half as long again.
     """
     np.positive(source.numpy(), out=target.numpy())

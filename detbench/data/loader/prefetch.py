@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import TracebackType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -21,26 +22,33 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _TASKS_PER_WORKER = 2  # that are asked for ahead of time
+_PARENT_POLL_SECONDS = 0.2
 
-# Only a NUM_WORKERS that the user chose can exceed the cores, as for a slow network drive.
+# torch warns of more workers than cores. That only happens if the user has asked for them, as for
+# a slow network drive.
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 def prefetch(
     make: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, pin: bool
 ) -> Iterator[Result]:
-    """Yield `make(task)`, a named tuple of tensors, for each task, from so many processes."""
-    # A slot is written again only after its result and all that were asked for behind it.
-    slots = (_TASKS_PER_WORKER + 1) * workers
+    """Yield `make(task)`, a named tuple of tensors, for each task.
+
+    Args:
+        workers: the number of processes. With 0, each task runs here when its result is needed.
+        pin: whether to put the results in pinned memory.
+    """
+    # Enough for all tasks in flight and the result being unpacked, so none is overwritten early.
+    num_slots = (_TASKS_PER_WORKER + 1) * workers
     loader = data.DataLoader(
-        _Job(make, slots),
+        _TaskRunner(make, num_slots),
         batch_size=None,
         sampler=enumerate(tasks),
         num_workers=workers,
         prefetch_factor=_TASKS_PER_WORKER if workers else None,
-        pin_memory=pin and not workers,
-        worker_init_fn=_answer_only_to_parent,
-        generator=torch.Generator(),  # Or it would draw from the caller's.
+        pin_memory=pin and not workers,  # With workers, the receiver pins.
+        worker_init_fn=_set_up_worker,
+        generator=torch.Generator(),  # Without one, the loader would draw from the global one.
     )
     receiver = Receiver(pin=pin and torch.accelerator.is_available())
     for result in loader:
@@ -50,15 +58,15 @@ def prefetch(
 
 
 @dataclass
-class _Job(data.Dataset[Any], Generic[Task]):
-    """Each worker has its own copy."""
+class _TaskRunner(data.Dataset[Any], Generic[Task]):
+    """A torch data set that is indexed by numbered tasks. Each worker has its own copy."""
 
     make: Callable[[Task], Any]
-    slots: int
+    num_slots: int
     sender: Sender = field(default_factory=Sender)
 
-    def __getitem__(self, numbered: tuple[int, Task]) -> Any:
-        number, task = numbered
+    def __getitem__(self, numbered_task: tuple[int, Task]) -> Any:
+        number, task = numbered_task
         try:
             result = self.make(task)
         except InputError as error:
@@ -66,29 +74,46 @@ class _Job(data.Dataset[Any], Generic[Task]):
         worker = data.get_worker_info()
         if worker is None:
             return result
-        return self.sender.pack(result, worker.id, number % self.slots)
+        return self.sender.pack(result, worker=worker.id, slot=number % self.num_slots)
 
 
-def _answer_only_to_parent(worker: int) -> None:
-    """Outlive a signal to the whole job, so that the rank can save, but never outlive the rank."""
-    # A rank that dies while fetching a batch would make the thread that serves it print this.
-    report = sys.excepthook
-    sys.excepthook = lambda kind, *rest: (
-        None if issubclass(kind, EOFError | ConnectionError) else report(kind, *rest)
-    )
+def _set_up_worker(worker_id: int) -> None:
+    """Make a worker survive signals to the whole job, but end together with its rank.
+
+    The rank needs its workers until it has finished the step and saved.
+    """
+    _silence_lost_connections()
     if os.name == "posix":
-        os.setpgid(0, 0)
-    if sys.platform != "linux":
-        return
+        os.setpgid(0, 0)  # Leave the process group, to which a terminal sends Ctrl-C.
+    if sys.platform == "linux":
+        _exit_only_with_rank()
+
+
+def _silence_lost_connections() -> None:
+    """Hide the traceback that a worker prints if its rank dies while fetching a batch."""
+    previous_hook = sys.excepthook
+
+    def hook(
+        error_type: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if not issubclass(error_type, EOFError | ConnectionError):
+            previous_hook(error_type, error, traceback)
+
+    sys.excepthook = hook
+
+
+def _exit_only_with_rank() -> None:
+    """Block SIGTERM and SIGINT, and exit once the rank is gone or sends SIGTERM itself."""
     # Under `forkserver`, the process that asked for this one is not the one that forked it.
-    rank, forker = multiprocessing.parent_process(), os.getppid()
-    assert rank is not None
+    rank_process = multiprocessing.parent_process()
+    assert rank_process is not None
+    forking_pid = os.getppid()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
 
     def watch() -> None:
-        while os.getppid() == forker and rank.is_alive():
-            received = signal.sigtimedwait({signal.SIGTERM}, 0.2)
-            if received and received.si_pid == rank.pid:
+        while os.getppid() == forking_pid and rank_process.is_alive():
+            received = signal.sigtimedwait({signal.SIGTERM}, _PARENT_POLL_SECONDS)
+            if received and received.si_pid == rank_process.pid:
                 break
         os._exit(0)
 

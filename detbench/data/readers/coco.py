@@ -1,52 +1,58 @@
-"""Parses an annotation file, and packs each mask at once: COCO's would be gigabytes of objects."""
+"""Reads COCO's JSON format.
 
-import gc
+Each mask is packed as soon as its annotation is parsed. As Python lists, the masks of a file of
+COCO's size would take gigabytes.
+"""
+
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from detbench.data.annotations.records import CocoRecords
 from detbench.data.annotations.segmentations import Segmentations
-from detbench.data.annotations.table import CocoRecords
 from detbench.data.catalog import Location
 from detbench.files import parse_json, read_text
 
 
-class _File(msgspec.Struct):
+class _CocoFile(msgspec.Struct):
     images: Any
     categories: Any
-    annotations: list[msgspec.Raw]
+    annotations: list[msgspec.Raw]  # left as text, to be parsed one at a time
 
 
 def read_coco(location: Location) -> CocoRecords:
-    path, content = location.file, location.content
-    own = content is not None
-    text = json.dumps(content, default=_plain) if own else read_text(path, "annotation file")
+    """Parse a COCO file, or the dict that a plug-in gives in its place."""
+    if location.content is None:
+        text = read_text(location.file, "annotation file")
+    else:
+        text = json.dumps(location.content, default=_to_json_type)
     try:
-        file, masks = msgspec.json.decode(text, type=_File), Segmentations()
-        records = map(msgspec.json.Decoder(dict).decode, file.annotations)
-        tree = msgspec.structs.asdict(file) | {"annotations": list(map(masks.pack, records))}
+        return _parse_with_msgspec(text, location.file)
     except (msgspec.DecodeError, RecursionError):
-        # Python's parser is slower, but takes NaN, and says where a file is broken.
-        masks = Segmentations()
-        tree = parse_json(text, path, "annotation file", masks.pack)
+        # Python's parser is slower, but accepts NaN, and says where a file is broken.
+        return _parse_with_json(text, location.file)
+
+
+def _parse_with_msgspec(text: str, path: Path) -> CocoRecords:
+    file = msgspec.json.decode(text, type=_CocoFile)
+    decoder = msgspec.json.Decoder(dict)
+    masks = Segmentations()
+    annotations = [masks.pack(decoder.decode(raw)) for raw in file.annotations]
+    tree = {"images": file.images, "categories": file.categories, "annotations": annotations}
     return CocoRecords(path, tree, masks)
 
 
-def _plain(value: Any) -> Any:
-    return value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
+def _parse_with_json(text: str, path: Path) -> CocoRecords:
+    masks = Segmentations()
+    tree = parse_json(text, path, "annotation file", masks.pack)
+    return CocoRecords(path, tree, masks)
 
 
-@contextmanager
-def without_gc() -> Iterator[None]:
-    """While millions of records are made, the collector would search them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _to_json_type(value: Any) -> Any:
+    """Convert what a plug-in's dict may hold: an RLE's bytes, arrays and NumPy's scalars."""
+    if isinstance(value, bytes):
+        return value.decode()
+    return np.asarray(value).tolist()
