@@ -34,8 +34,8 @@ def count(name: str, settings: dict[str, object]) -> None:
     with open_session(
         load_config("e2e_mask_rcnn_R_50_FPN_1x.yaml", settings), log_to_stderr=True
     ) as session:
-        run = set_up(session.cfg, session.device, None, testing=False)
-        *first, last = run.feed.steps(0, 3)
+        run = set_up(session.cfg, session.policy, None, final_test=False)
+        *first, last = run.loader.steps(0, 3)
         for batch in first:  # DDP lays out its buckets anew in its second step.
             run.step(batch, lr=0)
         with torch.profiler.profile(record_shapes=True) as profile:

@@ -20,28 +20,30 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from detbench.assembly.halves import build_model, load_weights
+    from detbench.assembly.api import build_model, load_weights
     from detbench.config.load import load_config
     from detbench.config.plugins import add_config_keys
     from detbench.inference.predictor import Predictor
     from detbench.norms.convert import convert_norms
     from detbench.norms.registry import NORM_FUNC
     from detbench.registry import BACKBONES, DATASETS, ROI_HEADS
-    from detbench.training.loop import train
     from detbench.workflows.evaluate import evaluate
+    from detbench.workflows.train import train
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    **dict.fromkeys(("BACKBONES", "DATASETS", "ROI_HEADS"), "registry"),
-    "add_config_keys": "config.plugins",
+    "BACKBONES": "registry",
+    "DATASETS": "registry",
     "NORM_FUNC": "norms.registry",
+    "ROI_HEADS": "registry",
     "Predictor": "inference.predictor",
-    "build_model": "assembly.halves",
+    "add_config_keys": "config.plugins",
+    "build_model": "assembly.api",
     "convert_norms": "norms.convert",
     "evaluate": "workflows.evaluate",
     "load_config": "config.load",
-    "load_weights": "assembly.halves",
-    "train": "training.loop",
+    "load_weights": "assembly.api",
+    "train": "workflows.train",
 }
 
 

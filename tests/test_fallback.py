@@ -9,7 +9,7 @@ from helpers import TINY, TRAIN_NET, logged, python, saved, words
 from support import standin_gpu
 
 import detbench
-from detbench.acceleration import accelerate, graphs
+from detbench.acceleration import graphs, stages
 from detbench.modeling.postprocessor import PostProcessor
 from detbench.ops.modes import FAST
 from detbench.training import fast_path
@@ -128,7 +128,7 @@ def capture_out_of_memory(gpu, monkeypatch):
 
 
 def hang_in_capture(gpu, monkeypatch):
-    monkeypatch.setattr(accelerate, "CAPTURE_SECONDS", 0.5)
+    monkeypatch.setattr(stages, "CAPTURE_SECONDS", 0.5)
     monkeypatch.setattr(graphs, "_pass_both_ways", lambda *_: time.sleep(600))
 
 

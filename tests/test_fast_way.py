@@ -8,10 +8,10 @@ import torch
 from helpers import everywhere, first_batch, pipeline, tiny_model
 from support.comparisons import TORCHVISION, assert_agree, assert_runs_agree, losses_and_gradients
 
-from detbench.acceleration import costs
 from detbench.acceleration.accelerate import AccelerationOptions
 from detbench.ops.modes import FAST
 from detbench.runtime.device import policy_for
+from detbench.training import fast_path
 from detbench.training.fast_path import choose_options
 from detbench.training.losses import LossModule, compute_losses
 
@@ -91,8 +91,10 @@ def test_auto_spends_only_what_the_schedule_repays(shapes, monkeypatch, tmp_path
     assert choose(10**7) == AccelerationOptions(compile=True, capture=True)
     torch.testing.assert_close(objective.state_dict(), before, atol=0, rtol=0)
 
-    monkeypatch.setattr(costs, "_plain_seconds", lambda *_: 0.1)  # 1,000 passes then save 25 s.
+    monkeypatch.setattr(
+        fast_path, "_time_plain_pass", lambda *_: 0.1
+    )  # 1,000 passes then save 25 s.
     assert choose(1000) == AccelerationOptions(compile=False, capture=True)
     for seconds, pays in ((80, True), (30, False)):  # The first time is that of a cold cache.
-        costs.record_cost(objective, examples, seconds)
+        fast_path.compile_time(objective, examples).record(seconds)
         assert choose(1000).compile == pays

@@ -147,7 +147,7 @@ def test_early_stopping_keeps_the_best_and_the_last(interrupted, train, folder, 
     def scripted(*_):
         return {"shapes": {"bbox": dict.fromkeys(("AP", "AP50", "AP75"), next(scores))}}
 
-    monkeypatch.setattr("detbench.training.validation.run_tests", scripted)
+    monkeypatch.setattr("detbench.training.validation.evaluate_model", scripted)
     monkeypatch.setattr("detbench.training.validation.write_report", lambda *_: None)
     monkeypatch.setattr("detbench.training.validation._LOSS_IMAGES", 1)
     settings = {"SOLVER.TEST_PERIOD": 1, "SOLVER.EARLY_STOP": 2, "SOLVER.MAX_ITER": 20}

@@ -27,7 +27,7 @@ def test_a_step_never_waits_and_its_graphs_end_before_the_process_group(
         steps.append((stand_in.waits.copy(), stand_in.launches.total(), stand_in.pageable_uploads))
         assert len(stand_in.graphs) == 2
 
-    ranks_joined = session._ranks_joined
+    ranks_joined = session.ranks_joined
 
     @session.contextmanager
     def joined(*arguments):
@@ -36,7 +36,7 @@ def test_a_step_never_waits_and_its_graphs_end_before_the_process_group(
             assert not stand_in.graphs
 
     monkeypatch.setattr(Step, "__call__", watched)
-    monkeypatch.setattr(session, "_ranks_joined", joined)
+    monkeypatch.setattr(session, "ranks_joined", joined)
     settings = {"SOLVER.CLIP_GRAD_NORM": 1, "SOLVER.MAX_ITER": 6, "DATALOADER.NUM_WORKERS": 1}
     printed = train(ON_GPU | settings | {"MODEL.FPN.NORM_FUNC": "BN", "SOLVER.LOG_PERIOD": 20})
 

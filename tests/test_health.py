@@ -9,9 +9,9 @@ from helpers import TRAIN_NET, everywhere, logged, on_ranks, python, saved
 from torch import nn
 
 from detbench import NORM_FUNC, load_config
-from detbench.training.health.monitor import HealthMonitor
-from detbench.training.solver.schedule import build_schedule
-from detbench.training.step import StepMetrics
+from detbench.runs.metrics import StepMetrics
+from detbench.training.health.monitor import Hazard, HealthMonitor
+from detbench.training.solver.build import build_expectations
 
 RECKLESS = {
     "SOLVER.BASE_LR": 500,
@@ -113,7 +113,7 @@ def test_the_first_non_finite_layer_is_named(register, train):
 
 
 def test_fp16s_search_for_a_scale_is_no_fault(train, folder, monkeypatch):
-    monkeypatch.setattr("detbench.training.solver.solver._FIRST_SCALE", 2.0**26)
+    monkeypatch.setattr("detbench.training.solver.loss_scaler._FIRST_SCALE", 2.0**26)
     printed = train({"DTYPE": "float16", "MODEL.RESNETS.NORM_FUNC": "GN", "SOLVER.MAX_ITER": 20})
     assert [x["skipped"] for x in logged(folder)][:8] == [1] * 8
     assert logged(folder)[-1]["skipped"] == 0
@@ -162,9 +162,8 @@ def outcome(loss=1.0, grad_norm=1.0, objects=3, top_recall=0.9, objectness=0.05)
 
 def monitor(rate=0.02, hazards=None, **options):
     settings = {"BASE_LR": rate, "WARMUP_ITERS": 100, "MAX_ITER": 300}
-    return HealthMonitor(
-        build_schedule(load_config(None, {"SOLVER": settings})), hazards or {}, **options
-    )
+    grace_steps = build_expectations(load_config(None, {"SOLVER": settings})).grace_steps
+    return HealthMonitor(grace_steps=grace_steps, hazards=hazards, **options)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +185,7 @@ def test_an_rpn_is_dead_if_it_only_guesses(rate, top_recall, objectness, dies_at
 
 
 def test_uncalibrated_weights_are_judged_within_200_steps_on_any_schedule():
-    health = monitor(1e-4, {"folded": "..."}, clip_norm=35, patience=50)
+    health = monitor(1e-4, {Hazard.FOLDED_STATISTICS: "..."}, clip_norm=35, patience=50)
     for step in range(1, 200):
         health.add(step, outcome(top_recall=0.05, objectness=0.4))
     assert health.dead

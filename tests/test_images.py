@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from detbench.data.images.decode import examine_image, read_image
 from detbench.errors import InputError
-from detbench.inference.sources import expand
+from detbench.inference.sources import list_images
 
 RAMP = (np.indices((24, 40)).sum(0) * 4).astype(np.uint8)
 COLOUR = Image.fromarray(np.dstack([RAMP, RAMP[::-1], 255 - RAMP]))
@@ -67,7 +67,7 @@ def test_every_mode_decodes_to_the_rgb_that_pillow_sees(mode, name, tmp_path):
 @pytest.mark.parametrize("factor", [1, 16, 256])
 def test_16_bit_images_keep_their_contrast_and_the_scaling_is_stated(factor, suffix, tmp_path):
     Image.fromarray(RAMP.astype(np.uint16) * factor).save(file := tmp_path / f"a.{suffix}")
-    for pixels in (read_image(file), *expand(Image.open(file))):
+    for pixels in (read_image(file), *list_images(Image.open(file))):
         assert np.array_equal(pixels[..., 1], RAMP)
     assert examine_image(file, None, decode=False)[1][0].endswith(f"divided by {factor}")
 

@@ -102,7 +102,7 @@ def test_a_run_is_never_silently_started_over(train, folder):
 def test_the_last_checkpoints_and_the_best_are_kept(train, folder, monkeypatch):
     scores = iter([0.1, 0.5, 0.2, 0.3, 0.4])
     monkeypatch.setattr(
-        "detbench.training.validation.run_tests",
+        "detbench.training.validation.evaluate_model",
         lambda *_: {"shapes": {"bbox": {"AP": next(scores)}}},
     )
     folder.mkdir()

@@ -7,8 +7,7 @@ from helpers import read, shared
 from torch import nn
 
 from detbench import load_config
-from detbench.training.solver.schedule import build_schedule
-from detbench.training.solver.solver import build_solver
+from detbench.training.solver.build import build_schedule, build_solver
 
 
 def test_schedule_is_the_original_one():
@@ -82,5 +81,5 @@ def test_a_non_finite_gradient_changes_nothing_but_the_loss_scale(clip):
     assert not solver.update(0.1).isfinite()
 
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert not any(x.any() for x in solver.momenta.values())
+    assert not any(x.any() for x in solver.state_dict()["momentum"].values())
     assert solver.loss_scale == scale / 2

@@ -26,8 +26,8 @@ from helpers import (
 from torch._inductor.runtime.runtime_utils import cache_dir
 
 import detbench
-from detbench.acceleration.flops import count_flops
 from detbench.training.losses import LossModule
+from detbench.workflows.bench import count_step_flops
 
 LOSSES = ["loss_classifier", "loss_box_reg", "loss_mask", "loss_objectness", "loss_rpn_box_reg"]
 
@@ -237,7 +237,7 @@ def test_a_step_counts_as_the_flops_of_the_direct_method(shapes):
     objective = LossModule(model, torch.device("cpu"), torch.float32)
     pixels = 2 * sum(math.ceil(64 / x) * math.ceil(96 / x) for x in (4, 8, 16, 32, 64))
     fpn_and_rpn = 2 * pixels * 2 * 9 * 128 * 128  # The body and the 1x1 layers add a little.
-    assert fpn_and_rpn < count_flops(objective, first_batch(shapes)) < 1.15 * fpn_and_rpn
+    assert fpn_and_rpn < count_step_flops(objective, first_batch(shapes)) < 1.15 * fpn_and_rpn
 
 
 def test_demo_draws_trains_and_saves_pictures(cli, folder):

@@ -1,1 +1,1 @@
-"""Compiles and captures a function of fixed shapes, and proves the result."""
+"""Compiles and captures a function of fixed shapes, and checks the result."""

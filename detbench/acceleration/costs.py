@@ -1,57 +1,61 @@
 """Weighs what compiling costs against what it saves, from times taken on this machine."""
 
 import hashlib
-import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 from torch._inductor.runtime.runtime_utils import cache_dir
 
 from detbench import distributed
 from detbench.console import log
-from detbench.norms.state import buffers_kept
-from detbench.structures import Batch
-from detbench.training.losses import LossModule
-from detbench.training.solver.solver import trainable
 
-# Until they are measured here, from a prototype on an H200: the seconds to compile one shape,
-# their share that a warm cache leaves, and the least share of a plain pass that compiling saves.
-_COLD_SECONDS, _WARM_SHARE, _SAVED_SHARE = 90, 0.25, 0.25
+# These estimates come from a prototype on an H200.
+_COLD_SECONDS_PER_SHAPE = 90  # used until this machine has compiled the model once
+_WARM_SHARE = 0.25  # of a cold compilation's time, once torch has cached the result
+_MIN_SAVED_SHARE = 0.25  # of a plain pass's time, that compiling saves
 
 
-def compiling_pays(objective: LossModule, examples: list[Batch], passes: int) -> bool:
-    """All ranks must call it together, and get rank 0's answer."""
-    cost: float = _COLD_SECONDS * len(examples)
-    with suppress(OSError, ValueError):
-        cost = float(_record(objective, examples).read_text())
-    saved = passes * _plain_seconds(objective, examples[0]) * _SAVED_SHARE
-    log.info(f"Compiling should take about {cost:.0f} s, and save {saved:.0f} s or more")
-    return distributed.gather(saved > cost)[0]
+class CompileTime:
+    """How long a model takes to compile for some inputs.
+
+    The time is noted in torch's cache of compiled code, so clearing that cache forgets it too.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        examples: Iterable[Iterable[Tensor]],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        shapes = [[tensor.shape for tensor in example] for example in examples]
+        identity = repr((model, shapes, dtype, device.type, torch.__version__))
+        name = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self._file = Path(cache_dir()) / "detbench" / name
+        self._shape_count = len(shapes)
+
+    def estimate(self) -> float:
+        """Return the seconds that compiling is expected to take."""
+        with suppress(OSError, ValueError):
+            return float(self._file.read_text())
+        return _COLD_SECONDS_PER_SHAPE * self._shape_count
+
+    def record(self, seconds: float) -> None:
+        """Note a measured time. The first is that of a cold cache, so the next will be shorter."""
+        with suppress(OSError):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            expected = seconds if self._file.exists() else seconds * _WARM_SHARE
+            self._file.write_text(str(expected))
 
 
-def record_cost(objective: LossModule, examples: list[Batch], seconds: float) -> None:
-    """The note lies in torch's cache of compiled code, and so goes when that does."""
-    with suppress(OSError):
-        file = _record(objective, examples)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(str(seconds if file.exists() else seconds * _WARM_SHARE))
+def compiling_pays(compile_seconds: float, plain_seconds: float) -> bool:
+    """Tell whether to compile work that takes `plain_seconds` in all without compiling.
 
-
-def _record(objective: LossModule, examples: list[Batch]) -> Path:
-    shapes = [[x.shape for x in batch] for batch in examples]
-    key = repr((objective.model, shapes, objective.dtype, objective.device.type, torch.__version__))
-    cache = Path(cache_dir())
-    return cache / "detbench" / hashlib.sha256(key.encode()).hexdigest()[:16]
-
-
-def _plain_seconds(objective: LossModule, batch: Batch) -> float:
-    """Time a second forward and backward pass; the first loads kernels."""
-    with buffers_kept(objective.model):
-        for _ in range(2):
-            started, terms = time.perf_counter(), objective.plain(batch)
-            parameters = list(trainable(objective.model).values())
-            loss = terms.loss(terms.counts)
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-            gradients[0].sum().item()  # Waits for the device.
-    return time.perf_counter() - started
+    Call on all ranks. All get rank 0's answer.
+    """
+    saved = plain_seconds * _MIN_SAVED_SHARE
+    log.info(f"Compiling should take about {compile_seconds:.0f} s, and save {saved:.0f} s or more")
+    return distributed.gather(saved > compile_seconds)[0]

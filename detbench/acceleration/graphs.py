@@ -55,7 +55,7 @@ class Graphed:
         with _recording(stream, pool) as self.backward_graph:
             self.gradients = _gradients(outputs, parameters, self.output_grads)
         # Detached, so that no autograd node outlives the capture.
-        self._leaves = [x.detach() if isinstance(x, Tensor) else x for x in leaves]
+        self._leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.outputs = [output.detach() for output in outputs]
 
     def __call__(self, inputs: Any) -> Any:
@@ -72,6 +72,8 @@ class Graphed:
 
 
 class _Replay(torch.autograd.Function):
+    """Makes the two graphs one node of autograd's graph."""
+
     @staticmethod
     def forward(ctx: Any, graphed: Graphed, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.graphed = graphed
@@ -85,9 +87,12 @@ class _Replay(torch.autograd.Function):
         for target, grad in zip(graphed.output_grads, output_grads, strict=True):
             target.copy_(grad)
         graphed.backward_graph.replay()
-        # The next replay must spare `.grad`. Left to autograd, each copy would be a launch.
-        copies = iter(torch._foreach_mul([x for x in graphed.gradients if x is not None], 1))
-        return None, *(None if x is None else next(copies) for x in graphed.gradients)
+        # `.grad` must not share memory with the graph, which the next replay overwrites. One call
+        # copies them all, where autograd would launch a kernel for each.
+        present = [gradient for gradient in graphed.gradients if gradient is not None]
+        copies = iter(torch._foreach_mul(present, 1))
+        gradients = [None if gradient is None else next(copies) for gradient in graphed.gradients]
+        return None, *gradients
 
 
 @contextmanager

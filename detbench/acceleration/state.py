@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class ChangedState(NamedTuple):
-    """The names of attributes, with their modules'."""
+    """The dotted names of the attributes that changed."""
 
     rebound_tensors: list[str]  # as by `self.mean = 0.9 * self.mean + 0.1 * x.mean()`
     numbers: list[str]  # as by `self.calls += 1`
@@ -17,7 +17,7 @@ def changed_state(model: nn.Module, run: Callable[[], object]) -> ChangedState:
     """Watch a model while `run` does forward passes. Changes within a tensor do not count."""
     before = _attributes(model)
     # An alias keeps the old memory in use, so that no new tensor can take its address.
-    aliases = {name: x.detach() for name, x in before.items() if isinstance(x, Tensor)}
+    aliases = {name: value.detach() for name, value in before.items() if isinstance(value, Tensor)}
     run()
     changed = ChangedState([], [])
     for name, value in _attributes(model).items():

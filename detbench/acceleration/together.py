@@ -31,23 +31,23 @@ def together(work: Callable[[], T], *, has_collectives: bool = False) -> T:
     ranks wait inside it for ever, so a rank that has failed alone ends the job.
     """
     result: Any = None
-    own = None
+    local_failure = None
     try:
         result = work()
     except Mismatch as error:
-        own = Failed(str(error), mismatch=True)
+        local_failure = Failed(str(error), mismatch=True)
     except torch.OutOfMemoryError as error:
-        own = Failed(first_line(error)[:200], out_of_memory=True)
+        local_failure = Failed(first_line(error)[:200], out_of_memory=True)
     except Exception as error:  # Compilers, drivers and kernels fail in many ways.
-        own = Failed(f"{type(error).__name__}: {first_line(error)}")
+        local_failure = Failed(f"{type(error).__name__}: {first_line(error)}")
     with ExitStack() as limits:
-        if own and has_collectives:
+        if local_failure and has_collectives:
             message = (
                 f"The fast path failed on this rank alone, while the others wait for it in SyncBN: "
-                f"{str(own).rstrip('.')}. Remove that cause, or set ACCELERATE off."
+                f"{str(local_failure).rstrip('.')}. Remove that cause, or set ACCELERATE off."
             )
             limits.enter_context(exit_after(LONE_FAILURE_SECONDS, message))
-        failures = distributed.gather(own)
+        failures = distributed.gather(local_failure)
     for failed in failures:
         if failed:
             raise failed
@@ -55,7 +55,10 @@ def together(work: Callable[[], T], *, has_collectives: bool = False) -> T:
 
 
 def either_agrees(first: Callable[[], None], second: Callable[[], None]) -> None:
-    """Rounding can tip one batch's few positive samples, so a mismatch gets a second try."""
+    """Run a comparison and, if it finds a mismatch, a second one, which decides.
+
+    Rounding can change which of one batch's few positives are sampled, and so its losses.
+    """
     try:
         first()
     except Failed as failed:

@@ -1,6 +1,9 @@
 """Checks that involve several keys, made before anything is built."""
 
+import math
 from typing import Any
+
+from yacs.config import CfgNode
 
 from detbench.config.keys import KEYS, RES5
 from detbench.config.node import Config
@@ -8,46 +11,57 @@ from detbench.console import log
 from detbench.errors import InputError
 from detbench.modeling.backbone.build import STRIDES, split_body
 
+_FPN_EXTRACTORS = {"BOX": "FPN2MLPFeatureExtractor", "MASK": "MaskRCNNFPNFeatureExtractor"}
+_PREDICTOR_UPSAMPLING = {"MaskRCNNC4Predictor": 2, "KeypointRCNNPredictor": 4}
+_POOLED_LEVELS = 4  # P2 to P5
+
 
 def check_consistency(cfg: Config) -> None:
-    model = cfg.MODEL
+    """Refuse a config whose keys are out of range, or contradict each other."""
     for name, key in KEYS.items():
         if problem := key.problem(cfg.at(name)):
             raise InputError(f"{name} is {cfg.at(name)!r}, but {problem}")
-    body = model.BACKBONE.CONV_BODY
-    strides = STRIDES[split_body(body)[1]]
-    if has_basic_blocks(cfg):
-        for name in ("MODEL.RESNETS.NUM_GROUPS", "MODEL.RESNETS.WIDTH_PER_GROUP"):
-            _require(cfg, name, KEYS[name].default, f"{body} has no bottlenecks")
-    for name in ("STAGE_WITH_CONTEXT", "STAGE_WITH_DCN"):
-        if any(model.RESNETS[name][: max(0, model.BACKBONE.FREEZE_CONV_BODY_AT - 1)]):
-            raise InputError(
-                f"MODEL.RESNETS.{name} names a frozen stage, where the addition could never "
-                "learn. Leave that stage out, or lower MODEL.BACKBONE.FREEZE_CONV_BODY_AT."
-            )
-    first = "MODEL.RETINANET" if model.RETINANET_ON else "MODEL.RPN"
-    strides_key = f"{first}.ANCHOR_STRIDE{'S' * model.RETINANET_ON}"
-    _require(cfg, strides_key, strides, f"{body} has other strides")
-    if not model.RETINANET_ON:
-        _require(cfg, "MODEL.RPN.USE_FPN", len(strides) > 1, f"the body is {body}")
-    if len(strides) > 1 or model.RETINANET_ON:
-        _check_anchor_sizes(cfg, f"{first}.ANCHOR_SIZES", len(strides))
-    for section in (first, "MODEL.ROI_HEADS"):
-        _check_sampling(cfg.at(section), section)
-    if model.RETINANET_ON or model.RPN_ONLY:
-        for name in ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.ROI_HEADS.PLUGIN_HEADS"):
-            _require(cfg, name, KEYS[name].default, "RetinaNet and RPNs have no RoI heads")
-        if not model.RETINANET_ON:
-            _require(cfg, "TEST.BBOX_AUG.ENABLED", False, "it does not apply to proposals")
+    _, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
+    strides = STRIDES[neck]
+    _check_resnet(cfg)
+    if cfg.MODEL.RETINANET_ON:
+        _check_retinanet(cfg, strides)
     else:
-        _check_heads(cfg, tuple(1 / stride for stride in strides))
+        _check_rpn(cfg, strides)
+    _check_sampling(cfg, "MODEL.ROI_HEADS")
+    if cfg.MODEL.RETINANET_ON or cfg.MODEL.RPN_ONLY:
+        _check_no_roi_heads(cfg)
+    else:
+        _check_roi_heads(cfg, strides)
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
-    if 1 in cfg.SOLVER.STEPS and any(0 < x < 1 for x in cfg.SOLVER.STEPS):
-        raise InputError(
-            "SOLVER.STEPS has 1 among fractions, where it would mean step 1. Remove it."
+    _check_solver(cfg.SOLVER)
+
+
+def has_basic_blocks(cfg: Config) -> bool:
+    return cfg.MODEL.BACKBONE.CONV_BODY.startswith(("R-18-", "R-34-"))
+
+
+def warn_of_idle_keys(cfg: Config) -> None:
+    """Name the settings that another setting leaves without effect."""
+    needs: dict[str, str] = {}  # for each idle key, what would give it an effect
+    if cfg.SOLVER.LR_DECAY == "cosine":
+        for leaf in ("STEPS", "GAMMA"):
+            needs[f"SOLVER.{leaf}"] = "SOLVER.LR_DECAY step"
+    if cfg.MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR == "FPN2MLPFeatureExtractor":
+        for leaf in ("DILATION", "NUM_STACKED_CONVS", "CONV_HEAD_DIM"):
+            needs[f"MODEL.ROI_BOX_HEAD.{leaf}"] = "FEATURE_EXTRACTOR FPNXconv1fcFeatureExtractor"
+    if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
+        for leaf in ("CONTEXT_RATIO", "CONTEXT_FUSION"):
+            needs[f"MODEL.RESNETS.{leaf}"] = "MODEL.RESNETS.STAGE_WITH_CONTEXT"
+    if not cfg.MODEL.RETINANET_ON:
+        needs["TEST.DETECTIONS_PER_IMG"] = (
+            "RetinaNet; R-CNNs read MODEL.ROI_HEADS' key of that name"
         )
-    if cfg.SOLVER.EARLY_STOP and not cfg.SOLVER.TEST_PERIOD:
-        raise InputError("SOLVER.EARLY_STOP counts evaluations. Set SOLVER.TEST_PERIOD too.")
+    if cfg.SOLVER.MAX_EPOCHS and "SOLVER.MAX_ITER" in cfg.chosen():
+        log.warning("SOLVER.MAX_EPOCHS has no effect, since SOLVER.MAX_ITER is set too.")
+    for name, need in needs.items():
+        if cfg.at(name) != KEYS[name].default:
+            log.warning(f"{name} has no effect without {need}.")
 
 
 def _require(cfg: Config, name: str, value: Any, reason: str) -> None:
@@ -55,66 +69,49 @@ def _require(cfg: Config, name: str, value: Any, reason: str) -> None:
         raise InputError(f"{name} is {cfg.at(name)!r}, but {reason}. Set it to {value!r}.")
 
 
-def _check_heads(cfg: Config, scales: tuple[float, ...]) -> None:
-    model, body = cfg.MODEL, cfg.MODEL.BACKBONE.CONV_BODY
-    heads = {"BOX": True, "MASK": model.MASK_ON, "KEYPOINT": model.KEYPOINT_ON}
-    others = {"BOX": "FPN2MLPFeatureExtractor", "MASK": "MaskRCNNFPNFeatureExtractor"}
-    for head in (head for head, wanted in heads.items() if wanted):
-        name, node = f"MODEL.ROI_{head}_HEAD", model[f"ROI_{head}_HEAD"]
-        if scales[: len(node.POOLER_SCALES)] != node.POOLER_SCALES:
-            _require(cfg, f"{name}.POOLER_SCALES", scales[:4], f"{body} has other levels")
-        side, res5 = node.POOLER_RESOLUTION, node.FEATURE_EXTRACTOR == RES5
-        if res5 and not body.endswith("C4"):
-            _require(cfg, f"{name}.FEATURE_EXTRACTOR", others[head], f"{body} has its own res5")
-        if res5 and (node.NORM_FUNC or node.USE_GN):
+def _check_resnet(cfg: Config) -> None:
+    body = cfg.MODEL.BACKBONE.CONV_BODY
+    if has_basic_blocks(cfg):
+        for name in ("MODEL.RESNETS.NUM_GROUPS", "MODEL.RESNETS.WIDTH_PER_GROUP"):
+            _require(cfg, name, KEYS[name].default, f"{body} has no bottlenecks")
+    frozen_stages = max(0, cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT - 1)  # The key counts the stem.
+    for leaf in ("STAGE_WITH_CONTEXT", "STAGE_WITH_DCN"):
+        if any(cfg.MODEL.RESNETS[leaf][:frozen_stages]):
             raise InputError(
-                f"{name} has a norm set, but res5 takes MODEL.RESNETS.NORM_FUNC. Set that."
+                f"MODEL.RESNETS.{leaf} names a frozen stage, where the addition could never "
+                "learn. Leave that stage out, or lower MODEL.BACKBONE.FREEZE_CONV_BODY_AT."
             )
-        if head == "BOX":
-            continue
-        if not (res5 and model.ROI_BOX_HEAD.FEATURE_EXTRACTOR == RES5):
-            _require(cfg, f"{name}.SHARE_BOX_FEATURE_EXTRACTOR", False, "the heads differ")
-        side = model.ROI_BOX_HEAD.POOLER_RESOLUTION if node.SHARE_BOX_FEATURE_EXTRACTOR else side
-        side = -(-side // 2) if res5 and model.RESNETS.RES5_DILATION == 1 else side
-        side *= {"MaskRCNNC4Predictor": 2, "KeypointRCNNPredictor": 4}.get(node.PREDICTOR, 1)
-        _require(cfg, f"{name}.RESOLUTION", side, f"the head's output is {side} wide")
 
 
-def warn_of_idle_keys(cfg: Config) -> None:
-    """Name the settings that another setting leaves without effect."""
-    idle: dict[str, str] = {}
-    if cfg.SOLVER.LR_DECAY == "cosine":
-        idle |= dict.fromkeys(("SOLVER.STEPS", "SOLVER.GAMMA"), "SOLVER.LR_DECAY step")
-    if cfg.MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR == "FPN2MLPFeatureExtractor":
-        leaves = ("DILATION", "NUM_STACKED_CONVS", "CONV_HEAD_DIM")
-        names = (f"MODEL.ROI_BOX_HEAD.{x}" for x in leaves)
-        idle |= dict.fromkeys(names, "FEATURE_EXTRACTOR FPNXconv1fcFeatureExtractor")
-    if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
-        names = (f"MODEL.RESNETS.CONTEXT_{x}" for x in ("RATIO", "FUSION"))
-        idle |= dict.fromkeys(names, "MODEL.RESNETS.STAGE_WITH_CONTEXT")
-    if not cfg.MODEL.RETINANET_ON:
-        idle["TEST.DETECTIONS_PER_IMG"] = "RetinaNet; R-CNNs read MODEL.ROI_HEADS' key of that name"
-    if cfg.SOLVER.MAX_EPOCHS and "SOLVER.MAX_ITER" in cfg.chosen():
-        log.warning("SOLVER.MAX_EPOCHS has no effect, since SOLVER.MAX_ITER is set too.")
-    for name, needs in idle.items():
-        if cfg.at(name) != KEYS[name].default:
-            log.warning(f"{name} has no effect without {needs}.")
+def _check_retinanet(cfg: Config, strides: tuple[int, ...]) -> None:
+    body = cfg.MODEL.BACKBONE.CONV_BODY
+    _require(cfg, "MODEL.RETINANET.ANCHOR_STRIDES", strides, f"{body} has other strides")
+    _check_anchor_sizes(cfg, "MODEL.RETINANET.ANCHOR_SIZES", len(strides))
+    _check_sampling(cfg, "MODEL.RETINANET")
 
 
-def has_basic_blocks(cfg: Config) -> bool:
-    return cfg.MODEL.BACKBONE.CONV_BODY.startswith(("R-18-", "R-34-"))
+def _check_rpn(cfg: Config, strides: tuple[int, ...]) -> None:
+    body = cfg.MODEL.BACKBONE.CONV_BODY
+    has_pyramid = len(strides) > 1
+    _require(cfg, "MODEL.RPN.ANCHOR_STRIDE", strides, f"{body} has other strides")
+    _require(cfg, "MODEL.RPN.USE_FPN", has_pyramid, f"the body is {body}")
+    if has_pyramid:
+        _check_anchor_sizes(cfg, "MODEL.RPN.ANCHOR_SIZES", len(strides))
+    _check_sampling(cfg, "MODEL.RPN")
 
 
 def _check_anchor_sizes(cfg: Config, name: str, levels: int) -> None:
-    per_level = {len(size) if isinstance(size, tuple) else 1 for size in cfg.at(name)}
-    if len(cfg.at(name)) != levels or len(per_level) > 1 or 0 in per_level:
+    sizes = cfg.at(name)
+    counts_per_level = {len(size) if isinstance(size, tuple) else 1 for size in sizes}
+    if len(sizes) != levels or len(counts_per_level) > 1 or 0 in counts_per_level:
         raise InputError(
-            f"{name} is {cfg.at(name)}, but the body has {levels} levels. Give one size for each, "
+            f"{name} is {sizes}, but the body has {levels} levels. Give one size for each, "
             "or equally many for each."
         )
 
 
-def _check_sampling(node: Any, section: str) -> None:
+def _check_sampling(cfg: Config, section: str) -> None:
+    node = cfg.at(section)
     if node.BG_IOU_THRESHOLD > node.FG_IOU_THRESHOLD:
         raise InputError(
             f"{section}.BG_IOU_THRESHOLD ({node.BG_IOU_THRESHOLD}) is above FG_IOU_THRESHOLD "
@@ -127,13 +124,76 @@ def _check_sampling(node: Any, section: str) -> None:
         )
 
 
+def _check_no_roi_heads(cfg: Config) -> None:
+    for name in ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.ROI_HEADS.PLUGIN_HEADS"):
+        _require(cfg, name, KEYS[name].default, "RetinaNet and RPNs have no RoI heads")
+    if not cfg.MODEL.RETINANET_ON:
+        _require(cfg, "TEST.BBOX_AUG.ENABLED", False, "it does not apply to proposals")
+
+
+def _check_roi_heads(cfg: Config, strides: tuple[int, ...]) -> None:
+    scales = tuple(1 / stride for stride in strides)
+    _check_head_input(cfg, "BOX", scales)
+    if cfg.MODEL.MASK_ON:
+        _check_head_input(cfg, "MASK", scales)
+        _check_head_output(cfg, "MASK")
+    if cfg.MODEL.KEYPOINT_ON:
+        _check_head_input(cfg, "KEYPOINT", scales)
+        _check_head_output(cfg, "KEYPOINT")
+
+
+def _check_head_input(cfg: Config, head: str, scales: tuple[float, ...]) -> None:
+    """Check that a head's pooler and feature extractor suit the body."""
+    body = cfg.MODEL.BACKBONE.CONV_BODY
+    section = f"MODEL.ROI_{head}_HEAD"
+    node = cfg.at(section)
+    if scales[: len(node.POOLER_SCALES)] != node.POOLER_SCALES:
+        usual_scales = scales[:_POOLED_LEVELS]
+        _require(cfg, f"{section}.POOLER_SCALES", usual_scales, f"{body} has other levels")
+    if node.FEATURE_EXTRACTOR != RES5:
+        return
+    if not body.endswith("C4"):
+        extractor = _FPN_EXTRACTORS[head]
+        _require(cfg, f"{section}.FEATURE_EXTRACTOR", extractor, f"{body} has its own res5")
+    if node.NORM_FUNC or node.USE_GN:
+        raise InputError(
+            f"{section} has a norm set, but res5 takes MODEL.RESNETS.NORM_FUNC. Set that."
+        )
+
+
+def _check_head_output(cfg: Config, head: str) -> None:
+    """Check that the mask or keypoint head's `RESOLUTION` is what its layers give."""
+    section = f"MODEL.ROI_{head}_HEAD"
+    node = cfg.at(section)
+    box_node = cfg.MODEL.ROI_BOX_HEAD
+    uses_res5 = node.FEATURE_EXTRACTOR == RES5
+    if not (uses_res5 and box_node.FEATURE_EXTRACTOR == RES5):
+        _require(cfg, f"{section}.SHARE_BOX_FEATURE_EXTRACTOR", False, "the heads differ")
+    pooler_node = box_node if node.SHARE_BOX_FEATURE_EXTRACTOR else node
+    side = pooler_node.POOLER_RESOLUTION
+    if uses_res5 and cfg.MODEL.RESNETS.RES5_DILATION == 1:
+        side = math.ceil(side / 2)
+    side *= _PREDICTOR_UPSAMPLING.get(node.PREDICTOR, 1)
+    _require(cfg, f"{section}.RESOLUTION", side, f"the head's output is {side} wide")
+
+
 def _check_expected_results(rows: tuple[Any, ...]) -> None:
     for row in rows:
         try:
-            _, _, (mean, std) = row
-            float(mean), float(std)
+            _task, _metric, (mean, std) = row
+            float(mean)
+            float(std)
         except (TypeError, ValueError):
             raise InputError(
                 f"TEST.EXPECTED_RESULTS has the row {row!r}. Write each as (task, metric, "
                 "(mean, std)), such as ('bbox', 'AP', (0.37, 0.002))."
             ) from None
+
+
+def _check_solver(solver: CfgNode) -> None:
+    if 1 in solver.STEPS and any(0 < step < 1 for step in solver.STEPS):
+        raise InputError(
+            "SOLVER.STEPS has 1 among fractions, where it would mean step 1. Remove it."
+        )
+    if solver.EARLY_STOP and not solver.TEST_PERIOD:
+        raise InputError("SOLVER.EARLY_STOP counts evaluations. Set SOLVER.TEST_PERIOD too.")

@@ -1,49 +1,79 @@
-"""Puts a config and a weights file together into a model."""
+"""`assemble_model`, from which training, testing and prediction all get their model."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
-from detbench.assembly.resolve import (
-    follow_classes,
-    follow_keypoints,
-    follow_weights,
-)
 from detbench.config.load import convert_settings
 from detbench.config.node import Config
 from detbench.console import log
+from detbench.data.annotations.table import Annotations
 from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.load import LoadReport, load_into
-from detbench.weights.record import ANCHOR_KEYS, KEYPOINTS, NORM_KEYS, Weights
+from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
 
-def load_trained(cfg: Config, weights: Weights) -> tuple[Config, GeneralizedRCNN, list[str] | None]:
-    """Return a resolved config, its model with every layer loaded, and the classes if stored."""
-    cfg = follow_weights(cfg, weights)
-    if weights.class_count is not None:
-        cfg = follow_classes(cfg, weights.class_count, "the checkpoint")
-    cfg = follow_keypoints(cfg, len(weights.tensors.get(KEYPOINTS, ())), "the checkpoint")
+class AssembledModel(NamedTuple):
+    model: GeneralizedRCNN  # on the CPU
+    report: LoadReport  # empty if there were no weights
+
+
+def assemble_model(
+    cfg: Config, weights: Weights | None, classes: list[str] | None, *, strict: bool
+) -> AssembledModel:
+    """Build a config's model, and load weights into it.
+
+    Args:
+        cfg: a final config, which has followed these weights and the data.
+        weights: None leaves the weights that `SEED` draws.
+        classes: the names of the model's labels. Where the weights have other classes, those of
+            the same name keep their rows. None takes the rows as they are.
+        strict: every layer must come from the weights, as for testing or resuming.
+    """
     model = build_detector(cfg)
-    load_for(cfg, model, weights, whole=True)
-    return cfg, model, weights.classes
+    if weights is None:
+        return AssembledModel(model, LoadReport())
+    return AssembledModel(model, copy_weights(cfg, model, weights, classes, strict=strict))
 
 
-def load_for(
+def copy_weights(
     cfg: Config,
     model: GeneralizedRCNN,
     weights: Weights,
+    classes: list[str] | None,
     *,
-    classes: list[str] | None = None,
-    whole: bool = False,
+    strict: bool,
 ) -> LoadReport:
-    """Load weights into the model of a resolved config. Anchors that the user changed stay."""
-    stored = convert_settings(weights.suggests.items(), weights.source)
-    changed = [name for name, x in stored.items() if x != cfg.at(name) and name not in NORM_KEYS]
-    if changed:
+    """Do the second half of `assemble_model`. Anchors that the user has changed are kept."""
+    trained_with = convert_settings(weights.suggests.items(), weights.source)
+    changes = {
+        name: f"{name} {value}, not {cfg.at(name)}"
+        for name, value in trained_with.items()
+        if value != cfg.at(name) and name not in NORM_KEYS
+    }
+    if changes:
         log.warning(
             f"{weights.source} was trained with other settings, so it computes something else "
-            "here: " + "; ".join(f"{name} {stored[name]}, not {cfg.at(name)}" for name in changed)
+            f"here: {'; '.join(changes.values())}"
         )
-    if set(changed) & set(ANCHOR_KEYS):
-        tensors = {name: x for name, x in weights.tensors.items() if "cell_anchors" not in name}
-        weights = replace(weights, tensors=tensors)
-    return load_into(model, weights, classes=classes, whole=whole, check=cfg.MODEL.WEIGHT_CHECK)
+    if any(name in ANCHOR_KEYS for name in changes):
+        weights = _without_anchors(weights)
+    return load_into(model, weights, classes=classes, whole=strict, check=cfg.MODEL.WEIGHT_CHECK)
+
+
+def legacy_class_names(weights: Weights, candidates: Iterable[Annotations]) -> list[str] | None:
+    """Name the classes of a detector that stores none, from the first annotations that fit it.
+
+    maskrcnn-benchmark's labels count the entries of the annotation file's `categories`. An entry
+    that is only a placeholder gets an empty name.
+    """
+    for annotations in candidates:
+        if len(annotations.listed_names) == weights.class_count:
+            return annotations.listed_names
+    return None
+
+
+def _without_anchors(weights: Weights) -> Weights:
+    tensors = {name: value for name, value in weights.tensors.items() if "cell_anchors" not in name}
+    return replace(weights, tensors=tensors)

@@ -1,100 +1,197 @@
-"""Fills the keys that the user left unset from the weights and the data."""
+"""Fills the keys that the user left unset. No other module does.
+
+The stages come in this order, since each needs the one before:
+
+1. `resolve` needs the config alone, and `follow_cores` and `follow_precision` the machine.
+2. `follow_weights` fixes the geometry, among other things. A resumed run takes `follow_run`.
+3. The geometry decides which images are usable, and `follow_data` counts epochs in those.
+
+For a trained model, `follow_trained` stands in for the last two.
+"""
 
 import math
 import os
-import re
 from typing import Any
 
+import torch
+
 from detbench.assembly.consistency import check_consistency, has_basic_blocks
+from detbench.assembly.stored import check_plugins
 from detbench.config.batch_size import counts_epochs, scaled_to_batch
 from detbench.config.keys import KEYS
 from detbench.config.load import convert_settings
 from detbench.config.node import Config
 from detbench.config.plugins import import_catalog, import_plugins
 from detbench.console import log
-from detbench.errors import InputError, some
-from detbench.norms.registry import NORM_FUNC
-from detbench.registry import BACKBONES, LEGACY_CATALOG, ROI_HEADS
-from detbench.weights.record import CONVENTIONS, NORM_KEYS, Weights
+from detbench.data.training_set import TrainingSet
+from detbench.errors import InputError
+from detbench.registry import LEGACY_CATALOG
+from detbench.runtime.cores import share_of_cores
+from detbench.runtime.device import DevicePolicy
+from detbench.runtime.precision import dtype_name, training_dtype
+from detbench.weights.record import CONVENTIONS, KEYPOINTS, NORM_KEYS, Weights
 
-CLASS_KEYS = ("MODEL.ROI_BOX_HEAD.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES")
-KEYPOINTS_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"
+_BOX_CLASSES_KEY = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
+_RETINANET_CLASSES_KEY = "MODEL.RETINANET.NUM_CLASSES"
+_KEYPOINTS_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"
+_WORKERS_KEY = "DATALOADER.NUM_WORKERS"
+# A saved config.yml marks these as unset even if nothing filled them, so that they follow
+# whatever weights and data it is used with next.
+_ALWAYS_DERIVED = (
+    *CONVENTIONS,
+    _BOX_CLASSES_KEY,
+    _RETINANET_CLASSES_KEY,
+    _KEYPOINTS_KEY,
+    _WORKERS_KEY,
+)
+# Setting one of these to its default, -1 or `auto`, asks for it to be derived.
+_AUTOMATIC_BY_DEFAULT = ("DATALOADER.CANVASES", "DTYPE")
+# A resumed run derives these anew, since it may have moved to another machine.
+_MACHINE_KEYS = (_WORKERS_KEY, "DTYPE")
+_LEGACY_NORM_CHOICES = ("USE_GN", "STEM_FUNC", "TRANS_FUNC")
+_BASIC_BLOCK_CHANNELS = 64
 
 
 def resolve(cfg: Config) -> Config:
     """Check a config, and derive what needs neither weights nor data. Always the first step."""
     import_plugins(KEYS["PLUGINS"].convert(cfg.PLUGINS))
-    # Listing these keys keeps them unset in a saved config.yml, whatever it is used with.
-    unset = (*CONVENTIONS, *CLASS_KEYS, KEYPOINTS_KEY, "DATALOADER.NUM_WORKERS")
-    derived = {name: KEYS[name].default for name in unset}
     chosen = convert_settings(cfg.chosen().items(), "the config")
-    for name in ("DATALOADER.CANVASES", "DTYPE"):
-        if chosen.get(name) == KEYS[name].default:  # which asks for it to be derived
+    for name in _AUTOMATIC_BY_DEFAULT:
+        if chosen.get(name) == KEYS[name].default:
             del chosen[name]
-    cfg = Config.of(chosen | {"OUTPUT_DIR": os.path.expanduser(cfg.OUTPUT_DIR)}, derived)
-    cfg = scaled_to_batch(cfg)
+    chosen["OUTPUT_DIR"] = os.path.expanduser(cfg.OUTPUT_DIR)
+    defaults = {name: KEYS[name].default for name in _ALWAYS_DERIVED}
+    cfg = scaled_to_batch(Config.of(chosen, defaults))
     LEGACY_CATALOG.module = import_catalog(cfg.PATHS_CATALOG)
     check_consistency(cfg)
-    width = "MODEL.RESNETS.RES2_OUT_CHANNELS"
-    return cfg.deriving({width: 64 if has_basic_blocks(cfg) else KEYS[width].default})
+    width_key = "MODEL.RESNETS.RES2_OUT_CHANNELS"
+    width = _BASIC_BLOCK_CHANNELS if has_basic_blocks(cfg) else KEYS[width_key].default
+    return cfg.deriving({width_key: width})
+
+
+def follow_cores(cfg: Config, policy: DevicePolicy) -> Config:
+    """Give the loader as many workers as this rank has cores for. Call on all ranks."""
+    return cfg.deriving({_WORKERS_KEY: policy.loader_workers(share_of_cores())})
+
+
+def follow_precision(
+    cfg: Config, device: torch.device, begun_in: str | None
+) -> tuple[Config, torch.dtype]:
+    """Choose the precision of training, and put it into the config. Call on all ranks.
+
+    `begun_in` is the `DTYPE` of the checkpoint that is resumed, if any.
+    """
+    dtype = training_dtype(cfg.DTYPE, device, begun_in)
+    return cfg.deriving({"DTYPE": dtype_name(dtype)}), dtype
+
+
+def follow_canvases(cfg: Config, policy: DevicePolicy) -> Config:
+    """Pad as suits the device, unless the user or the run that is resumed has decided."""
+    if cfg.DATALOADER.CANVASES >= 0:
+        return cfg
+    return cfg.deriving({"DATALOADER.CANVASES": policy.canvases})
+
+
+def follow_run(cfg: Config, stored: Config) -> Config:
+    """Fill unset keys as they were filled when a run started."""
+    derived = {name: value for name, value in stored.derived.items() if name not in _MACHINE_KEYS}
+    return cfg.deriving(derived)
 
 
 def follow_weights(cfg: Config, weights: Weights) -> Config:
     """Adopt the weights' conventions. A key that the user set against them is an error."""
     expected = convert_settings(weights.expects.items(), weights.source)
     suggested = convert_settings(weights.suggests.items(), weights.source)
+    _check_no_conflict(cfg, weights, expected)
+    for norm_key in NORM_KEYS:
+        if _has_legacy_norm_choice(cfg, norm_key):
+            suggested.pop(norm_key, None)
+    offered = suggested | expected
+    cfg = cfg.deriving(offered)
+    check_plugins(cfg, weights)
+    _warn_of_assumptions(cfg, weights)
+    adopted = [
+        f"{name} {cfg.at(name)}"
+        for name in offered
+        if name in cfg.derived and cfg.at(name) != KEYS[name].default
+    ]
+    if adopted:
+        log.info(f"From the weights: {', '.join(adopted)}")
+    return cfg
+
+
+def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> Config:
+    """Size the predictors and the schedule for the training data.
+
+    Args:
+        min_classes: the predictors get at least so many classes. A run of maskrcnn-benchmark may
+            have had more than its data.
+    """
+    origin = "the training data"
+    cfg = _follow_classes(cfg, len(dataset.classes), origin, min_classes)
+    cfg = _follow_keypoints(cfg, len(dataset.keypoint_names), origin)
+    if not counts_epochs(cfg):
+        return cfg
+    steps = cfg.SOLVER.MAX_EPOCHS * len(dataset) / cfg.SOLVER.IMS_PER_BATCH
+    whole_steps = math.ceil(round(steps, 6))  # A rounding error must not add a step.
+    return cfg.deriving({"SOLVER.MAX_ITER": max(whole_steps, 1)})
+
+
+def follow_trained(cfg: Config, weights: Weights) -> Config:
+    """Take a trained detector's conventions, and size the predictors as it has them."""
+    origin = "the checkpoint"
+    cfg = follow_weights(cfg, weights)
+    if weights.class_count is not None:
+        cfg = _follow_classes(cfg, weights.class_count, origin)
+    return _follow_keypoints(cfg, len(weights.tensors.get(KEYPOINTS, ())), origin)
+
+
+def _check_no_conflict(cfg: Config, weights: Weights, expected: dict[str, Any]) -> None:
     conflicts = [
         f"{name} is {value!r}, but they expect {expected[name]!r}"
         for name, value in cfg.chosen().items()
-        if name in expected and not _same(value, expected[name])
+        if name in expected and not _nearly_equal(value, expected[name])
     ]
-    if conflicts:
-        message = f"The config contradicts the weights {weights.source} ({weights.format}): "
-        message += "; ".join(conflicts) + "."
-        if cfg.MODEL.WEIGHT_CHECK:
-            raise InputError(
-                f"{message} Remove these keys, and they follow the weights. If you know better, "
-                "set MODEL.WEIGHT_CHECK False."
-            )
-        log.warning(f"{message} Going by the config, since MODEL.WEIGHT_CHECK is off.")
-    for norm_key in NORM_KEYS:  # A legacy key that chooses a norm is a choice too.
-        legacy = (norm_key.replace("NORM_FUNC", x) for x in ("USE_GN", "STEM_FUNC", "TRANS_FUNC"))
-        if any(name in KEYS and cfg.at(name) != KEYS[name].default for name in legacy):
-            suggested.pop(norm_key, None)
-    cfg = cfg.deriving(suggested | expected)
-    check_plugins(cfg, weights)
-    if weights.doubt and not any(name in cfg.chosen() for name in CONVENTIONS[:3]):
+    if not conflicts:
+        return
+    message = (
+        f"The config contradicts the weights {weights.source} ({weights.format}): "
+        f"{'; '.join(conflicts)}."
+    )
+    if cfg.MODEL.WEIGHT_CHECK:
+        raise InputError(
+            f"{message} Remove these keys, and they follow the weights. If you know better, "
+            "set MODEL.WEIGHT_CHECK False."
+        )
+    log.warning(f"{message} Going by the config, since MODEL.WEIGHT_CHECK is off.")
+
+
+def _has_legacy_norm_choice(cfg: Config, norm_key: str) -> bool:
+    """Tell whether the user chose this section's norm through maskrcnn-benchmark's keys."""
+    section = norm_key.removesuffix("NORM_FUNC")
+    names = [section + leaf for leaf in _LEGACY_NORM_CHOICES]
+    return any(name in KEYS and cfg.at(name) != KEYS[name].default for name in names)
+
+
+def _warn_of_assumptions(cfg: Config, weights: Weights) -> None:
+    """Warn if neither the file nor the user has settled the preprocessing."""
+    chosen = cfg.chosen()
+    if weights.doubt and not any(name in chosen for name in CONVENTIONS[:3]):
         assumed = ", ".join(f"{name} {cfg.at(name)}" for name in CONVENTIONS)
         log.warning(
             f"{weights.source}: {weights.doubt}. Assuming {assumed}; set those that are wrong."
         )
-    taken = (name for name in suggested | expected if name in cfg.derived)
-    changed = [f"{name} {cfg.at(name)}" for name in taken if cfg.at(name) != KEYS[name].default]
-    if changed:
-        log.info(f"From the weights: {', '.join(changed)}")
-    return cfg
 
 
-def check_plugins(cfg: Config, weights: Weights) -> None:
-    """A checkpoint never imports code. It names the plug-ins that it was trained with."""
-    network = re.sub("-FPN(-RETINANET)?$", "", cfg.MODEL.BACKBONE.CONV_BODY)
-    missing = [f"the norm {cfg.at(x)}" for x in NORM_KEYS if cfg.at(x) not in ("", *NORM_FUNC)]
-    missing += [f"the head {x}" for x in cfg.MODEL.ROI_HEADS.PLUGIN_HEADS if x not in ROI_HEADS]
-    missing += [f"the backbone {network}"] * (network not in BACKBONES and network[:2] != "R-")
-    if missing and weights.stored and (plugins := weights.stored["plugins"]):
-        raise InputError(
-            f"{weights.source} needs {some(dict.fromkeys(missing))}, from its plug-ins: "
-            f"{some(plugins)}. A checkpoint never imports code. If you trust them, list them in "
-            "PLUGINS (for predict and export: --set PLUGINS FILE.py), or install their package."
-        )
-
-
-def follow_classes(cfg: Config, count: int, origin: str, outputs: int = 0) -> Config:
-    """Size the predictors for `count` classes, which `origin` has, or for more `outputs`."""
-    if cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON:
+def _follow_classes(cfg: Config, count: int, origin: str, min_classes: int = 0) -> Config:
+    """Size the predictors for the `count` classes that `origin` has."""
+    if cfg.MODEL.RETINANET_ON:
+        key = _RETINANET_CLASSES_KEY
+    elif cfg.MODEL.RPN_ONLY:
         return cfg
-    key = CLASS_KEYS[cfg.MODEL.RETINANET_ON]
-    cfg = cfg.deriving({key: max(count, outputs) + 1})
+    else:
+        key = _BOX_CLASSES_KEY
+    cfg = cfg.deriving({key: max(count, min_classes) + 1})
     if cfg.at(key) != count + 1:
         message = (
             f"{key} is {cfg.at(key)}, but {origin} has {count} classes, which makes {count + 1} "
@@ -106,30 +203,26 @@ def follow_classes(cfg: Config, count: int, origin: str, outputs: int = 0) -> Co
     return cfg
 
 
-def follow_keypoints(cfg: Config, count: int, origin: str) -> Config:
+def _follow_keypoints(cfg: Config, count: int, origin: str) -> Config:
     if not cfg.MODEL.KEYPOINT_ON or not count:
         return cfg
-    cfg = cfg.deriving({KEYPOINTS_KEY: count})
-    for key, found in (
-        (KEYPOINTS_KEY, cfg.at(KEYPOINTS_KEY)),
-        ("TEST.KEYPOINT_SIGMAS", len(cfg.TEST.KEYPOINT_SIGMAS)),
-    ):
-        if found not in (0, count):
+    cfg = cfg.deriving({_KEYPOINTS_KEY: count})
+    configured_counts = {
+        _KEYPOINTS_KEY: cfg.at(_KEYPOINTS_KEY),
+        "TEST.KEYPOINT_SIGMAS": len(cfg.TEST.KEYPOINT_SIGMAS),
+    }
+    for key, configured in configured_counts.items():
+        if configured not in (0, count):
             raise InputError(
-                f"{key} is for {found} keypoints, but {origin} has {count}. Remove the key."
+                f"{key} is for {configured} keypoints, but {origin} has {count}. Remove the key."
             )
     return cfg
 
 
-def follow_epochs(cfg: Config, images: int) -> Config:
-    if not counts_epochs(cfg):
-        return cfg
-    steps = math.ceil(round(cfg.SOLVER.MAX_EPOCHS * images / cfg.SOLVER.IMS_PER_BATCH, 6))
-    return cfg.deriving({"SOLVER.MAX_ITER": max(steps, 1)})
-
-
-def _same(a: Any, b: Any) -> bool:
+def _nearly_equal(a: Any, b: Any) -> bool:
     """Compare settings, allowing for the rounding with which people copy a mean."""
     if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return math.isclose(a, b, rel_tol=1e-3) if isinstance(a, float) else a == b
+        return len(a) == len(b) and all(map(_nearly_equal, a, b))
+    if isinstance(a, float):
+        return math.isclose(a, b, rel_tol=1e-3)
+    return a == b

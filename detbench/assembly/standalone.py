@@ -1,7 +1,7 @@
 """Loads a trained detector away from its run, for prediction and export."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from detbench.assembly.model import load_trained
-from detbench.assembly.resolve import (
-    check_plugins,
-    resolve,
-)
+from detbench.assembly.model import assemble_model, legacy_class_names
+from detbench.assembly.resolve import follow_trained, resolve
+from detbench.assembly.stored import check_plugins
 from detbench.config.load import load_config, stored_config
 from detbench.config.node import Config
 from detbench.console import log
+from detbench.data.annotations.table import Annotations
 from detbench.data.catalog import locate
 from detbench.data.readers import read_annotations
 from detbench.errors import InputError
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.read import read_weights
+from detbench.weights.record import Weights
 
-# These described the machine that trained. And a file must not choose what code is imported.
-_OF_THE_RUN = ("MODEL.DEVICE", "DTYPE", "ACCELERATE", "PLUGINS", "PATHS_CATALOG")
+# Stored keys that are not taken over. The first describe the machine that trained. The others
+# would let a file choose what code is imported.
+_MACHINE_KEYS = ("MODEL.DEVICE", "DTYPE", "ACCELERATE")
+_CODE_KEYS = ("PLUGINS", "PATHS_CATALOG")
 
 
 def load_standalone(
@@ -33,48 +35,74 @@ def load_standalone(
     overrides: Iterable[Any] | Mapping[str, Any],
     threshold: float | None,
 ) -> tuple[Config, GeneralizedRCNN, list[str]]:
-    """Load a detector for use away from its run: its config, the model, and its classes."""
+    """Return a checkpoint's config, its model in eval mode, and its class names.
+
+    Args:
+        checkpoint: a file, or a run's folder.
+        config: a config file, which takes precedence over the stored settings.
+        threshold: the model keeps detections that score at least this. None leaves the config's.
+    """
     if threshold is not None and not 0 <= threshold <= 1:
         raise InputError(f"The threshold is {threshold}, but scores go from 0 to 1.")
-    own = load_config(config, overrides)
-    weights = read_weights(_file_of(checkpoint))
+    requested = load_config(config, overrides)
+    weights = read_weights(_weights_file(checkpoint))
     if not weights.is_detector:
         raise InputError(
             f"{weights.source} ({weights.format}) is a backbone without trained heads, so it "
             "cannot find objects. Train from it as MODEL.WEIGHT, and use that run's checkpoint."
         )
-    if not (weights.stored or weights.recipe or config):
+    cfg = Config.of(_settings_in(weights, has_config_file=bool(config)) | requested.chosen())
+    check_plugins(cfg, weights)
+    cfg = follow_trained(resolve(cfg), weights)
+    model = assemble_model(cfg, weights, classes=None, strict=True).model
+    if threshold is not None:
+        # The model keeps what is above `min_score`, and compares in fp32.
+        just_below = np.nextafter(np.float32(threshold), np.float32(0))
+        model.postprocessor = replace(model.postprocessor, min_score=float(just_below))
+    classes = ["object"] if model.is_rpn_only else _class_names(cfg, weights)
+    return cfg, model.eval(), classes
+
+
+def _weights_file(checkpoint: str | os.PathLike[str]) -> str:
+    """In a run's folder, take the best checkpoint or else the final one."""
+    for name in ("model_best.pth", "model_final.pth"):
+        file = Path(checkpoint).expanduser() / name
+        if file.is_file():
+            return str(file)
+    return os.fspath(checkpoint)
+
+
+def _settings_in(weights: Weights, *, has_config_file: bool) -> dict[str, Any]:
+    """Return the settings that the file stores or, for an imported detector, implies."""
+    if weights.stored:
+        cfg = stored_config(weights.stored, weights.source)
+    elif has_config_file:
+        return {}
+    elif weights.recipe:
+        cfg = load_config("base/rcnn_fpn.yaml", weights.recipe)
+    else:
         raise InputError(
             f"{weights.source} ({weights.format}) holds no config. Add --config FILE, the one "
             "that it was trained with."
         )
-    stored = stored_config(weights.stored, weights.source) if weights.stored else Config.of({})
-    if weights.recipe and not config:
-        stored = load_config("base/rcnn_fpn.yaml", weights.recipe)
-    chosen = {k: x for k, x in stored.chosen().items() if k not in _OF_THE_RUN} | own.chosen()
-    check_plugins(Config.of(chosen), weights)
-    cfg, model, classes = load_trained(resolve(Config.of(chosen)), weights)
-    if threshold is not None:  # The model keeps what is above its limit, and compares in fp32.
-        below = np.nextafter(np.float32(threshold), np.float32(0))
-        model.postprocessor = replace(model.postprocessor, min_score=float(below))
-    classes = ["object"] if model.is_rpn_only else classes
-    return cfg, model.eval(), classes or _legacy_names(cfg, weights.class_count or 0)
+    ignored = _MACHINE_KEYS + _CODE_KEYS
+    return {name: value for name, value in cfg.chosen().items() if name not in ignored}
 
 
-def _file_of(checkpoint: str | os.PathLike[str]) -> str:
-    inside = (Path(checkpoint).expanduser() / f"model_{x}.pth" for x in ("best", "final"))
-    return next((str(x) for x in inside if x.is_file()), os.fspath(checkpoint))
-
-
-def _legacy_names(cfg: Config, count: int) -> list[str]:
-    """A legacy detector stores no classes: its labels count the annotation file's entries."""
-    for spec in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST):
-        with suppress(InputError):
-            location = locate(spec)
-            if len(names := read_annotations(location).listed_names) == count:
-                return [name or "background" for name in names]
+def _class_names(cfg: Config, weights: Weights) -> list[str]:
+    """Take the names from the checkpoint, or else the config's data, or else use numbers."""
+    if weights.classes:
+        return weights.classes
+    if names := legacy_class_names(weights, _readable_annotations(cfg)):
+        return [name or "background" for name in names]
     log.warning(
         "The checkpoint has no class names, so its labels stand in. For the names, set "
         "DATASETS.TRAIN to the annotation file that it was trained on."
     )
-    return [str(label) for label in range(1, count + 1)]
+    return [str(label) for label in range(1, (weights.class_count or 0) + 1)]
+
+
+def _readable_annotations(cfg: Config) -> Iterator[Annotations]:
+    for spec in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST):
+        with suppress(InputError):
+            yield read_annotations(locate(spec))

@@ -1,9 +1,41 @@
-"""Converts a config into the settings that a checkpoint stores."""
+"""The settings that a checkpoint stores: making them, and checking the plug-ins that they name."""
+
+import re
 
 from detbench.config.node import Config
 from detbench.config.plugins import plugins_of
-from detbench.weights.record import StoredSettings
+from detbench.errors import InputError, some
+from detbench.norms.registry import NORM_FUNC
+from detbench.registry import BACKBONES, ROI_HEADS
+from detbench.weights.record import NORM_KEYS, StoredSettings, Weights
 
 
 def settings_to_store(cfg: Config) -> StoredSettings:
     return StoredSettings(config=cfg.to_dict(), derived=list(cfg.derived), plugins=plugins_of(cfg))
+
+
+def check_plugins(cfg: Config, weights: Weights) -> None:
+    """Refuse a checkpoint whose model needs plug-ins that are not loaded, and name them."""
+    if weights.stored is None or not weights.stored["plugins"]:
+        return
+    if missing := _unregistered_components(cfg):
+        raise InputError(
+            f"{weights.source} needs {some(missing)}, from its plug-ins: "
+            f"{some(weights.stored['plugins'])}. A checkpoint never imports code. If you trust "
+            "them, list them in PLUGINS (for predict and export: --set PLUGINS FILE.py), or "
+            "install their package."
+        )
+
+
+def _unregistered_components(cfg: Config) -> list[str]:
+    missing = []
+    for norm in dict.fromkeys(cfg.at(key) for key in NORM_KEYS):
+        if norm and norm not in NORM_FUNC:
+            missing.append(f"the norm {norm}")
+    for head in dict.fromkeys(cfg.MODEL.ROI_HEADS.PLUGIN_HEADS):
+        if head not in ROI_HEADS:
+            missing.append(f"the head {head}")
+    network = re.sub("-FPN(-RETINANET)?$", "", cfg.MODEL.BACKBONE.CONV_BODY)
+    if network not in BACKBONES and not network.startswith("R-"):
+        missing.append(f"the backbone {network}")
+    return missing

@@ -7,6 +7,7 @@ import argparse
 import gc
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -28,6 +29,30 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    # torch.distributed.launch puts --local-rank first. The environment says the same.
+    while words and words[0].startswith(("--local-rank=", "--local_rank=")):
+        words.pop(0)
+    name = _top_level_parser().parse_args(words[:1] or ["--help"]).command
+    _choose_compile_cache()
+    command = importlib.import_module(f"detbench.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"detbench {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    try:
+        args = parser.parse_intermixed_args(words[1:])
+        if getattr(args, "nproc", 1) > 1:
+            return launch(args.nproc, [*words, "--nproc=1"])
+        _import_without_gc("torch" if name == "evaluate" else "torchvision")
+        command.run(args)
+    except DetbenchError as error:
+        show(error)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _top_level_parser() -> argparse.ArgumentParser:
     listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="detbench",
@@ -37,35 +62,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"detbench {detbench.__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has --help")
-    words = list(sys.argv[1:] if argv is None else argv)
-    # torch.distributed.launch puts --local-rank first. The environment says the same.
-    while words and words[0].startswith(("--local-rank=", "--local_rank=")):
-        words.pop(0)
-    name = parser.parse_args(words[:1] or ["--help"]).command
+    return parser
 
-    # torch would keep compiled code in /tmp, which a reboot clears. It reads this on import.
+
+def _choose_compile_cache() -> None:
+    """Keep compiled code in the user's cache folder. This must precede the import of torch.
+
+    torch would keep it in the system's temporary folder, which a reboot clears.
+    """
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if os.access(cache if os.path.exists(cache) else os.path.dirname(cache), os.W_OK):
+    existing = cache if os.path.exists(cache) else os.path.dirname(cache)
+    if os.access(existing, os.W_OK):
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(cache, "detbench"))
-    command = importlib.import_module(f"detbench.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"detbench {name}", description=COMMANDS[name])
-    command.add_arguments(parser)
-    try:
-        args = parser.parse_intermixed_args(words[1:])
-        if getattr(args, "nproc", 1) > 1:
-            return launch(args.nproc, [*words, "--nproc=1"])
-        _import_for_good("torch" if name == "evaluate" else "torchvision")
-        command.run(args)
-    except DetbenchError as error:
-        show(error)
-        return error.exit_status
-    except KeyboardInterrupt:
-        return 130
-    return 0
 
 
-def _import_for_good(module: str) -> None:
-    """Spare the collector torch's objects. That saves about a second in each process."""
+def _import_without_gc(module: str) -> None:
+    """Import torch, and hide its objects from the garbage collector. That saves about a second."""
     if "torch" not in sys.modules:
         gc.disable()
         importlib.import_module(module)

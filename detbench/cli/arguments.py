@@ -1,18 +1,20 @@
 """The arguments that several commands share."""
 
 import argparse
-from typing import Any
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:
+    """Add the arguments of a command that runs a config. Without a default, one must be given."""
+    config_help = "a YAML file, or a shipped recipe's path under configs/"
+    if default:
+        config_help += " (default: %(default)s)"
     parser.add_argument(
         "--config",
         "--config-file",
         metavar="FILE",
         default=default,
         required=default is None,
-        help="a YAML file, or a shipped recipe's path under configs/"
-        + " (default: %(default)s)" * bool(default),
+        help=config_help,
     )
     parser.add_argument(
         "--nproc", type=positive, default=1, metavar="N", help="processes, one per GPU"
@@ -23,10 +25,13 @@ def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY VALUE", help="to change")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config keys to change"
+    )
 
 
 def positive(text: str) -> int:
+    """Read an argument that is a whole number above 0."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
@@ -35,5 +40,11 @@ def positive(text: str) -> int:
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a file, or a run's folder")
     parser.add_argument("--config", metavar="FILE", help="only for a checkpoint that holds none")
-    pairs: Any = {"nargs": 2, "action": "extend", "default": [], "metavar": ("KEY", "VALUE")}
-    parser.add_argument("--set", **pairs, help="a config key to change; may be repeated")
+    parser.add_argument(
+        "--set",
+        nargs=2,
+        action="extend",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="a config key to change; may be repeated",
+    )

@@ -9,11 +9,18 @@ from pathlib import Path
 import detbench
 from detbench.errors import InputError
 
+_KEY = r"[A-Z][A-Z_.0-9]*(=.*)?"  # a config key, or KEY=VALUE
+_IDS_PER_PROBLEM = 10
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET", help="FILE.json[::IMAGE_DIR], or a name")
-    rest = "data sets to compare with the first, and then config keys to change"
-    parser.add_argument("rest", nargs="*", metavar="VALIDATION_SET ... KEY VALUE", help=rest)
+    parser.add_argument(
+        "rest",
+        nargs="*",
+        metavar="VALIDATION_SET ... KEY VALUE",
+        help="data sets to compare with the first, and then config keys to change",
+    )
     parser.add_argument(
         "--config",
         "--config-file",
@@ -22,8 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for sizes, anchors and augmentation (default: %(default)s)",
     )
     parser.add_argument("--no-images", action="store_true", help="read only the annotations")
-    samples = "for pictures of training samples (default: %(default)s)"
-    parser.add_argument("--output", type=Path, default="runs/check", metavar="DIR", help=samples)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default="runs/check",
+        metavar="DIR",
+        help="for pictures of training samples (default: %(default)s)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with every id")
 
 
@@ -35,20 +47,29 @@ def run(args: argparse.Namespace) -> None:
     from detbench.report.tables import data_summary
     from detbench.workflows.check import check_data
 
-    specs, words = [args.dataset], list(args.rest)
-    while words and not re.fullmatch(r"[A-Z][A-Z_.0-9]*(=.*)?", words[0]):
-        specs.append(words.pop(0))
+    test_specs, overrides = _split_at_first_key(args.rest)
     with transcript(to_stderr=True), writing_to(args.output):
-        cfg = resolve(detbench.load_config(args.config, words))
-        specs += [x for x in cfg.DATASETS.TEST if not specs[1:] and not is_absent(x)]
+        cfg = resolve(detbench.load_config(args.config, overrides))
+        if not test_specs:
+            test_specs = [spec for spec in cfg.DATASETS.TEST if not is_absent(spec)]
         pictures = None if args.no_images else args.output
-        found = check_data(cfg, specs, pictures, max_ids=sys.maxsize if args.json else 10)
+        max_ids = sys.maxsize if args.json else _IDS_PER_PROBLEM
+        findings = check_data(cfg, [args.dataset, *test_specs], pictures, max_ids=max_ids)
     if args.json:
-        print(json.dumps(found[0] | {"validation": found[1:]}, indent=2))
+        print(json.dumps(findings[0] | {"validation": findings[1:]}, indent=2))
     else:
-        print("\n\n".join(map(data_summary, found)))
-    if refused := [x["data_set"] for x in found if not x["usable"]]:
-        raise InputError(
-            f"Training would refuse {refused[0]}: repair the images listed above. --no-images "
-            "checks the annotations alone."
-        )
+        print("\n\n".join(map(data_summary, findings)))
+    for found in findings:
+        if not found["usable"]:
+            raise InputError(
+                f"Training would refuse {found['data_set']}: repair the images listed above. "
+                "--no-images checks the annotations alone."
+            )
+
+
+def _split_at_first_key(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the data sets, and the `KEY VALUE` overrides that follow them."""
+    for position, word in enumerate(words):
+        if re.fullmatch(_KEY, word):
+            return words[:position], words[position:]
+    return words, []

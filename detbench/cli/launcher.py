@@ -1,5 +1,6 @@
 """`--nproc N`: starts a command once for each rank on this machine, and waits for all."""
 
+import math
 import os
 import signal
 import socket
@@ -7,62 +8,89 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from detbench.errors import InputError
 
-_GRACE = 15  # seconds that the other ranks get to report and leave, once one has failed
+_GRACE_SECONDS = 15  # for the other ranks to report and leave, once one has failed
+_POLL_SECONDS = 0.05
+_LOOPBACK = "127.0.0.1"
 
 
 def launch(ranks: int, words: Sequence[str]) -> int:
-    """Return the exit status of the first rank that failed, or 0."""
+    """Run a command line on each rank. Return the exit status of the first that failed, or 0."""
     import torch.distributed as dist
 
     from detbench import distributed
-    from detbench.runtime.cores import usable_cores
 
     if distributed.world_size() > 1:
         raise InputError("--nproc starts the processes itself. Use it or a launcher, not both.")
     # The store lives here, on a port that the system picks, and so outlives any rank.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    options: Any = {"is_master": True, "wait_for_workers": False}
-    store = dist.TCPStore("127.0.0.1", port, master_listen_fd=listener.detach(), **options)
-    threads = max(1, len(usable_cores()) // ranks)
-    environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
-    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    listener = socket.create_server((_LOOPBACK, 0))
+    _, port = listener.getsockname()
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
     command = [sys.executable, "-m", "detbench", *words]
-    places = (dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks))
-    processes = [subprocess.Popen(command, env=environment | place) for place in places]
+    processes = [
+        subprocess.Popen(command, env=_environment(rank, ranks, store.port))
+        for rank in range(ranks)
+    ]
 
     def forward(number: int, _: object) -> None:
         for process in processes:
             process.send_signal(number)
 
-    before = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT)}
+    previous_handlers = {
+        number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT)
+    }
     try:
         return _wait(processes)
     finally:
         for process in processes:
             process.kill()
             process.wait()
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
+def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
+    """Return a rank's environment, with the variables that torchrun would set."""
+    from detbench.runtime.cores import usable_cores
+
+    threads = max(1, len(usable_cores()) // ranks)
+    return {
+        "OMP_NUM_THREADS": str(threads),  # unless the user has set it
+        **os.environ,
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+    }
+
+
 def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
-    status, deadline = 0, float("inf")
+    """Wait until all ranks have ended, or until the grace after the first failure is over."""
+    status = 0
+    deadline = math.inf
     while time.monotonic() < deadline:
-        statuses = [process.poll() for process in processes]
-        for rank, own in enumerate(statuses):
-            if own and not status:
-                status, deadline = own if own > 0 else 128 - own, time.monotonic() + _GRACE
-                if own < 0:
-                    name = signal.Signals(-own).name
-                    print(f"detbench: rank {rank} was ended by {name}", file=sys.stderr)
-        if None not in statuses:
+        return_codes = [process.poll() for process in processes]
+        for rank, code in enumerate(return_codes):
+            if code and not status:
+                status = _exit_status(rank, code)
+                deadline = time.monotonic() + _GRACE_SECONDS
+        if None not in return_codes:
             break
-        time.sleep(0.05)
+        time.sleep(_POLL_SECONDS)
     return status
+
+
+def _exit_status(rank: int, return_code: int) -> int:
+    """Convert a return code to a shell's status. A rank that a signal killed could not say so."""
+    if return_code > 0:
+        return return_code
+    killer = signal.Signals(-return_code)
+    print(f"detbench: rank {rank} was ended by {killer.name}", file=sys.stderr)
+    return 128 + killer

@@ -1,26 +1,25 @@
-"""The run's folder."""
+"""Locks a run's folder, and makes sure that training overwrites no one else's files in it."""
 
 import errno
 import os
 import re
-import sys
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
+
+import filelock
 
 from detbench import distributed
-from detbench.config.node import Config
-from detbench.data.loader.batches import TrainLoader
 from detbench.errors import InputError
-from detbench.files import write_json, write_text
-from detbench.report.samples import draw_samples
 
-_TEXT = rb'\s*"(?:[^"\\]|\\.)*"\s*'
-# How to tell that a run wrote a file, ours or maskrcnn-benchmark's.
-_MARKS = {
+_JSON_STRING = rb'\s*"(?:[^"\\]|\\.)*"\s*'
+# For each file that training overwrites, a pattern that matches only if a run wrote it. That may
+# be a run of maskrcnn-benchmark.
+_WRITTEN_BY_A_RUN = {
     "config.yml": rb"(?m)^(_DERIVED_|PATHS_CATALOG):",
     "validation.jsonl": rb'\A(\{"iteration": |\Z)',
-    "labels.json": rb"\A\{(%b:%b,?)+\}\s*\Z" % (_TEXT, _TEXT),
+    "labels.json": rb"\A\{(%b:%b,?)+\}\s*\Z" % (_JSON_STRING, _JSON_STRING),
 }
+_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class RunFolder:
@@ -28,10 +27,12 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: IO[bytes] | None = None
+        # A lock that is only a marker file would outlive a run that is killed.
+        self._lock = filelock.FileLock(path / ".lock", fallback_to_soft=False)
 
     def __enter__(self) -> Self:
-        nearest = next(x for x in (self.path, *self.path.resolve().parents) if x.exists())
+        ancestors = (self.path, *self.path.resolve().parents)
+        nearest = next(path for path in ancestors if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(
                 f"Cannot write to OUTPUT_DIR {self.path}: {nearest} is not a writable folder. "
@@ -42,53 +43,46 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._lock:
-            self._lock.close()
+        self._lock.release()
 
     def claim(self) -> None:
-        """Start to write, after clearing what a killed run left half done."""
-        for file, mark in ((self.path / name, mark) for name, mark in _MARKS.items()):
-            if file.is_file() and not re.search(mark, file.read_bytes()):
+        """Make the folder and lock it, and clear what a killed run has left half done."""
+        self._refuse_foreign_files()
+        if distributed.rank() > 0:
+            return
+        make_output_dir(self.path)
+        self._take_lock()
+        for unfinished in self.path.glob(".model_*.partial"):
+            unfinished.unlink()
+        for name in ("metrics.jsonl", "validation.jsonl"):
+            _drop_unfinished_line(self.path / name)
+
+    def _refuse_foreign_files(self) -> None:
+        for name, pattern in _WRITTEN_BY_A_RUN.items():
+            file = self.path / name
+            if file.is_file() and not re.search(pattern, file.read_bytes()):
                 raise InputError(
                     f"Training would overwrite {file}, which no run wrote. Choose another "
                     "OUTPUT_DIR, or rename that file."
                 )
-        if distributed.rank() == 0:
-            make_output_dir(self.path)
-            self._take_lock()
-            for partial in self.path.glob(".model_*.partial"):
-                partial.unlink()
-            for lines in (self.path / f"{name}.jsonl" for name in ("metrics", "validation")):
-                if lines.is_file():
-                    os.truncate(lines, lines.read_bytes().rfind(b"\n") + 1)
-
-    def describe(self, cfg: Config, feed: TrainLoader) -> None:
-        if distributed.rank() == 0:
-            examples = feed.make_batch.dataset
-            write_text(self.path / "config.yml", cfg.to_yaml())
-            write_json(self.path / "labels.json", examples.names_by_id(), indent=2)
-            count = min(cfg.SOLVER.IMS_PER_BATCH * cfg.SOLVER.MAX_ITER, 4)
-            draw_samples(feed.make_batch, feed.sampler.plans(), self.path / "samples", count)
 
     def _take_lock(self) -> None:
-        if self._lock or distributed.rank() > 0 or sys.platform == "win32":
+        if self._lock.is_locked or distributed.rank() > 0:
             return
-        import fcntl
-
-        lock = self._lock = (self.path / ".lock").open("ab")
         try:
-            # Unlike flock, this ends with its process, though forked loader workers linger.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is training in OUTPUT_DIR {self.path} right now. Wait for it, "
+                "stop it, or choose another OUTPUT_DIR."
+            ) from None
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # Else the file system has no locks.
-                lock.close()
-                raise InputError(
-                    f"Another run is training in OUTPUT_DIR {self.path} right now. Wait for it, "
-                    "stop it, or choose another OUTPUT_DIR."
-                ) from None
+            if error.errno not in _NO_LOCKS_HERE:
+                raise
 
 
 def make_output_dir(folder: Path) -> Path:
+    """Make the folder with an empty log in it, or explain why that fails."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "log.txt").touch()
@@ -97,3 +91,8 @@ def make_output_dir(folder: Path) -> Path:
             f"Cannot write to OUTPUT_DIR {folder}: {error.strerror}. Choose another folder."
         ) from None
     return folder
+
+
+def _drop_unfinished_line(file: Path) -> None:
+    if file.is_file():
+        os.truncate(file, file.read_bytes().rfind(b"\n") + 1)

@@ -1,4 +1,4 @@
-"""Writes the training log: maskrcnn-benchmark's lines, and metrics.jsonl."""
+"""Writes the training metrics: log lines with maskrcnn-benchmark's fields, and metrics.jsonl."""
 
 import math
 import statistics
@@ -7,123 +7,153 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from detbench import distributed
 from detbench.console import log
-from detbench.workflows.setup import Run
-from detbench.training.step import StepMetrics
 from detbench.files import append_json
 from detbench.runs.tensorboard import to_tensorboard
 from detbench.runtime.device import peak_memory_mib
-from detbench.runtime.precision import dtype_name
 
 T = TypeVar("T")
 
+_SMOOTHING_WINDOW = 20
 
-class _Series:
+
+class StepMetrics(NamedTuple):
+    """What one step measured, over the global batch."""
+
+    means: dict[str, float]  # the losses, named `loss_*`, and figures such as the RPN's recall
+    counts: dict[str, float]  # how many values each mean was taken over
+    grad_norm: float  # before clipping
+    loss_scale: float
+
+    @property
+    def losses(self) -> dict[str, float]:
+        return {name: value for name, value in self.means.items() if name.startswith("loss_")}
+
+    @property
+    def was_skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+class _SmoothedValue:
+    """Prints as the median of the last values, with the mean of all in brackets."""
+
     def __init__(self) -> None:
-        self.recent: deque[float] = deque(maxlen=20)
-        self.total, self.count = 0.0, 0
+        self._recent: deque[float] = deque(maxlen=_SMOOTHING_WINDOW)
+        self._total = 0.0
+        self._count = 0
 
     def add(self, value: float) -> None:
-        self.recent.append(value)
-        self.total, self.count = self.total + value, self.count + 1
+        self._recent.append(value)
+        self._total += value
+        self._count += 1
+
+    @property
+    def mean(self) -> float:
+        return self._total / self._count
 
     def __str__(self) -> str:
-        return f"{statistics.median_low(self.recent):.4f} ({self.total / self.count:.4f})"
+        return f"{statistics.median_low(self._recent):.4f} ({self.mean:.4f})"
 
 
 class MetricLogger:
-    def __init__(self, path: Path, *, steps: int, clip_norm: float, device: torch.device) -> None:
-        self.path, self.steps, self.clip_norm, self.device = path, steps, clip_norm, device
-        self._series: dict[str, _Series] = defaultdict(_Series)
+    """Collects the steps of one log period, times them, and writes their averages."""
+
+    def __init__(
+        self, folder: Path, *, max_iter: int, clip_norm: float, device: torch.device
+    ) -> None:
+        self._folder = folder
+        self._max_iter = max_iter
+        self._clip_norm = clip_norm
+        self._device = device
+        self._smoothed: dict[str, _SmoothedValue] = defaultdict(_SmoothedValue)
         self._period: list[StepMetrics] = []
-        self._busy = self._waiting = 0.0  # seconds in this period
-        self._since = time.perf_counter()
+        self._period_seconds = 0.0
+        self._data_seconds = 0.0  # of those, the time spent waiting for batches
+        self._clock_started = time.perf_counter()
 
     def timed(self, batches: Iterable[T]) -> Iterator[T]:
         """Yield batches, counting the time spent waiting for them."""
-        asked = self._since = time.perf_counter()
+        self.restart_clock()
+        asked_at = self._clock_started
         for batch in batches:
-            self._waiting += time.perf_counter() - asked
+            self._data_seconds += time.perf_counter() - asked_at
             yield batch
-            asked = time.perf_counter()
+            asked_at = time.perf_counter()
 
-    def add(self, outcomes: list[StepMetrics]) -> None:
-        self._period += outcomes
-        self._busy += time.perf_counter() - self._since
+    def add(self, steps: list[StepMetrics]) -> None:
+        """Take the steps that have run since the clock was last started."""
+        self._period += steps
+        self._period_seconds += time.perf_counter() - self._clock_started
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """Leave out the time since the last step, which saving or evaluating took."""
-        self._since = time.perf_counter()
+        self._clock_started = time.perf_counter()
 
-    def report(self, iteration: int, lr: float) -> float:
-        """Log the steps since the last report, and return their mean loss."""
-        period, steps = self._period, len(self._period)
-        taken = [outcome for outcome in period if math.isfinite(outcome.grad_norm)]
-        for outcome in taken:
-            for name, value in {"loss": sum(outcome.losses.values()), **outcome.losses}.items():
-                self._series[name].add(value)
-        means = {name: _mean(x.terms[name] for x in period) for name in period[0].terms}
-        record = {
-            "iteration": iteration,
-            "loss": sum(means[name] for name in period[0].losses),
-            **means,
-            "lr": lr,
-            "grad_norm": _mean(x.grad_norm for x in period),
-            "clipped": sum(0 < self.clip_norm < x.grad_norm for x in taken) / steps,
-            "skipped": 1 - len(taken) / steps,
-            "time": self._busy / steps,
-            "data": self._waiting / steps,
-        }
-        self._period, self._busy, self._waiting = [], 0.0, 0.0
-        for _ in range(steps):
-            self._series["time"].add(record["time"])
-            self._series["data"].add(record["data"])
-        log.info(self._line(record))
+    def write(self, iteration: int, lr: float) -> float:
+        """Log the steps since the last call, and return their mean loss."""
+        record = self._summarise(iteration, lr)
+        self._smooth(record)
+        self._period = []
+        self._period_seconds = 0.0
+        self._data_seconds = 0.0
+        log.info(self._format_line(record))
         if distributed.rank() == 0:
-            append_json(self.path, record)
-            to_tensorboard(self.path.parent, "train", record)
+            append_json(self._folder / "metrics.jsonl", record)
+            to_tensorboard(self._folder, "train", record)
         return record["loss"]
 
-    def _line(self, record: dict[str, float]) -> str:
-        pace = self._series["time"].total / self._series["time"].count
-        names = sorted(self._series, key=lambda name: not name.startswith("loss"))
-        fields = [
-            f"eta: {timedelta(seconds=int(pace * (self.steps - record['iteration'])))}",
-            f"iter: {record['iteration']}",
-            *(f"{name}: {self._series[name]}" for name in names),
-            f"lr: {record['lr']:.6f}",
-            f"max mem: {peak_memory_mib(self.device):.0f}",
-            f"grad_norm: {record['grad_norm']:.2f}",
-            *(f"{name}: {x:.2f}" for name, x in record.items() if name.endswith("proposal_recall")),
-            *(f"{name}: {record[name]:.0%}" for name in ("clipped", "skipped") if record[name]),
-        ]
+    def _summarise(self, iteration: int, lr: float) -> dict[str, float]:
+        """Return the period's line of metrics.jsonl."""
+        steps = self._period
+        taken = [step for step in steps if not step.was_skipped]
+        clipped = [step for step in taken if 0 < self._clip_norm < step.grad_norm]
+        means = {name: _finite_mean(step.means[name] for step in steps) for name in steps[0].means}
+        return {
+            "iteration": iteration,
+            "loss": sum(means[name] for name in steps[0].losses),
+            **means,
+            "lr": lr,
+            "grad_norm": _finite_mean(step.grad_norm for step in steps),
+            "clipped": len(clipped) / len(steps),
+            "skipped": 1 - len(taken) / len(steps),
+            "time": self._period_seconds / len(steps),
+            "data": self._data_seconds / len(steps),
+        }
+
+    def _smooth(self, record: dict[str, float]) -> None:
+        for step in self._period:
+            if not step.was_skipped:
+                self._smoothed["loss"].add(sum(step.losses.values()))
+                for name, value in step.losses.items():
+                    self._smoothed[name].add(value)
+            self._smoothed["time"].add(record["time"])
+            self._smoothed["data"].add(record["data"])
+
+    def _format_line(self, record: dict[str, float]) -> str:
+        seconds_left = self._smoothed["time"].mean * (self._max_iter - record["iteration"])
+        fields = [f"eta: {timedelta(seconds=int(seconds_left))}", f"iter: {record['iteration']}"]
+        losses = [name for name in self._smoothed if name.startswith("loss")]
+        for name in (*losses, "time", "data"):
+            fields.append(f"{name}: {self._smoothed[name]}")
+        fields.append(f"lr: {record['lr']:.6f}")
+        fields.append(f"max mem: {peak_memory_mib(self._device):.0f}")
+        fields.append(f"grad_norm: {record['grad_norm']:.2f}")
+        for name, value in record.items():
+            if name.endswith("proposal_recall"):
+                fields.append(f"{name}: {value:.2f}")
+        for name in ("clipped", "skipped"):
+            if record[name]:
+                fields.append(f"{name}: {record[name]:.0%}")
         return "  ".join(fields)
 
 
-def announce(run: Run) -> None:
-    solver, objective = run.cfg.SOLVER, run.step.objective
-    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / len(run.feed.make_batch.dataset)
-    log.info(
-        f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
-        f"images at a rate of {solver.BASE_LR:g}, on {distributed.world_size()} x "
-        f"{objective.device.type} in {dtype_name(objective.dtype)}; writing to "
-        f"{Path(run.cfg.OUTPUT_DIR).resolve()}"
-    )
-    late = [x for x in run.schedule.milestones if x >= solver.MAX_ITER]
-    if late and not run.schedule.cosine:
-        log.warning(
-            f"The run ends before SOLVER.STEPS {late}, so the learning rate is not lowered there. "
-            "Set earlier ones, shares of the run such as 0.67,0.89, or SOLVER.LR_DECAY cosine."
-        )
-
-
-def _mean(values: Iterable[float]) -> float:
-    """Average the finite values. Steps that had none are reported as skipped."""
+def _finite_mean(values: Iterable[float]) -> float:
+    """Average the finite values, or return NaN if there are none."""
     finite = [value for value in values if math.isfinite(value)]
     return statistics.fmean(finite) if finite else math.nan

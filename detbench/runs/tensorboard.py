@@ -8,6 +8,7 @@ from typing import Any
 
 
 def to_tensorboard(folder: Path, group: str, record: dict[str, Any]) -> None:
+    """Append a record's finite numbers as scalars named `group/name`, at its `iteration`."""
     if find_spec("tensorboard") is None:
         return
     # Its usual writer has a thread, which would hide a full disk and be forked with the loader.

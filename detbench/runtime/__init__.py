@@ -1,1 +1,1 @@
-"""What a process runs on: its device, precision, cores and memory."""
+"""What a process runs on and among: its device, precision, cores, other ranks and signals."""

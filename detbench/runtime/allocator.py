@@ -13,6 +13,8 @@ from contextlib import contextmanager
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 _MMAP_MAX = -4
+_NEVER = -1
+_DEFAULT_MMAP_MAX = 65536
 
 
 @contextmanager
@@ -23,12 +25,12 @@ def freed_memory_kept() -> Iterator[None]:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
+    libc.mallopt(_TRIM_THRESHOLD, _NEVER)
     try:
         yield
     finally:
         # Once set, the thresholds no longer adapt. These are the values that they would reach.
-        libc.mallopt(_MMAP_MAX, 65536)
+        libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
         libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_TRIM_THRESHOLD, 64 * 2**20)
         libc.malloc_trim(0)

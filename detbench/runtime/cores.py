@@ -9,19 +9,20 @@ from detbench import distributed
 
 
 def usable_cores() -> set[int]:
+    """Return the numbers of the cores on which this process is allowed to run."""
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 
 
 def share_of_cores() -> int:
-    """Divide each core among the ranks that may run on it. All ranks must call it together.
+    """Count this rank's cores, dividing each among the ranks that may use it. Call on all ranks.
 
     A launcher may bind each rank to cores of its own, a few ranks to one socket, or none at all.
     """
     host = socket.gethostname()
     own = usable_cores()
-    users = Counter[int]()
+    users: Counter[int] = Counter()
     for their_host, their_cores in distributed.gather((host, own)):
         if their_host == host:
             users.update(their_cores)

@@ -3,6 +3,7 @@
 import gc
 import re
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -13,19 +14,21 @@ from detbench.errors import InputError
 
 @dataclass(frozen=True)
 class DevicePolicy:
-    """What differs between a CPU, which does each operation as it is asked, and a GPU."""
+    """Everything that depends on the type of device. Other packages ask this, not the type."""
 
     device: torch.device
     backend: str  # of the process group
     pin_memory: bool
-    canvases: int  # unless DATALOADER.CANVASES is set
-    metrics_period: int  # in steps: reading figures, or asking the other ranks, takes a wait
-    queues_work: bool  # The host goes on meanwhile, and large batches pay.
-    supports_graphs: bool  # and the Triton kernels
+    canvases: int  # the default of DATALOADER.CANVASES
+    metrics_period: (
+        int  # steps between two reads of the metrics, each of which waits for the device
+    )
+    queues_work: bool  # The host runs ahead of the device, and large batches are faster.
+    supports_graphs: bool  # CUDA graphs, and the Triton kernels
     supports_float64: bool
     exact_resume: bool  # Its kernels are deterministic, so a resumed run can match bit for bit.
     spare_cores: int  # that the loader's workers leave to the training process
-    max_workers: int  # unless DATALOADER.NUM_WORKERS is set
+    max_workers: int  # the highest default of DATALOADER.NUM_WORKERS
 
     def loader_workers(self, cores: int) -> int:
         return min(max(cores - self.spare_cores, 1), self.max_workers)
@@ -79,7 +82,8 @@ def choose_device(setting: str) -> torch.device:
             f"MODEL.DEVICE is {setting!r}, but torch {torch.__version__} cannot use CUDA: {cause}. "
             "Set MODEL.DEVICE cpu or auto, or check the driver and CUDA_VISIBLE_DEVICES."
         )
-    index, count = int(match[1] or 0) + distributed.local_rank(), torch.cuda.device_count()
+    index = int(match[1] or 0) + distributed.local_rank()
+    count = torch.cuda.device_count()
     if index >= count:
         raise InputError(
             f"This process would use GPU {index}, but the machine shows {count}, numbered from 0. "
@@ -93,6 +97,12 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
     return f"{name} (CPU, {torch.get_num_threads()} threads)"
+
+
+def random_state_kept(device: torch.device) -> AbstractContextManager[None]:
+    """Restore the CPU's and the device's random generators when the block ends."""
+    gpus = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
+    return torch.random.fork_rng(gpus)
 
 
 def forget_peak_memory(device: torch.device) -> None:

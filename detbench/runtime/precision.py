@@ -20,10 +20,15 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def inference_dtype(setting: str, device: torch.device) -> torch.dtype:
-    """On a CPU, `auto` is fp32, so that a checkpoint scores the same on every machine."""
-    if setting == "auto":
-        return torch.bfloat16 if device.type != "cpu" and has_native_bf16(device) else torch.float32
-    return _checked(setting, device)
+    """Return the precision for scoring and predicting.
+
+    On a CPU, `auto` is fp32, so that a checkpoint scores the same on every machine.
+    """
+    if setting != "auto":
+        return _checked(setting, device)
+    if device.type != "cpu" and has_native_bf16(device):
+        return torch.bfloat16
+    return torch.float32
 
 
 def training_dtype(setting: str, device: torch.device, begun_in: str | None) -> torch.dtype:
@@ -31,7 +36,7 @@ def training_dtype(setting: str, device: torch.device, begun_in: str | None) -> 
 
     Args:
         begun_in: the `DTYPE` in the checkpoint that is resumed, or None for a new run. It is
-            `auto` in the checkpoints of release 0.1.0, which trained as it predicted.
+            `auto` in the checkpoints of release 0.1.0, which trained in the precision of inference.
     """
     if setting != "auto":
         return _checked(setting, device)
@@ -40,11 +45,9 @@ def training_dtype(setting: str, device: torch.device, begun_in: str | None) -> 
         return torch.bfloat16 if native else torch.float32
     if begun_in == "auto":
         return inference_dtype("auto", device) if native else torch.float32
-    if begun_in == "float16" and device.type == "cpu":
-        slow = True
-    else:
-        slow = begun_in == "bfloat16" and not native
-    if slow:
+    emulates_fp16 = begun_in == "float16" and device.type == "cpu"
+    emulates_bf16 = begun_in == "bfloat16" and not native
+    if emulates_fp16 or emulates_bf16:
         log.warning(
             f"The run began in {begun_in}, which would be emulated here, so it goes on in float32. "
             f"To keep its precision, set DTYPE {begun_in} or resume on the earlier hardware."

@@ -4,71 +4,88 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
+from typing import NamedTuple
 
 from detbench import distributed
 from detbench.errors import Stopped
 
-_ECHO = 2.0  # Within so many seconds, a second Ctrl-C is the launcher passing on the first.
+# A second Ctrl-C that comes sooner than this is the launcher passing on the first.
+_ECHO_SECONDS = 2.0
 _POLL_MICROSECONDS = 1_000_000
 
 
+class StopStatus(NamedTuple):
+    """What any of the ranks has been told."""
+
+    signal: int | None = None
+    out_of_time: bool = False
+
+
 class StopRequest:
+    """Remembers a signal until the training loop asks for it."""
+
     def __init__(self, deadline: float) -> None:
-        self._signal, self._since, self._at_once, self._deadline = 0, 0.0, False, deadline
-        self._period = 1  # in steps
+        """`deadline` is a time on `time.monotonic`'s clock."""
+        self._deadline = deadline
+        self._signal: int | None = None
+        self._signalled_at = 0.0
+        self._interruptible = False
+        self._period = 1  # steps between two polls of the other ranks
         self._steps_since_poll = 0
         self._polled_at = time.monotonic()
 
-    def poll(self, longest_period: int) -> tuple[int, bool]:
-        """Return the signal that any rank has received, or 0, and whether time is up on any.
+    def poll(self, max_period: int) -> StopStatus:
+        """Tell whether any rank must stop. Call on all ranks after each step.
 
-        All ranks must call it after each step. They ask each other about once a second, and at
-        least every `longest_period` steps: torchrun kills a rank 30 s after its signal.
+        The ranks ask each other about once a second, and at least every `max_period` steps,
+        because torchrun kills a rank 30 s after its signal.
         """
         self._steps_since_poll += 1
         if self._steps_since_poll < self._period:
-            return 0, False
+            return StopStatus()
         now = time.monotonic()
         step_microseconds = int(1e6 * (now - self._polled_at) / self._steps_since_poll)
-        own = [self._signal, now > self._deadline, step_microseconds]
-        number, late, slowest = distributed.all_reduce_max(own)
+        local = [self._signal or 0, now > self._deadline, step_microseconds]
+        number, out_of_time, slowest_step = distributed.all_reduce_max(local)
         # A GPU takes the first steps into its queue at once, so the period grows gradually.
-        fitting = _POLL_MICROSECONDS // max(slowest, 1)
-        self._period = max(1, min(fitting, 2 * self._period, longest_period))
+        steps_per_poll = _POLL_MICROSECONDS // max(slowest_step, 1)
+        self._period = max(1, min(steps_per_poll, 2 * self._period, max_period))
         self._steps_since_poll = 0
         self._polled_at = now
-        return number, bool(late)
+        return StopStatus(number or None, bool(out_of_time))
 
     @contextmanager
-    def at_once(self) -> Iterator[None]:
-        """Mark long work, such as an evaluation, before which everything was saved."""
-        self._at_once = True
+    def interruptible(self) -> Iterator[None]:
+        """Let a signal raise Stopped at once. This is for long work that follows a save."""
+        self._interruptible = True
         try:
-            if self._signal:
+            if self._signal is not None:
                 raise Stopped(self._signal)
             yield
         finally:
-            self._at_once = False
+            self._interruptible = False
 
     def receive(self, number: int, frame: FrameType | None) -> None:
-        if self._at_once:
-            self._at_once = False
+        """Handle a signal. A second Ctrl-C ends the run without saving."""
+        if self._interruptible:
+            self._interruptible = False
             raise Stopped(number)
-        if not self._signal:
-            self._signal, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO:
+        if self._signal is None:
+            self._signal = number
+            self._signalled_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
 
 @contextmanager
 def stop_requests(deadline: float) -> Iterator[StopRequest]:
-    request, handles = StopRequest(deadline), threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if handles else ()
-    before = {number: signal.signal(number, request.receive) for number in numbers}
-    try:
+    """Catch SIGTERM and SIGINT within the block, which only the main thread can do."""
+    request = StopRequest(deadline)
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                previous_handler = signal.signal(number, request.receive)
+                undo.callback(signal.signal, number, previous_handler)
         yield request
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -1,12 +1,18 @@
-"""Copies batches to a GPU while it is still at the step before."""
+"""Copies batches to the device: plainly, or to a GPU while it is still at the step before."""
 
 from collections import deque
 
 import torch
 
+from detbench.runtime.precision import widest_float
 from detbench.structures import Batch
 
 _QUEUED_BATCHES = 2
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Copy a batch on the current stream. Its float64 fields become fp32 where they must."""
+    return batch._replace(fields=batch.fields.to(widest_float(device))).to(device)
 
 
 class Uploader:
@@ -36,6 +42,6 @@ class Uploader:
             oldest_finished.synchronize()
             self._in_use.popleft()
         with torch.cuda.stream(self._stream):
-            self._latest = batch.to(self._device)
+            self._latest = to_device(batch, self._device)
         computing.wait_stream(self._stream)
         return self._latest

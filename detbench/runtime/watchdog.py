@@ -1,7 +1,7 @@
 """Turns a hang between ranks into a message that names the rank at fault.
 
-On each rank a thread publishes a pulse in the launcher's store, and reads the others'. It works
-while the main thread is stuck in a collective call, under NCCL as under gloo.
+On each rank, a thread publishes a heartbeat in the launcher's store, and reads those of the other
+ranks. It keeps working while the main thread is stuck in a collective call, under NCCL or gloo.
 """
 
 import json
@@ -19,112 +19,154 @@ from detbench import distributed
 from detbench.console import log
 from detbench.errors import DetbenchError, PeerError, show
 
-_BEAT = 0.5  # seconds
-_SILENCE = 3.0  # without a pulse, after which a rank that has broken off counts as gone
-_DEATH = 120.0  # the same for any rank; parsing a large file can stop a pulse for a while
-_GRACE = 5.0  # for the main thread to meet a failure itself, and leave in good order
-_FAILURE = "failure"
+_BEAT_SECONDS = 0.5
+# After a collective call has failed, a rank that is silent for this long counts as gone.
+_SILENT_AFTER_FAILURE_SECONDS = 3.0
+# At other times the limit is higher, since parsing a large file can pause a heartbeat.
+_SILENT_SECONDS = 120.0
+# The main thread gets this long to meet a failure itself, and leave in good order.
+_GRACE_SECONDS = 5.0
+_FAILURE_KEY = "failure"
+_FRAMES_SHOWN = 3
 
 
-class Pulse(NamedTuple):
-    beat: int
-    collectives: int
-    place: str  # what its main thread is running
+class Heartbeat(NamedTuple):
+    number: int  # from 1; 0 for a rank that has not been heard yet
+    collectives: int  # how many collective calls the rank has begun
+    location: str  # what its main thread is running
 
 
 class Watchdog:
+    """Watches the other ranks from a thread, and ends this process if its main thread is stuck."""
+
     def __init__(self, store: dist.Store, timeout: float) -> None:
-        self._store, self._timeout = store, timeout
-        self._rank, self._ranks = distributed.rank(), distributed.world_size()
-        self._main = threading.get_ident()
-        # For each rank: its last pulse, and when that arrived.
-        self._heard = {rank: (Pulse(0, -1, ""), time.monotonic()) for rank in range(self._ranks)}
-        self._verdict: PeerError | None = None
-        self._done = threading.Event()
+        """A rank may keep the others waiting for `timeout` seconds."""
+        self._store = store
+        self._timeout = timeout
+        self._rank = distributed.rank()
+        self._ranks = range(distributed.world_size())
+        self._main_thread = threading.get_ident()
+        self._heartbeats = [Heartbeat(0, -1, "") for _ in self._ranks]
+        self._heard_at = [time.monotonic() for _ in self._ranks]
+        self._failure: PeerError | None = None
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        self._done.set()
-        self._thread.join(_GRACE)
+        self._stopped.set()
+        self._thread.join(_GRACE_SECONDS)
 
     def announce(self, error: BaseException) -> None:
         """Tell the other ranks why this one is leaving. The first announcement stands."""
         status = error.exit_status if isinstance(error, DetbenchError) else 1
-        own = f"Rank {self._rank} stopped: {str(error) or type(error).__name__}"
-        text = str(error) if isinstance(error, PeerError) else own
-        try:
-            self._store.compare_set(_FAILURE, "", json.dumps([text, status]))
-        except dist.DistError:
-            return  # The store is gone, which the others will see for themselves.
+        if isinstance(error, PeerError):
+            message = str(error)
+        else:
+            message = f"Rank {self._rank} stopped: {str(error) or type(error).__name__}"
+        with suppress(dist.DistError):  # If the store is gone, the others see that themselves.
+            self._store.compare_set(_FAILURE_KEY, "", json.dumps([message, status]))
 
     def explain(self) -> PeerError | None:
         """After a collective call has failed, find the rank that broke it off."""
-        deadline = time.monotonic() + _SILENCE + 2 * _BEAT
-        while self._verdict is None and time.monotonic() < deadline:
-            time.sleep(_BEAT / 5)
-        silent = [rank for rank in self._heard if self._silence(rank) > _SILENCE]
-        if self._verdict is None and silent:
+        deadline = time.monotonic() + _SILENT_AFTER_FAILURE_SECONDS + 2 * _BEAT_SECONDS
+        while self._failure is None and time.monotonic() < deadline:
+            time.sleep(_BEAT_SECONDS / 5)
+        gone = [rank for rank in self._ranks if self._silence(rank) > _SILENT_AFTER_FAILURE_SECONDS]
+        if self._failure is None and gone:
             return PeerError(
-                f"Rank {', '.join(map(str, silent))} is gone. If it left no error of its own, it "
+                f"Rank {', '.join(map(str, gone))} is gone. If it left no error of its own, it "
                 "was killed, often for lack of memory. Run the same command again to resume."
             )
-        return self._verdict
+        return self._failure
 
     def _watch(self) -> None:
-        beat, count, moved = 0, -1, time.monotonic()
-        while self._verdict is None:
-            beat, before, count = beat + 1, count, distributed.collectives_begun()
-            moved = moved if count == before else time.monotonic()
+        beats = 0
+        collectives = -1
+        progressed_at = time.monotonic()
+        while self._failure is None:
+            beats += 1
+            begun = distributed.collectives_begun()
+            if begun != collectives:
+                collectives = begun
+                progressed_at = time.monotonic()
             try:
-                pulse = Pulse(beat, count, self._place())
-                self._store.set(f"pulse/{self._rank}", json.dumps(pulse))
+                self._publish(Heartbeat(beats, collectives, self._main_location()))
                 self._listen()
-                self._accuse(count, waited=time.monotonic() - moved)
-                if self._store.check([_FAILURE]):
-                    self._verdict = PeerError(*json.loads(self._store.get(_FAILURE)))
+                self._report_late_ranks(collectives, waited=time.monotonic() - progressed_at)
+                if self._store.check([_FAILURE_KEY]):
+                    self._failure = PeerError(*json.loads(self._store.get(_FAILURE_KEY)))
             except dist.DistError:
-                gone = "The launcher is gone or, without one, rank 0."
-                self._verdict = PeerError(f"{gone} Run the same command again to resume.")
-            if self._done.wait(_BEAT):
+                self._failure = PeerError(
+                    "The launcher is gone or, without one, rank 0. Run the same command again to "
+                    "resume."
+                )
+            if self._stopped.wait(_BEAT_SECONDS):
                 return
-        if not self._done.wait(_GRACE):
-            show(self._verdict)
-            with suppress(OSError):
-                log.error(self._verdict, extra={"file_only": True})
-            os._exit(self._verdict.exit_status)  # Nothing else ends a wait inside NCCL.
+        if not self._stopped.wait(_GRACE_SECONDS):
+            _end_process(self._failure)
+
+    def _publish(self, heartbeat: Heartbeat) -> None:
+        self._store.set(_key_of(self._rank), json.dumps(heartbeat))
 
     def _listen(self) -> None:
-        unheard = [rank for rank, (pulse, _) in self._heard.items() if not pulse.beat]
-        absent = {rank for rank in unheard if not self._store.check([f"pulse/{rank}"])}
-        ranks = [rank for rank in self._heard if rank not in absent]
-        for rank, text in zip(
-            ranks, self._store.multi_get([f"pulse/{x}" for x in ranks]), strict=True
-        ):
-            if (pulse := Pulse(*json.loads(text))).beat != self._heard[rank][0].beat:
-                self._heard[rank] = pulse, time.monotonic()
+        """Read each rank's heartbeat. Reading a key that is not there yet would block."""
+        present = [
+            rank
+            for rank in self._ranks
+            if self._heartbeats[rank].number or self._store.check([_key_of(rank)])
+        ]
+        texts = self._store.multi_get([_key_of(rank) for rank in present])
+        for rank, text in zip(present, texts, strict=True):
+            heartbeat = Heartbeat(*json.loads(text))
+            if heartbeat.number != self._heartbeats[rank].number:
+                self._heard_at[rank] = time.monotonic()
+                self._heartbeats[rank] = heartbeat
 
-    def _accuse(self, own_count: int, waited: float) -> None:
-        """If no rank is behind, all are busy with the same thing, such as compiling."""
+    def _report_late_ranks(self, collectives: int, waited: float) -> None:
+        """Announce the ranks that are silent, or behind this one for too long.
+
+        A long wait alone is no fault: all ranks may be busy with the same thing, such as compiling.
+        """
         faults = []
-        for rank, (pulse, _) in self._heard.items():
-            if pulse.beat and self._silence(rank) > min(self._timeout, _DEATH):
+        for rank, heartbeat in enumerate(self._heartbeats):
+            has_joined = heartbeat.number > 0
+            is_behind = waited > self._timeout and heartbeat.collectives < collectives
+            if has_joined and self._silence(rank) > min(self._timeout, _SILENT_SECONDS):
                 faults.append(f"rank {rank} is gone or suspended")
-            elif waited > self._timeout and pulse.collectives < own_count:
-                state = f"is late, in {pulse.place}" if pulse.beat else "never joined"
-                faults.append(f"rank {rank} {state}")
+            elif has_joined and is_behind:
+                faults.append(f"rank {rank} is late, in {heartbeat.location}")
+            elif is_behind:
+                faults.append(f"rank {rank} never joined")
         if faults:
-            wait = f"Rank {self._rank} has waited {waited:.0f} s: {'; '.join(faults)}."
-            self.announce(PeerError(f"{wait} If that may take longer, raise DISTRIBUTED.TIMEOUT."))
+            message = (
+                f"Rank {self._rank} has waited {waited:.0f} s: {'; '.join(faults)}. If that may "
+                "take longer, raise DISTRIBUTED.TIMEOUT."
+            )
+            self.announce(PeerError(message))
 
     def _silence(self, rank: int) -> float:
-        return time.monotonic() - self._heard[rank][1]
+        """Return the seconds since a rank's last heartbeat."""
+        return time.monotonic() - self._heard_at[rank]
 
-    def _place(self) -> str:
-        frame, names = sys._current_frames().get(self._main), list[str]()
-        while frame is not None and len(names) < 3:
+    def _main_location(self) -> str:
+        """Describe the main thread's innermost frames outside torch."""
+        frame = sys._current_frames().get(self._main_thread)
+        places: list[str] = []
+        while frame is not None and len(places) < _FRAMES_SHOWN:
             file = Path(frame.f_code.co_filename)
             if "torch" not in file.parts:
-                names.append(f"{frame.f_code.co_name} ({file.name}:{frame.f_lineno})")
+                places.append(f"{frame.f_code.co_name} ({file.name}:{frame.f_lineno})")
             frame = frame.f_back
-        return " < ".join(names)
+        return " < ".join(places)
+
+
+def _key_of(rank: int) -> str:
+    return f"heartbeat/{rank}"
+
+
+def _end_process(failure: PeerError) -> None:
+    show(failure)
+    with suppress(OSError):
+        log.error(failure, extra={"file_only": True})
+    os._exit(failure.exit_status)  # Nothing else ends a wait inside NCCL.

@@ -1,5 +1,6 @@
 """Decides how far to accelerate the training step, and prepares it for the commonest shapes."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,17 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from detbench import distributed
-from detbench.acceleration.accelerate import (
-    PLAIN,
-    AccelerationOptions,
-    Examples,
-    Failure,
-    Workload,
-    accelerate,
-    convolutions_tuned,
-)
-from detbench.acceleration.costs import compiling_pays, record_cost
+from detbench.acceleration.accelerate import PLAIN, AccelerationOptions, Failure, accelerate
+from detbench.acceleration.costs import CompileTime, compiling_pays
 from detbench.acceleration.obstacles import fixed_shape_obstacle
+from detbench.acceleration.stages import Examples, Workload, convolutions_tuned
 from detbench.acceleration.together import Failed, together
 from detbench.console import log
 from detbench.data.images.resize import Size
@@ -30,65 +24,77 @@ from detbench.data.loader.batches import TrainLoader
 from detbench.data.sampler import BatchPlan
 from detbench.errors import InputError, Mismatch
 from detbench.norms.kinds import is_synchronised
+from detbench.norms.state import buffers_kept
 from detbench.ops.modes import FAST
 from detbench.runtime.device import DevicePolicy, forget_peak_memory
-from detbench.runtime.uploads import Uploader
+from detbench.runtime.uploads import Uploader, to_device
 from detbench.structures import Batch
-from detbench.training.losses import LossModule, compute_losses, shape_of
+from detbench.training.losses import LossModule, compute_losses
 from detbench.training.selfcheck import LossCheck
 
 _STEPS_WORTH_A_GRAPH = 200
-_PLANS_AHEAD = 1000
+_PLANS_AHEAD = 1000  # that are looked at to find the commonest shapes
+_SHAPES_WITHOUT_CANVASES = 2
+_MIN_SHARE_OF_A_SHAPE = 0.01  # A rarer one is not worth preparing.
+_MIN_SHARE_THAT_FITS = 0.9  # If fewer batches have a prepared shape, the user is warned.
+_ALWAYS_AFFORDABLE_SLOTS = 128
+_SLOT_MULTIPLE = 8
 
 _Shape = tuple[Size, int]  # a canvas, and a number of ground-truth slots
 
 
 def prepare_fast_path(
-    setting: str, policy: DevicePolicy, objective: LossModule, feed: TrainLoader, steps: range
+    setting: str, policy: DevicePolicy, loss_module: LossModule, loader: TrainLoader, steps: range
 ) -> TrainLoader:
-    """Accelerate the objective as `ACCELERATE` asks, and return a feed whose batches fit it."""
+    """Accelerate the loss module as `ACCELERATE` asks, and return a loader whose batches fit it."""
     if not steps or not _is_wanted(setting, policy):
-        return feed
-    if obstacle := fixed_shape_obstacle(objective.model):
+        return loader
+    if obstacle := fixed_shape_obstacle(loss_module.model):
         failure = Failure("the model", obstacle)
         _refuse_if_on(setting, failure)
         _warn_of([failure], PLAIN)
-        return feed
-    slots = _object_slots(feed.sampler.object_counts)
-    sampler = replace(feed.sampler, min_slots=slots)
+        return loader
+    slots = _object_slots(loader.sampler.object_counts)
+    sampler = replace(loader.sampler, min_slots=slots)
     ahead = list(islice(sampler.plans(steps.start), _PLANS_AHEAD))
     upcoming = ahead[: len(steps)]
-    shapes = _commonest_shapes(upcoming, len(sampler.canvases) or 2)
-    examples = [_examples(shape, ahead, feed, policy.device) for shape in shapes]
-    batches = [own.for_capture for own in examples]
-    options = choose_options(setting, policy, objective, batches, len(steps) * feed.micro_batches)
+    shapes = _commonest_shapes(upcoming, len(sampler.canvases) or _SHAPES_WITHOUT_CANVASES)
+    examples = [_examples(shape, ahead, loader, policy.device) for shape in shapes]
+    batches = [example.for_capture for example in examples]
+    options = choose_options(
+        setting, policy, loss_module, batches, len(steps) * loader.micro_batches
+    )
     if not options:
-        return feed
+        return loader
 
-    every_canvas = bool(sampler.canvases) and all((x, slots) in shapes for x in sampler.canvases)
+    unprepared = [canvas for canvas in sampler.canvases if (canvas, slots) not in shapes]
+    every_canvas = bool(sampler.canvases) and not unprepared
     every_batch_fits = every_canvas and sampler.object_counts.max() <= slots
-    _accelerate(setting, objective, examples, options, every_batch_fits=every_batch_fits)
-    if not objective.fast.options:
-        return feed
+    _accelerate(setting, loss_module, examples, options, every_batch_fits=every_batch_fits)
+    if not loss_module.fast.options:
+        return loader
     fitting = sum((plan.canvas, plan.slots) in shapes for plan in upcoming) / len(upcoming)
-    if fitting < 0.9:
+    if fitting < _MIN_SHARE_THAT_FITS:
         log.warning(
             f"Only {fitting:.0%} of the batches have one of those shapes; the others take the "
             "plain way. DATALOADER.CANVASES 3 pads all to a few."
         )
-    return replace(feed, sampler=sampler)
+    return replace(loader, sampler=sampler)
 
 
 def choose_upload(
-    setting: str, policy: DevicePolicy, feed: TrainLoader
+    setting: str, policy: DevicePolicy, loader: TrainLoader
 ) -> Callable[[Batch], Batch]:
-    """Return what brings each batch to the device: on a GPU, a stream that has proved itself."""
-    plain_upload = partial(Batch.to, device=policy.device)
+    """Return the function that copies each batch to the device. Call on all ranks.
+
+    On a GPU it uses a stream of its own, if a trial batch arrives intact through that.
+    """
+    plain_upload = partial(to_device, device=policy.device)
     if setting == "off" or not policy.queues_work:
         return plain_upload
-    batch, *_ = feed(0, 1)
+    batch, *_ = loader(0, 1)
 
-    def proven_uploader() -> Uploader:
+    def tested_uploader() -> Uploader:
         uploader = Uploader(policy.device)
         for sent, arrived in zip(batch, uploader(batch), strict=True):
             if not torch.allclose(arrived.cpu(), sent, rtol=0, atol=0, equal_nan=True):
@@ -96,49 +102,74 @@ def choose_upload(
         return uploader
 
     try:
-        return together(proven_uploader)
+        return together(tested_uploader)
     except Failed as failed:
         log.warning(f"Uploads will not overlap the step, since their stream fails: {failed}.")
         return plain_upload
 
 
 def choose_options(
-    setting: str, policy: DevicePolicy, objective: LossModule, examples: list[Batch], passes: int
+    setting: str, policy: DevicePolicy, loss_module: LossModule, examples: list[Batch], passes: int
 ) -> AccelerationOptions:
     """Return what `ACCELERATE` asks for, in a run of so many forward passes."""
     if setting == "on":
         return AccelerationOptions(compile=True, capture=policy.supports_graphs)
     # Collectives inside a graph are untried on real hardware, so only `on` captures them.
-    capture = passes >= _STEPS_WORTH_A_GRAPH and not _has_collectives(objective)
+    capture = passes >= _STEPS_WORTH_A_GRAPH and not _has_collectives(loss_module)
     with convolutions_tuned():  # This is the first pass at the commonest shape.
-        pays = compiling_pays(objective, examples, passes)
-    forget_peak_memory(objective.device)
+        plain_seconds = passes * _time_plain_pass(loss_module, examples[0])
+    pays = compiling_pays(compile_time(loss_module, examples).estimate(), plain_seconds)
+    forget_peak_memory(loss_module.device)
     return AccelerationOptions(compile=pays, capture=capture)
 
 
-def _has_collectives(objective: LossModule) -> bool:
-    return distributed.world_size() > 1 and any(map(is_synchronised, objective.modules()))
+def compile_time(loss_module: LossModule, examples: list[Batch]) -> CompileTime:
+    return CompileTime(loss_module.model, examples, loss_module.dtype, loss_module.device)
+
+
+def describe_canvas(batch: Batch) -> str:
+    _, height, width, _ = batch.images.shape
+    return f"{height}x{width}"
+
+
+def _time_plain_pass(loss_module: LossModule, batch: Batch) -> float:
+    """Return the seconds of a second forward and backward pass. The first loads kernels."""
+    with buffers_kept(loss_module.model):
+        for _ in range(2):
+            started = time.perf_counter()
+            gradients = loss_module.plain_gradients(batch)
+            next(iter(gradients.values())).sum().item()  # Waits for the device.
+    return time.perf_counter() - started
+
+
+def _has_collectives(loss_module: LossModule) -> bool:
+    return distributed.world_size() > 1 and any(map(is_synchronised, loss_module.modules()))
 
 
 def _is_wanted(setting: str, policy: DevicePolicy) -> bool:
-    """On a CPU, the compiled step has been slower than the plain one wherever it was timed."""
+    """Tell whether to try the fast path. On a CPU it has been slower wherever it was timed."""
     return setting == "on" or (setting == "auto" and policy.supports_graphs)
 
 
 def _object_slots(counts: NDArray[np.int64]) -> int:
     """Return enough slots for every image or, if some are very crowded, for nearly every one."""
-    needed = int(min(counts.max(), max(128, np.quantile(counts, 0.999))))
-    return needed + -needed % 8
+    limit = max(_ALWAYS_AFFORDABLE_SLOTS, np.quantile(counts, 0.999))
+    needed = int(min(counts.max(), limit))
+    return math.ceil(needed / _SLOT_MULTIPLE) * _SLOT_MULTIPLE
 
 
-def _commonest_shapes(upcoming: list[BatchPlan], most: int) -> list[_Shape]:
+def _commonest_shapes(upcoming: list[BatchPlan], max_shapes: int) -> list[_Shape]:
     """Return the commonest shape, and those others that are frequent enough to prepare."""
-    (first, _), *others = Counter((plan.canvas, plan.slots) for plan in upcoming).most_common(most)
-    return [first, *(shape for shape, times in others if times >= len(upcoming) / 100)]
+    frequencies = Counter((plan.canvas, plan.slots) for plan in upcoming)
+    shapes: list[_Shape] = []
+    for shape, times in frequencies.most_common(max_shapes):
+        if not shapes or times / len(upcoming) >= _MIN_SHARE_OF_A_SHAPE:
+            shapes.append(shape)
+    return shapes
 
 
 def _examples(
-    shape: _Shape, plans: list[BatchPlan], feed: TrainLoader, device: torch.device
+    shape: _Shape, plans: list[BatchPlan], loader: TrainLoader, device: torch.device
 ) -> Examples:
     """Make three batches of a shape, which differ unless the run has too few that fit into it."""
     (height, width), slots = shape
@@ -147,20 +178,20 @@ def _examples(
         for plan in plans
         if plan.canvas[0] <= height and plan.canvas[1] <= width and plan.slots <= slots
     ]
-    first, second, third = (feed.example(plan).to(device) for plan in islice(cycle(fitting), 3))
-    return Examples(for_capture=first, for_checks=(second, third))
+    batches = [to_device(loader.example(plan), device) for plan in islice(cycle(fitting), 3)]
+    return Examples(for_capture=batches[0], for_checks=(batches[1], batches[2]))
 
 
 def _accelerate(
     setting: str,
-    objective: LossModule,
+    loss_module: LossModule,
     examples: list[Examples],
     options: AccelerationOptions,
     *,
     every_batch_fits: bool,
 ) -> None:
-    batches = [own.for_capture for own in examples]
-    shapes = ", ".join("{}x{}".format(*shape_of(batch)) for batch in batches)
+    batches = [example.for_capture for example in examples]
+    shapes = ", ".join(map(describe_canvas, batches))
     log.info(f"Preparing the fast path, {options}, for {shapes}")
     started = time.perf_counter()
     failures = []
@@ -170,29 +201,29 @@ def _accelerate(
         failures.append(failure)
 
     workload = Workload(
-        function=partial(compute_losses, objective.model, mode=FAST),
-        reference=objective.plain,
-        model=objective.model,
-        autocast=objective.autocast,
-        device=objective.device,
-        has_collectives=_has_collectives(objective),
+        function=partial(compute_losses, loss_module.model, mode=FAST),
+        reference=loss_module.plain,
+        model=loss_module.model,
+        autocast=loss_module.autocast,
+        device=loss_module.device,
+        has_collectives=_has_collectives(loss_module),
     )
-    objective.fast = accelerate(
+    loss_module.fast = accelerate(
         workload,
         examples,
         options,
-        LossCheck(objective),
+        LossCheck(loss_module),
         reference_runs_too=not every_batch_fits,
         on_failure=on_failure,
     )
     seconds = time.perf_counter() - started
-    reached = objective.fast.options
+    reached = loss_module.fast.options
     if failures:
         _warn_of(failures, reached)
     if reached:
         log.info(f"The fast path agrees with the plain one: {reached}, ready in {seconds:.0f} s")
     if reached.compile and not failures and distributed.local_rank() == 0:
-        record_cost(objective, batches, seconds)
+        compile_time(loss_module, batches).record(seconds)
 
 
 def _refuse_if_on(setting: str, failure: Failure) -> None:
@@ -207,7 +238,7 @@ def _refuse_if_on(setting: str, failure: Failure) -> None:
 
 
 def _warn_of(failures: list[Failure], reached: AccelerationOptions) -> None:
-    stages: dict[str, str] = {}  # Two stages can fail for one reason.
+    stages: dict[str, str] = {}  # by reason, since two stages can fail for the same one
     for failure in failures:
         stages.setdefault(failure.reason, failure.stage)
     causes = " ".join(f"Cause, in {stage}: {text.rstrip('.')}." for text, stage in stages.items())

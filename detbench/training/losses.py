@@ -1,4 +1,4 @@
-"""The model's losses as two vectors, computed in the fast way wherever a batch fits it."""
+"""Computes the model's losses, on the fast path wherever a batch fits it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,45 +10,42 @@ from detbench.acceleration.accelerate import ShapeDispatcher
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.ops.modes import PLAIN, ExecutionMode
 from detbench.structures import Batch
-
-Shape = tuple[int, ...]
+from detbench.training.solver.groups import trainable_parameters
 
 
 class LossTerms(NamedTuple):
-    """K tallies. Those whose names start with `loss_` are minimised."""
+    """The model's K sums and counts, stacked. Those named `loss_*` are minimised."""
 
     names: tuple[str, ...]
     totals: Tensor  # [K]
     counts: Tensor  # [K]
 
     def loss(self, counts: Tensor) -> Tensor:
+        """Divide each sum by its count, which may be that of all ranks, and add up the losses."""
         means = self.totals / counts.clamp(min=1)
         pairs = zip(self.names, means, strict=True)
-        return torch.stack([x for name, x in pairs if name.startswith("loss_")]).sum()
+        return torch.stack([mean for name, mean in pairs if name.startswith("loss_")]).sum()
 
 
-Forward = Callable[[Batch], LossTerms]
-
-
-def shape_of(batch: Batch) -> Shape:
-    """Return the canvas's height and width, and the number of ground-truth slots."""
-    return (*batch.images.shape[1:3], batch.boxes.shape[1])
+LossFunction = Callable[[Batch], LossTerms]
 
 
 def compute_losses(model: nn.Module, batch: Batch, mode: ExecutionMode) -> LossTerms:
-    tallies = model(batch, mode)
-    totals = torch.stack([tally.total.float() for tally in tallies.values()])
-    counts = torch.stack([tally.count.float() for tally in tallies.values()])
-    return LossTerms(tuple(tallies.keys()), totals, counts)
+    terms = model(batch, mode)
+    totals = torch.stack([term.total.float() for term in terms.values()])
+    counts = torch.stack([term.count.float() for term in terms.values()])
+    return LossTerms(tuple(terms.keys()), totals, counts)
 
 
 class LossModule(nn.Module):
-    """The module that DDP wraps."""
+    """Maps a batch to its loss terms, under autocast. This is the module that DDP wraps."""
 
     def __init__(self, model: GeneralizedRCNN, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.device, self.dtype = model, device, dtype
-        self.fast = ShapeDispatcher()
+        self.model = model
+        self.device = device
+        self.dtype = dtype
+        self.fast = ShapeDispatcher()  # empty until the fast path is prepared
 
     def forward(self, batch: Batch) -> LossTerms:
         function = self.fast.find(batch) or self.plain
@@ -58,7 +55,15 @@ class LossModule(nn.Module):
         with self.autocast():
             return compute_losses(self.model, batch, PLAIN)
 
+    def plain_gradients(self, batch: Batch) -> dict[str, Tensor]:
+        """Run a trial pass both ways, and return the gradients instead of leaving any `.grad`."""
+        parameters = trainable_parameters(self.model)
+        terms = self.plain(batch)
+        loss = terms.loss(terms.counts)
+        gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+        return dict(zip(parameters, gradients, strict=True))
+
     def autocast(self) -> torch.autocast:
-        # A graph would go on reading cached casts of the weights as they were at its capture.
         mixed = self.dtype != torch.float32
+        # With the cache, a CUDA graph would go on reading the weights as they were at its capture.
         return torch.autocast(self.device.type, self.dtype, enabled=mixed, cache_enabled=False)

@@ -1,4 +1,4 @@
-"""Keeps the ranks' copies of a model alike: gradients through DDP, and the state of the norms."""
+"""Keeps the ranks' copies of a model alike: gradients through DDP, and the buffers."""
 
 import inspect
 import warnings
@@ -14,68 +14,89 @@ from detbench import distributed
 from detbench.modeling.components import components_of
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.frozen import FrozenBatchNorm
+from detbench.runtime.device import policy_for
 from detbench.training.losses import LossModule
 
 
-class NormState:
-    """The buffers that a forward pass may change, in norms and plug-ins, handled in a few calls."""
+class ChangingBuffers:
+    """The buffers that a forward pass may change: those of norms and of plug-ins.
 
-    def __init__(self, model: nn.Module) -> None:
-        assert isinstance(model, GeneralizedRCNN)
-        norms = [norm for part in components_of(model) for norm in part.norms]
-        owners = (*norms, *(x.module for x in components_of(model) if x.is_plugin))
-        layers = dict.fromkeys(layer for owner in owners for layer in owner.modules())
-        changing = [x for x in layers if x.training and not isinstance(x, FrozenBatchNorm)]
-        self._places = [(x, name) for x in changing for name, _ in x.named_buffers(recurse=False)]
+    They are copied as one flat tensor for each dtype, which takes only a few kernel launches.
+    """
+
+    def __init__(self, model: GeneralizedRCNN) -> None:
+        self._buffers: list[tuple[nn.Module, str]] = []
+        for module in _stateful_modules(model):
+            for name, _ in module.named_buffers(recurse=False):
+                self._buffers.append((module, name))
         # Batch norm never reads its running statistics in training. A user's module may.
-        self.affects_training = not all(isinstance(layer, _BatchNorm) for layer, _ in self._places)
+        self.affect_training = not all(isinstance(owner, _BatchNorm) for owner, _ in self._buffers)
 
     def snapshot(self) -> list[Tensor]:
-        return [torch.cat(group) for group in self._groups()]
+        return [torch.cat(group) for group in self._grouped_by_dtype()]
 
     def restore(self, snapshot: list[Tensor], *, unless: Tensor) -> None:
+        """Go back to a snapshot, unless a boolean on the device says to keep the new values."""
         pairs = zip(snapshot, self.snapshot(), strict=True)
         self._assign([torch.where(unless, new, old) for old, new in pairs])
 
-    def adopt_first_ranks(self) -> None:
-        """Plain BN's statistics differ between ranks, but all must evaluate what rank 0 saves."""
+    def broadcast(self) -> None:
+        """Give every rank the buffers of rank 0. Call on all ranks.
+
+        Plain BN's statistics differ between ranks, but all must evaluate what rank 0 saves.
+        """
         self._assign([distributed.from_first_rank(values) for values in self.snapshot()])
 
     def _assign(self, snapshot: list[Tensor]) -> None:
-        for group, values in zip(self._groups(), snapshot, strict=True):
-            torch._foreach_copy_(group, values.split([len(x) for x in group]))
+        for group, values in zip(self._grouped_by_dtype(), snapshot, strict=True):
+            lengths = [len(buffer) for buffer in group]
+            torch._foreach_copy_(group, values.split(lengths))
 
-    def _groups(self) -> list[list[Tensor]]:
+    def _grouped_by_dtype(self) -> list[list[Tensor]]:
         # Looked up each time, because some norms, apex's for one, replace their buffers.
-        by_dtype: dict[torch.dtype, list[Tensor]] = {}
-        for layer, name in self._places:
-            buffer = getattr(layer, name).detach()
+        groups: dict[torch.dtype, list[Tensor]] = {}
+        for owner, name in self._buffers:
+            buffer = getattr(owner, name).detach()
             flat = buffer.as_strided([buffer.numel()], [1])  # a view, in any layout
-            by_dtype.setdefault(buffer.dtype, []).append(flat)
-        return list(by_dtype.values())
+            groups.setdefault(buffer.dtype, []).append(flat)
+        return list(groups.values())
 
 
-def replicate(
-    objective: LossModule, norm_state: NormState, allow_unused: bool
+def _stateful_modules(model: GeneralizedRCNN) -> list[nn.Module]:
+    """List, once each, the modules in norms and plug-ins that are in training mode."""
+    roots: list[nn.Module] = []
+    for component in components_of(model):
+        roots += [component.module] if component.is_plugin else component.norms
+    modules = dict.fromkeys(module for root in roots for module in root.modules())
+    return [m for m in modules if m.training and not isinstance(m, FrozenBatchNorm)]
+
+
+def wrap_in_ddp(
+    loss_module: LossModule, *, sync_buffers: bool, allow_unused: bool
 ) -> DistributedDataParallel:
     # A 1x1 kernel has one layout but several ways to write its strides, and DDP warns of that.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-    known = inspect.signature(DistributedDataParallel).parameters
-    renamed = "forward_sync_buffers" in known  # from torch 2.13
-    keyword = "forward_sync_buffers" if renamed else "broadcast_buffers"
-    buffers: dict[str, Any] = {keyword: norm_state.affects_training}
-    replica = DistributedDataParallel(
-        objective, gradient_as_bucket_view=True, find_unused_parameters=allow_unused, **buffers
+    keyword = "forward_sync_buffers"
+    if keyword not in inspect.signature(DistributedDataParallel).parameters:
+        keyword = "broadcast_buffers"  # before torch 2.13
+    buffer_option: dict[str, Any] = {keyword: sync_buffers}
+    ddp = DistributedDataParallel(
+        loss_module,
+        gradient_as_bucket_view=True,
+        find_unused_parameters=allow_unused,
+        **buffer_option,
     )
-    if objective.device.type == "cpu" and distributed.world_size() > 2:
-        replica.register_comm_hook(None, _mean_in_float64)
-    return replica
+    # A sum of two numbers is the same in either order.
+    if policy_for(loss_module.device).exact_resume and distributed.world_size() > 2:
+        ddp.register_comm_hook(None, _mean_in_float64)
+    return ddp
 
 
 def _mean_in_float64(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Make the order of a sum irrelevant, so that a resumed run is exact.
+    """Average gradients in float64, where the order of the sum does not show in the fp32 result.
 
-    DDP lays its buckets out anew after a process's first step, and with them that order.
+    DDP lays its buckets out anew after a process's first step, which changes that order. Without
+    this, a resumed run would differ in the last bit.
     """
     work = dist.all_reduce(bucket.buffer().double(), async_op=True)
     assert work is not None

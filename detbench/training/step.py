@@ -1,4 +1,4 @@
-"""One update: forward, backward, all-reduce and SGD. Nothing here waits for the device."""
+"""One update: forward, backward, all-reduce and the solver. It never waits for the device."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -6,80 +6,103 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from detbench import distributed
 from detbench.errors import InputError, some
+from detbench.runs.metrics import StepMetrics
 from detbench.structures import Batch
 from detbench.training.losses import LossModule, LossTerms
-from detbench.training.replicas import NormState, replicate
+from detbench.training.replicas import ChangingBuffers, wrap_in_ddp
 from detbench.training.solver.solver import Solver
 
 
-class StepMetrics(NamedTuple):
-    """What one step measured, over the global batch."""
+class _UnreadMetrics(NamedTuple):
+    """A step's K terms, still on the device."""
 
-    terms: dict[str, float]
-    counts: dict[str, float]  # how many values each term is the mean of
-    grad_norm: float  # before clipping; the step was skipped if it is not finite
-    loss_scale: float
-
-    @property
-    def losses(self) -> dict[str, float]:
-        return {name: value for name, value in self.terms.items() if name.startswith("loss_")}
+    shares: Tensor  # [K] this rank's part of each global mean
+    counts: Tensor  # [K] over all ranks
+    norm_and_scale: Tensor  # [2] the gradient norm and the loss scale
 
 
 class Step:
+    """Trains on one batch at each call, and keeps its metrics on the device until they are read."""
+
     def __init__(
         self,
-        objective: LossModule,
+        loss_module: LossModule,
         solver: Solver,
         upload: Callable[[Batch], Batch],
         *,
         allow_unused: bool = False,
     ) -> None:
+        self.loss_module = loss_module
+        self.solver = solver
         self.upload = upload
-        self.objective, self.solver, self.allow_unused = objective, solver, allow_unused
-        self.norm_state = NormState(objective.model)
-        joined = distributed.is_active()
-        self._replica = replicate(objective, self.norm_state, allow_unused) if joined else None
-        self._names: tuple[str, ...] = ()
-        self._unread: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.buffers = ChangingBuffers(loss_module.model)
+        self._allow_unused = allow_unused
+        self._ddp: DistributedDataParallel | None = None
+        if distributed.is_active():
+            self._ddp = wrap_in_ddp(
+                loss_module, sync_buffers=self.buffers.affect_training, allow_unused=allow_unused
+            )
+        self._term_names: tuple[str, ...] = ()
+        self._unread: list[_UnreadMetrics] = []
 
-    def __call__(self, parts: Sequence[Batch], lr: float) -> None:
-        """Update from the mean gradient of a batch's parts, each normalised by itself."""
-        before, scale = self.norm_state.snapshot(), self.solver.loss_scale
-        shares, counts = [], []
-        for number, batch in enumerate(parts, 1):
-            with (
-                self._replica.no_sync() if self._replica and number < len(parts) else nullcontext()
-            ):
-                terms: LossTerms = (self._replica or self.objective)(self.upload(batch))
-                counts.append(distributed.all_reduce_sum(terms.counts))
-                # DDP averages over the ranks, which leaves the gradient of the global mean.
-                weight = distributed.world_size() / len(parts)
-                (terms.loss(counts[-1]) * scale * weight).backward()
-            shares.append(terms.totals.detach() / counts[-1].clamp(min=1))
+    def __call__(self, micro_batches: Sequence[Batch], lr: float) -> None:
+        """Update from the mean gradient of the micro-batches, each normalised by itself.
+
+        If that gradient is not finite, no weight, optimizer state or buffer changes.
+        """
+        buffers_before = self.buffers.snapshot()
+        loss_scale = self.solver.loss_scale
+        # DDP averages over the ranks. Multiplying by their number gives the global mean's gradient.
+        weight = distributed.world_size() / len(micro_batches)
+        forward = self._ddp or self.loss_module
+        shares = []
+        counts = []
+        for number, batch in enumerate(micro_batches, 1):
+            is_last = number == len(micro_batches)
+            with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
+                terms: LossTerms = forward(self.upload(batch))
+                global_counts = distributed.all_reduce_sum(terms.counts)
+                (terms.loss(global_counts) * loss_scale * weight).backward()
+            shares.append(terms.totals.detach() / global_counts.clamp(min=1))
+            counts.append(global_counts)
         self._check_all_used()
-        norm = self.solver.update(lr)
-        self.norm_state.restore(before, unless=norm.isfinite())
-        self._names = terms.names
-        share, count = torch.stack(shares).mean(0), torch.stack(counts).sum(0)
-        self._unread.append((share, count, torch.stack([norm, scale])))
-
-    def outcomes(self) -> list[StepMetrics]:
-        """Wait for the steps since the last call, and return what they measured."""
-        shares, counts, rest = (torch.stack(column) for column in zip(*self._unread, strict=True))
-        self._unread.clear()
-        terms, sizes = (
-            [dict(zip(self._names, row, strict=True)) for row in x.tolist()]
-            for x in (distributed.all_reduce_sum(shares), counts)
+        grad_norm = self.solver.update(lr)
+        self.buffers.restore(buffers_before, unless=grad_norm.isfinite())
+        self._term_names = terms.names
+        metrics = _UnreadMetrics(
+            shares=torch.stack(shares).mean(0),
+            counts=torch.stack(counts).sum(0),
+            norm_and_scale=torch.stack([grad_norm, loss_scale]),
         )
-        return [StepMetrics(x, y, *z) for x, y, z in zip(terms, sizes, rest.tolist(), strict=True)]
+        self._unread.append(metrics)
+
+    def read_metrics(self) -> list[StepMetrics]:
+        """Wait for the steps since the last call, and return their metrics. Call on all ranks."""
+        shares = torch.stack([step.shares for step in self._unread])
+        all_means = distributed.all_reduce_sum(shares).tolist()
+        all_counts = torch.stack([step.counts for step in self._unread]).tolist()
+        norms_and_scales = torch.stack([step.norm_and_scale for step in self._unread]).tolist()
+        self._unread.clear()
+        rows = zip(all_means, all_counts, norms_and_scales, strict=True)
+        return [
+            StepMetrics(self._named(means), self._named(counts), grad_norm, loss_scale)
+            for means, counts, (grad_norm, loss_scale) in rows
+        ]
+
+    def _named(self, values: list[float]) -> dict[str, float]:
+        return dict(zip(self._term_names, values, strict=True))
 
     def _check_all_used(self) -> None:
-        """An error on one process too, so that a config means the same on any number."""
-        unused = [name for name, x in self.solver.parameters.items() if x.grad is None]
-        if unused and not self.allow_unused:
+        """Refuse parameters without a gradient, which would make DDP hang.
+
+        One process refuses them too, so that a config means the same on any number.
+        """
+        unused = [name for name, p in self.solver.parameters.items() if p.grad is None]
+        if unused and not self._allow_unused:
             raise InputError(
                 f"{len(unused)} parameters got no gradient: {some(unused, 10)}. On several "
                 "processes, DDP would wait for them for ever. Use, remove or freeze them, or set "

@@ -1,5 +1,6 @@
 """Evaluates during a run: AP, the loss on unseen images, the best checkpoint and the report."""
 
+import math
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
@@ -14,91 +15,137 @@ from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import BatchMaker
 from detbench.data.loader.prefetch import prefetch
 from detbench.data.sampler import BatchPlan, Placement, SamplePlan
+from detbench.data.training_set import TrainingSet
+from detbench.evaluation.build import Scores, evaluate_model
+from detbench.evaluation.scoring import Metrics
 from detbench.files import append_json, read_json_lines
 from detbench.inference.build import build_resizer
+from detbench.inference.pipeline import Resizer
 from detbench.modeling.packing import weights_packed
 from detbench.norms.state import in_mode
 from detbench.report.page import write_report
 from detbench.runs.checkpointer import Checkpointer
 from detbench.runs.tensorboard import to_tensorboard
-from detbench.workflows.evaluate import Scores, run_tests
-from detbench.workflows.setup import Run
+from detbench.runtime.uploads import to_device
+from detbench.training.run import TrainingRun
 
-_LOSS_IMAGES = 200  # spread over each test set, and the same each time
-_TRACKED = ("AP", "AP50", "AP75", "AR@100", "AR@1000")
+_LOSS_IMAGES = 200  # at most; spread over each test set, and the same each time
+_LOGGED_METRICS = ("AP", "AP50", "AP75", "AR@100", "AR@1000")
+
+_Term = tuple[str, float, float]  # a name, a sum and a count
 
 
 class Validation:
-    def __init__(self, run: Run, saver: Checkpointer) -> None:
-        self.run, self.saver, self.file = run, saver, saver.folder / "validation.jsonl"
-        self._iteration, self._scores = -1, Scores()
+    """Evaluates a run's model, and keeps `validation.jsonl` and the best checkpoint up to date."""
 
-    def __call__(self, iteration: int) -> Scores:
-        """All ranks must call it together. At the same iteration again, it only answers."""
-        run = self.run
-        if iteration == self._iteration or not run.test_sets:
+    def __init__(self, run: TrainingRun, checkpointer: Checkpointer) -> None:
+        self._run = run
+        self._checkpointer = checkpointer
+        self._folder = checkpointer.folder
+        self._file = self._folder / "validation.jsonl"
+        self._scores: Scores = {}
+        self._scored_iteration: int | None = None
+
+    def evaluate(self, iteration: int) -> Scores:
+        """Evaluate on every test set, caching the scores per iteration. Call on all ranks."""
+        run = self._run
+        if iteration == self._scored_iteration or not run.test_sets:
             return self._scores
-        scores = run_tests(run.cfg, run.model, run.classes, run.test_sets)
-        aps = [
-            x["AP" if "AP" in x else "AR@100"] for tasks in scores.values() for x in tasks.values()
-        ]
-        self.saver.save_if_best(iteration, fmean([x for x in aps if x >= 0] or [0]))
+        scores = evaluate_model(run.cfg, run.model, run.classes, run.test_sets)
+        self._checkpointer.save_if_best(iteration, _mean_ap(scores))
         for dataset in run.test_sets:
             losses = validation_losses(run, dataset)
-            log.info(f"On {dataset.name}: " + "  ".join(f"{k}: {x:.4f}" for k, x in losses.items()))
-            record = {"iteration": iteration, "data_set": dataset.name, **losses}
-            for task, figures in scores[dataset.name].items():
-                record |= {f"{task}_{name}": x for name, x in figures.items() if name in _TRACKED}
-            if distributed.rank() == 0:
-                append_json(self.file, record)
-                to_tensorboard(self.saver.folder, dataset.name, record)
-        self._iteration, self._scores = iteration, scores
-        self.report()
+            self._log(iteration, dataset.name, losses, scores[dataset.name])
+        self._scores = scores
+        self._scored_iteration = iteration
+        self.write_report()
         return scores
 
-    def was_done(self, iteration: int) -> bool:
-        done = any(x["iteration"] == iteration for x in read_json_lines(self.file))
-        return distributed.gather(done)[0]
+    def was_evaluated(self, iteration: int) -> bool:
+        """Tell whether `validation.jsonl` has this iteration. Call on all ranks."""
+        is_logged = any(line["iteration"] == iteration for line in read_json_lines(self._file))
+        return distributed.gather(is_logged)[0]
 
-    def stalled(self, iteration: int) -> bool:
-        """Tell whether `EARLY_STOP` evaluations have brought no gain. AP 0 is a slow start."""
-        solver, best = self.run.cfg.SOLVER, self.saver.best
+    def has_stalled(self, iteration: int) -> bool:
+        """Tell whether `SOLVER.EARLY_STOP` evaluations in a row have brought no gain."""
+        solver = self._run.cfg.SOLVER
+        best = self._checkpointer.best
         patience = solver.EARLY_STOP * solver.TEST_PERIOD
-        return best.score > 0 and 0 < patience <= iteration - best.iteration
+        if patience == 0 or best.score <= 0:  # An AP of 0 is a slow start, not a plateau.
+            return False
+        return iteration - best.iteration >= patience
 
-    def report(self) -> None:
+    def write_report(self) -> None:
+        """Write `report.html` with the latest evaluation, also if that preceded a resume."""
+        if distributed.rank() > 0:
+            return
+        lines = read_json_lines(self._file)
+        latest = lines[-1]["iteration"] if lines else 0
+        logged_sets = dict.fromkeys(x["data_set"] for x in lines if x["iteration"] == latest)
+        write_report(self._folder, list(self._scores or logged_sets), f"step {latest}")
+
+    def _log(
+        self, iteration: int, name: str, losses: dict[str, float], tasks: dict[str, Metrics]
+    ) -> None:
+        fields = [f"{loss}: {value:.4f}" for loss, value in losses.items()]
+        log.info(f"On {name}: {'  '.join(fields)}")
+        record: dict[str, Any] = {"iteration": iteration, "data_set": name, **losses}
+        for task, metrics in tasks.items():
+            for metric, value in metrics.items():
+                if metric in _LOGGED_METRICS:
+                    record[f"{task}_{metric}"] = value
         if distributed.rank() == 0:
-            lines = read_json_lines(self.file)
-            last = lines[-1]["iteration"] if lines else 0
-            names = dict.fromkeys(x["data_set"] for x in lines if x["iteration"] == last)
-            write_report(self.saver.folder, list(self._scores or names), f"step {last}")
+            append_json(self._file, record)
+            to_tensorboard(self._folder, name, record)
+
+
+def _mean_ap(scores: Scores) -> float:
+    """Average AP over data sets and tasks. For proposals, which have no AP, recall stands in."""
+    values = []
+    for tasks in scores.values():
+        for metrics in tasks.values():
+            value = metrics["AP"] if "AP" in metrics else metrics["AR@100"]
+            if value >= 0:  # -1 means that there was nothing to score.
+                values.append(value)
+    return fmean(values) if values else 0.0
 
 
 @torch.no_grad()
-def validation_losses(run: Run, dataset: Dataset) -> dict[str, float]:
+def validation_losses(run: TrainingRun, dataset: Dataset) -> dict[str, float]:
     """Return the training losses in eval mode, at the test size and without augmentation."""
-    cfg, objective, resizer = run.cfg, run.step.objective, build_resizer(run.cfg)
     classes = dataset.annotations.names if run.model.is_rpn_only else run.classes
-    examples, plans = build_training_set(cfg, [dataset], classes), []
-    if cfg.MODEL.KEYPOINT_ON and not examples.mirror:
+    images = build_training_set(run.cfg, [dataset], classes)
+    if run.cfg.MODEL.KEYPOINT_ON and not images.keypoint_names:
         return {}
-    for image in range(0, len(examples), -(-len(examples) // _LOSS_IMAGES) or 1):
-        size = tuple(examples.sizes[image].tolist())
-        view = SamplePlan.of(
-            Placement(image, resizer.size(size)), examples.object_counts[image], image
-        )
-        plans.append(BatchPlan([view], resizer.canvas(size), max(1, examples.object_counts[image])))
-    make = BatchMaker(examples, ColourJitter())
-    own, rows = plans[distributed.rank() :: distributed.world_size()], list[Any]()
-    workers = workers_for_one_pass(
-        cfg, examples.sizes[[plan.samples[0].sources[0].image for plan in own]]
-    )
+    spacing = max(1, math.ceil(len(images) / _LOSS_IMAGES))
+    chosen = range(0, len(images), spacing)
+    own_share = list(chosen[distributed.rank() :: distributed.world_size()])
+    resizer = build_resizer(run.cfg)
+    plans = [_plan_unaugmented(images, index, resizer) for index in own_share]
+    workers = workers_for_one_pass(run.cfg, images.sizes[own_share])
+    make_batch = BatchMaker(images, ColourJitter())
+    terms: list[_Term] = []
     with in_mode(run.model, training=False), weights_packed(run.model):
-        for batch in prefetch(make, own, workers=workers, pin=False):
-            terms = objective.plain(batch.to(objective.device))
-            rows += zip(terms.names, terms.totals.tolist(), terms.counts.tolist(), strict=True)
-    totals, counts = defaultdict[str, float](float), defaultdict[str, float](float)
-    for name, total, count in (row for share in distributed.gather(rows) for row in share):
-        totals[name], counts[name] = totals[name] + total, counts[name] + count
-    losses = {k: x / max(counts[k], 1) for k, x in totals.items() if k.startswith("loss_")}
+        for batch in prefetch(make_batch, plans, workers=workers, pin=False):
+            names, totals, counts = run.step.loss_module.plain(to_device(batch, run.policy.device))
+            terms += zip(names, totals.tolist(), counts.tolist(), strict=True)
+    losses = _mean_losses_of_all_ranks(terms)
     return {"loss": sum(losses.values(), 0.0), **losses}
+
+
+def _plan_unaugmented(images: TrainingSet, index: int, resizer: Resizer) -> BatchPlan:
+    height, width = images.sizes[index].tolist()
+    objects = int(images.object_counts[index])
+    sample = SamplePlan.of(Placement(index, resizer.size((height, width))), objects, seed=index)
+    return BatchPlan([sample], resizer.canvas((height, width)), slots=max(1, objects))
+
+
+def _mean_losses_of_all_ranks(terms: list[_Term]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    for terms_of_rank in distributed.gather(terms):
+        for name, total, count in terms_of_rank:
+            totals[name] += total
+            counts[name] += count
+    losses = [name for name in totals if name.startswith("loss_")]
+    return {name: totals[name] / max(counts[name], 1) for name in losses}

@@ -1,9 +1,12 @@
-"""Times the training step, alone and fed by the loader."""
+"""`detbench bench`: times the training step, alone and fed by the loader."""
 
+import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import closing
 from itertools import cycle, islice
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,15 +15,25 @@ import torch
 from detbench import distributed
 from detbench.acceleration.flops import convolution_flop_rate, count_flops
 from detbench.config.node import Config
+from detbench.data.catalog import is_absent
+from detbench.data.shapes import draw_shapes
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.device import device_name, peak_memory_mib
 from detbench.runtime.precision import dtype_name
+from detbench.runtime.uploads import to_device
 from detbench.structures import Batch
-from detbench.training.losses import shape_of
+from detbench.training.fast_path import describe_canvas
+from detbench.training.losses import LossModule
+from detbench.training.run import TrainingRun
+from detbench.training.solver.groups import trainable_parameters
 from detbench.workflows.session import open_session
-from detbench.workflows.setup import Run, set_up
+from detbench.workflows.setup import set_up
 
-_WARM_UP_STEPS, _HELD_BATCHES = 3, 4
+_WARM_UP_STEPS = 3
+_HELD_STEPS = 4  # whose batches stay on the device, and are used in turn
+_PREFETCHED_PER_WORKER = 2
+
+_MicroBatches = tuple[Batch, ...]
 
 
 class Timing(NamedTuple):
@@ -37,47 +50,102 @@ class Benchmark(NamedTuple):
 
 
 def bench(cfg: Config, steps: int | None) -> Benchmark:
-    """Take full steps at a learning rate of 0, so that every timing sees the same weights."""
-    untested = Config.of(cfg.chosen() | {"SOLVER.TEST_PERIOD": 0, "SOLVER.EARLY_STOP": 0})
-    with open_session(untested, log_to_stderr=True) as (cfg, policy, _):
-        device = policy.device
-        on_gpu = policy.queues_work
-        steps = steps or (100 if on_gpu else 5)
-        with closing(set_up(cfg, policy, None, testing=False)) as run, freed_memory_kept():
-            held = list(run.feed.steps(0, _HELD_BATCHES))
-            alone = _time_alone(run, held, steps)
-            # Batches that workers made ahead of time would flatter the loader, so they are used up.
-            lead = _WARM_UP_STEPS + (2 * cfg.DATALOADER.NUM_WORKERS if on_gpu else 0)
-            fed = _time(run, run.feed.steps(0, lead + steps), lead, steps)
-        objective = run.step.objective
-        flops = [sum(count_flops(objective, x.to(device)) for x in parts) for parts in held]
-        timed_flops = fmean(islice(cycle(flops), _WARM_UP_STEPS, _WARM_UP_STEPS + steps))
-        step_rate = timed_flops * alone.images_per_second / cfg.SOLVER.IMS_PER_BATCH
-        convolution_rate = convolution_flop_rate(device, objective.dtype, 32 if on_gpu else 1)
-        canvases = sorted({"{}x{}".format(*shape_of(parts[0])) for parts in held})
-        setting = (
-            f"{distributed.world_size()} x {device_name(device)}, torch {torch.__version__}, "
-            f"{dtype_name(objective.dtype)}, {objective.fast.options}, "
-            f"batch {cfg.SOLVER.IMS_PER_BATCH} on {', '.join(canvases)}, {steps} steps"
-        )
-        return Benchmark(setting, alone, fed, step_rate, convolution_rate)
+    """Time `steps` steps, by default 100 on a GPU and 5 on a CPU. Nothing is written.
+
+    They are full steps at a learning rate of 0, so that every timing sees the same weights.
+    """
+    # Nothing is evaluated, and early stopping cannot be on without evaluations.
+    settings = cfg.chosen() | {"SOLVER.TEST_PERIOD": 0, "SOLVER.EARLY_STOP": 0}
+    with tempfile.TemporaryDirectory() as scratch:
+        if all(map(is_absent, cfg.DATASETS.TRAIN)):
+            settings |= _stand_in_data(cfg, Path(scratch))
+        with open_session(Config.of(settings), log_to_stderr=True) as session:
+            default_steps = 100 if session.policy.queues_work else 5
+            run = set_up(session.cfg, session.policy, None, final_test=False)
+            return _measure(run, steps or default_steps)
 
 
-def _time_alone(run: Run, held: list[tuple[Batch, ...]], steps: int) -> Timing:
-    on_device = [tuple(x.to(run.policy.device) for x in parts) for parts in held]
+def count_step_flops(loss_module: LossModule, batch: Batch) -> int:
+    """Count the FLOPs of a forward and backward pass, without padded RoIs."""
+
+    def run_pass() -> None:
+        terms = loss_module.plain(batch)
+        parameters = trainable_parameters(loss_module.model)
+        terms.loss(terms.counts).backward(inputs=list(parameters.values()))
+
+    flops = count_flops(run_pass)
+    loss_module.zero_grad()
+    return flops
+
+
+def _stand_in_data(cfg: Config, folder: Path) -> dict[str, object]:
+    """Draw a training set, and return the settings that use it without any catalog download."""
+    # 640x384 becomes 800x1333 under the COCO recipes.
+    file = draw_shapes(folder / "shapes.json", 64, seed=0, size=(384, 640), max_objects=13)
+    weights = "" if cfg.MODEL.WEIGHT.startswith("catalog://") else cfg.MODEL.WEIGHT
+    notice = f"Drawn shapes stand in for the training data, with {weights or 'random weights'}"
+    print(notice, file=sys.stderr)
+    return {"DATASETS.TRAIN": (str(file),), "MODEL.WEIGHT": weights}
+
+
+def _measure(run: TrainingRun, steps: int) -> Benchmark:
+    with closing(run), freed_memory_kept():
+        held = list(run.loader.steps(0, _HELD_STEPS))
+        alone = _time_alone(run, held, steps)
+        with_loader = _time_with_loader(run, steps)
+    steps_per_second = alone.images_per_second / run.cfg.SOLVER.IMS_PER_BATCH
+    step_rate = _mean_flops(run, held, steps) * steps_per_second
+    images = 32 if run.policy.queues_work else 1  # A GPU needs a batch to reach its peak.
+    convolution_rate = convolution_flop_rate(run.policy.device, run.step.loss_module.dtype, images)
+    return Benchmark(_describe(run, held, steps), alone, with_loader, step_rate, convolution_rate)
+
+
+def _time_alone(run: TrainingRun, held: list[_MicroBatches], steps: int) -> Timing:
+    on_device = []
+    for micro_batches in held:
+        on_device.append(tuple(to_device(batch, run.policy.device) for batch in micro_batches))
     return _time(run, cycle(on_device), _WARM_UP_STEPS, steps)
 
 
-def _time(run: Run, batches: Iterable[tuple[Batch, ...]], lead: int, steps: int) -> Timing:
-    device, stream = run.step.objective.device, iter(batches)
+def _time_with_loader(run: TrainingRun, steps: int) -> Timing:
+    warm_up = _WARM_UP_STEPS
+    if run.policy.queues_work:
+        # Batches that workers made ahead of time would flatter the loader, so they are used up.
+        warm_up += _PREFETCHED_PER_WORKER * run.cfg.DATALOADER.NUM_WORKERS
+    return _time(run, run.loader.steps(0, warm_up + steps), warm_up, steps)
 
-    def take(count: int) -> float:
-        for batch in islice(stream, count):
-            run.step(batch, lr=0)
-        run.step.outcomes()  # Waits for the device.
-        return time.perf_counter()
 
-    started = take(lead)
-    speed = steps * run.cfg.SOLVER.IMS_PER_BATCH / (take(steps) - started)
+def _time(run: TrainingRun, batches: Iterable[_MicroBatches], warm_up: int, steps: int) -> Timing:
+    stream = iter(batches)
+
+    def take_steps(count: int) -> None:
+        for micro_batches in islice(stream, count):
+            run.step(micro_batches, lr=0)
+        run.step.read_metrics()  # Waits for the device.
+
+    take_steps(warm_up)
+    started = time.perf_counter()
+    take_steps(steps)
+    seconds = time.perf_counter() - started
+    images = steps * run.cfg.SOLVER.IMS_PER_BATCH
     # The peak is not reset here: a graph allocates its working memory only while it is captured.
-    return Timing(speed, peak_memory_mib(device))
+    return Timing(images / seconds, peak_memory_mib(run.policy.device))
+
+
+def _mean_flops(run: TrainingRun, held: list[_MicroBatches], steps: int) -> float:
+    """Average the FLOPs of the steps that `_time_alone` has timed."""
+    flops = []
+    for micro_batches in held:
+        on_device = (to_device(batch, run.policy.device) for batch in micro_batches)
+        flops.append(sum(count_step_flops(run.step.loss_module, batch) for batch in on_device))
+    return fmean(islice(cycle(flops), _WARM_UP_STEPS, _WARM_UP_STEPS + steps))
+
+
+def _describe(run: TrainingRun, held: list[_MicroBatches], steps: int) -> str:
+    loss_module = run.step.loss_module
+    canvases = sorted({describe_canvas(micro_batches[0]) for micro_batches in held})
+    return (
+        f"{distributed.world_size()} x {device_name(run.policy.device)}, "
+        f"torch {torch.__version__}, {dtype_name(loss_module.dtype)}, {loss_module.fast.options}, "
+        f"batch {run.cfg.SOLVER.IMS_PER_BATCH} on {', '.join(canvases)}, {steps} steps"
+    )

@@ -1,6 +1,6 @@
-"""Everything that precedes the first step. It checks all input, and writes nothing."""
+"""Everything that precedes the first training step. It checks all input, and writes nothing."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,14 +8,8 @@ import torch
 from detbench import distributed
 from detbench.assembly.calibration import calibrate
 from detbench.assembly.consistency import warn_of_idle_keys
-from detbench.assembly.halves import with_legacy_classes
-from detbench.assembly.model import load_for
-from detbench.assembly.resolve import (
-    follow_classes,
-    follow_epochs,
-    follow_keypoints,
-    follow_weights,
-)
+from detbench.assembly.model import assemble_model, legacy_class_names
+from detbench.assembly.resolve import follow_canvases, follow_data, follow_precision, follow_weights
 from detbench.config.batch_size import check_batch_size
 from detbench.config.node import Config
 from detbench.console import log
@@ -25,142 +19,163 @@ from detbench.data.loader.batches import TrainLoader
 from detbench.data.survey import anchor_fit, note_shared_images
 from detbench.errors import InputError
 from detbench.evaluation.loop import check_test_set
-from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.runs.checkpoint import Checkpoint
 from detbench.runs.resume import resumed_config
 from detbench.runtime.device import DevicePolicy
-from detbench.runtime.precision import dtype_name, training_dtype
 from detbench.training.fast_path import choose_upload, prepare_fast_path
-from detbench.training.health.monitor import HealthMonitor
+from detbench.training.health.monitor import Hazard, HealthMonitor
 from detbench.training.health.norm_report import (
     check_synchronisation,
     report_norms,
-    warn_of_blank_parts,
+    warn_if_frozen_at_random,
 )
 from detbench.training.losses import LossModule
-from detbench.training.solver.schedule import Schedule, build_schedule
-from detbench.training.solver.solver import build_solver
+from detbench.training.run import TrainingRun
+from detbench.training.solver.build import build_expectations, build_schedule, build_solver
+from detbench.training.solver.solver import Solver
 from detbench.training.step import Step
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
 from detbench.workflows.agreement import check_same_data, check_same_start
 
 
-@dataclass
-class Run:
-    cfg: Config  # resolved
-    policy: DevicePolicy
-    model: GeneralizedRCNN
-    step: Step
-    feed: TrainLoader
-    test_sets: list[Dataset]
-    start: int  # steps already taken
-    schedule: Schedule
-    health: HealthMonitor
-
-    @property
-    def classes(self) -> list[str]:
-        return self.feed.make_batch.dataset.classes
-
-    def close(self) -> None:
-        """Free the CUDA graphs. This must precede the end of the process group."""
-        self.step.objective.fast.release()
-
-
 def set_up(
-    cfg: Config, policy: DevicePolicy, checkpoint: Checkpoint | None, *, testing: bool
-) -> Run:
+    cfg: Config, policy: DevicePolicy, checkpoint: Checkpoint | None, *, final_test: bool
+) -> TrainingRun:
+    """Prepare a new run, or the one that `checkpoint` belongs to. Call on all ranks.
+
+    Args:
+        cfg: a session's config.
+        final_test: the test sets will be needed at the end, even if never before.
+    """
     device = policy.device
-    cfg, dtype = _choose_precision(cfg, device, checkpoint)
+    resuming = checkpoint is not None
+    start_iteration = checkpoint.iteration if checkpoint else 0
+
+    # Complete the config from the machine, then the weights, then the data.
+    cfg, dtype = follow_precision(cfg, device, _precision_of(checkpoint))
     images_per_pass = check_batch_size(cfg, distributed.world_size())
     warn_of_idle_keys(cfg)
-    train_sets, test_sets, classes = _open_data(cfg, testing=testing)
+    train_sets, test_sets = _open_datasets(cfg, final_test=final_test)
+    classes = class_names(train_sets)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)
-    # A legacy run may have had more outputs than classes.
-    outputs = (checkpoint.weights.class_count or 0) if checkpoint else 0
-    cfg = follow_classes(cfg, len(classes), "the training data", outputs)
-    if cfg.DATALOADER.CANVASES < 0:
-        cfg = cfg.deriving({"DATALOADER.CANVASES": policy.canvases})
-    examples = build_training_set(cfg, train_sets, classes)
-    examples.check()
-    cfg = follow_keypoints(cfg, len(examples.mirror), "the training data")
-    cfg = follow_epochs(cfg, len(examples))
-    log.info(f"Training data: {examples.summary()}")
-    feed = build_train_loader(cfg, examples, pin=policy.pin_memory)
-    canvases = ", ".join(f"{h}x{w}" for h, w in feed.sampler.canvases) or "their largest image"
-    log.info(f"Batches are padded to {canvases}: {feed.sampler.padding():.0%} of their pixels")
+    cfg = follow_canvases(cfg, policy)
+    training_set = build_training_set(cfg, train_sets, classes)
+    training_set.check()
+    trained_classes = checkpoint.weights.class_count if checkpoint else None
+    cfg = follow_data(cfg, training_set, min_classes=trained_classes or 0)
+    loader = build_train_loader(cfg, training_set, pin=policy.pin_memory)
+    _log_data(loader)
 
-    model, start, loaded = build_detector(cfg), checkpoint.iteration if checkpoint else 0, []
-    if weights:
-        loaded = load_for(cfg, model, weights, classes=classes, whole=bool(checkpoint)).loaded
-    _warn_about_data(model, feed, test_sets)
-    check_same_start(model, start)
+    # Make the model, and check it against the data and the other ranks.
+    model, load_report = assemble_model(cfg, weights, classes, strict=resuming)
+    _warn_about_data(model, loader, test_sets)
+    check_same_start(model, start_iteration)
     model.to(device).train()
     report_norms(model, images_per_pass)
     check_synchronisation(model, device)
-    hazards = warn_of_blank_parts(model, loaded)
+    hazards = {}
+    if warning := warn_if_frozen_at_random(model, load_report.loaded):
+        hazards[Hazard.FROZEN_AT_RANDOM] = warning
+    if weights and not resuming:
+        first_batches = partial(loader, 0)
+        if warning := calibrate(cfg, model, weights, first_batches):
+            hazards[Hazard.FOLDED_STATISTICS] = warning
+
+    # Make what updates the model and what watches it.
     solver = build_solver(cfg, model, dtype)
+    health = HealthMonitor(
+        grace_steps=build_expectations(cfg).grace_steps,
+        patience=cfg.SOLVER.DEAD_RUN_PATIENCE,
+        clip_norm=cfg.SOLVER.CLIP_GRAD_NORM,
+        hazards=hazards,
+    )
     if checkpoint:
-        solver.load_state_dict(checkpoint.solver_state(list(solver.parameters)))
-        log.info(f"Resuming from {checkpoint.path}, at iteration {start}")
-    elif weights:
-        hazards |= calibrate(cfg, model, weights, partial(feed, 0))
-
-    objective = LossModule(model, device, dtype)
-    steps = range(start, cfg.SOLVER.MAX_ITER)
-    feed = prepare_fast_path(cfg.ACCELERATE, policy, objective, feed, steps)
-    upload = choose_upload(cfg.ACCELERATE, policy, feed)
-    step = Step(objective, solver, upload, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
-    limits = {"clip_norm": cfg.SOLVER.CLIP_GRAD_NORM, "patience": cfg.SOLVER.DEAD_RUN_PATIENCE}
-    schedule = build_schedule(cfg)
-    health = HealthMonitor(schedule, hazards, **limits)
-    if checkpoint and "health" in checkpoint.content:
-        health.load_state_dict(checkpoint.content["health"])
-    return Run(cfg, policy, model, step, feed, test_sets, start, schedule, health)
+        _restore(checkpoint, solver, health)
+    step, loader = _make_step(cfg, policy, model, dtype, solver, loader, start_iteration)
+    return TrainingRun(
+        cfg, policy, model, step, loader, test_sets, start_iteration, build_schedule(cfg), health
+    )
 
 
-def _open_data(cfg: Config, *, testing: bool) -> tuple[list[Dataset], list[Dataset], list[str]]:
-    testing = testing or bool(cfg.SOLVER.TEST_PERIOD or cfg.SOLVER.EARLY_TEST)
-    train_sets, test_sets = build_datasets(cfg, train=True, test=testing)
-    check_same_data(training=train_sets, test=test_sets)
+def _precision_of(checkpoint: Checkpoint | None) -> str | None:
+    if checkpoint is None:
+        return None
+    stored = checkpoint.config
+    return "auto" if stored is None else stored.DTYPE
+
+
+def _open_datasets(cfg: Config, *, final_test: bool) -> tuple[list[Dataset], list[Dataset]]:
+    evaluates = final_test or bool(cfg.SOLVER.TEST_PERIOD or cfg.SOLVER.EARLY_TEST)
+    train_sets, test_sets = build_datasets(cfg, train=True, test=evaluates)
+    check_same_data(train_sets, test_sets)
     if cfg.SOLVER.EARLY_STOP and not test_sets:
         raise InputError("SOLVER.EARLY_STOP needs DATASETS.TEST, or DATASETS.VAL_FRACTION.")
-    return train_sets, test_sets, class_names(train_sets)
-
-
-def _warn_about_data(model: GeneralizedRCNN, feed: TrainLoader, test_sets: list[Dataset]) -> None:
-    """The cheap part of `detbench check`."""
-    examples = feed.make_batch.dataset
-    for dataset in test_sets:
-        check_test_set(dataset, examples.classes, model)
-    if test_sets:
-        note_shared_images(examples.datasets, test_sets, by_content=False)
-    for dataset in {id(x.annotations.problems): x for x in examples.datasets + test_sets}.values():
-        dataset.annotations.log_problems()  # The parts of a split have one list of problems.
-    if advice := anchor_fit(examples, feed.sampler, model.rpn.anchor_generator.shapes()).advice:
-        log.warning(advice)
+    return train_sets, test_sets
 
 
 def _follow_start(
-    cfg: Config, checkpoint: Checkpoint | None, dataset: Dataset, classes: list[str]
+    cfg: Config, checkpoint: Checkpoint | None, first_set: Dataset, classes: list[str]
 ) -> tuple[Config, Weights | None]:
-    """Return the weights to start from, if any, and the config that they complete."""
+    """Find the weights to start from, if any. Return the config that follows them, and them."""
     if checkpoint:
         return resumed_config(cfg, checkpoint, classes), checkpoint.weights
     if not cfg.MODEL.WEIGHT:
         return cfg, None
-    weights = with_legacy_classes(read_weights(cfg.MODEL.WEIGHT), dataset.annotations)
+    weights = read_weights(cfg.MODEL.WEIGHT)
+    if weights.classes is None:
+        weights = replace(weights, classes=legacy_class_names(weights, [first_set.annotations]))
     return follow_weights(cfg, weights), weights
 
 
-def _choose_precision(
-    cfg: Config, device: torch.device, checkpoint: Checkpoint | None
-) -> tuple[Config, torch.dtype]:
-    """Return the step's precision, and a config that hands it on to the checkpoints."""
-    begun_in = None
-    if checkpoint:
-        stored = checkpoint.config
-        begun_in = stored.DTYPE if stored else "auto"
-    dtype = training_dtype(cfg.DTYPE, device, begun_in)
-    return cfg.deriving({"DTYPE": dtype_name(dtype)}), dtype
+def _log_data(loader: TrainLoader) -> None:
+    log.info(f"Training data: {loader.make_batch.dataset.summary()}")
+    canvases = ", ".join(f"{height}x{width}" for height, width in loader.sampler.canvases)
+    log.info(
+        f"Batches are padded to {canvases or 'their largest image'}: "
+        f"{loader.sampler.padding():.0%} of their pixels"
+    )
+
+
+def _warn_about_data(model: GeneralizedRCNN, loader: TrainLoader, test_sets: list[Dataset]) -> None:
+    """Do the cheap part of `detbench check`."""
+    training_set = loader.make_batch.dataset
+    for dataset in test_sets:
+        check_test_set(dataset, training_set.classes, model)
+    if test_sets:
+        note_shared_images(training_set.datasets, test_sets, by_content=False)
+    # The two parts of a split share one list of problems, which is logged once.
+    by_problem_list = {
+        id(dataset.annotations.problems): dataset for dataset in training_set.datasets + test_sets
+    }
+    for dataset in by_problem_list.values():
+        dataset.annotations.log_problems()
+    fit = anchor_fit(training_set, loader.sampler, model.rpn.anchor_generator.shapes())
+    if fit.advice:
+        log.warning(fit.advice)
+
+
+def _restore(checkpoint: Checkpoint, solver: Solver, health: HealthMonitor) -> None:
+    solver.load_state_dict(checkpoint.solver_state(list(solver.parameters)))
+    if "health" in checkpoint.content:
+        health.load_state_dict(checkpoint.content["health"])
+    log.info(f"Resuming from {checkpoint.path}, at iteration {checkpoint.iteration}")
+
+
+def _make_step(
+    cfg: Config,
+    policy: DevicePolicy,
+    model: GeneralizedRCNN,
+    dtype: torch.dtype,
+    solver: Solver,
+    loader: TrainLoader,
+    start_iteration: int,
+) -> tuple[Step, TrainLoader]:
+    """Return the step, accelerated as far as the config asks, and a loader that suits it."""
+    loss_module = LossModule(model, policy.device, dtype)
+    remaining = range(start_iteration, cfg.SOLVER.MAX_ITER)
+    loader = prepare_fast_path(cfg.ACCELERATE, policy, loss_module, loader, remaining)
+    upload = choose_upload(cfg.ACCELERATE, policy, loader)
+    step = Step(loss_module, solver, upload, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
+    return step, loader

@@ -1,10 +1,10 @@
 """Explains why a run diverged or died."""
 
 import math
-from collections.abc import Iterator
 from contextlib import ExitStack
+from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,95 +13,139 @@ from detbench import distributed
 from detbench.config.node import Config
 from detbench.errors import TrainingError, some
 from detbench.norms.state import buffers_kept
-from detbench.training.health.monitor import Fault
-from detbench.training.solver.solver import trainable
-from detbench.workflows.setup import Run
+from detbench.runtime.uploads import to_device
+from detbench.training.run import TrainingRun
+from detbench.training.solver.build import build_expectations
 
-_USUAL_LR_PER_IMAGE = 0.02 / 16
-_RESUME = "Change that and run again: it resumes from before the fault, or else starts anew."
-
-
-def images_of(run: Run, iteration: int) -> str:
-    plan, examples = next(run.feed.sampler.plans(iteration - 1)), run.feed.make_batch.dataset
-    return (
-        f"image ids {some((examples.image_id(view.sources[0].image) for view in plan.samples), 16)}"
-    )
+_BLOWN_UP = 1e4  # an activation's magnitude
+# A warm-up is abrupt if it is shorter than this, or starts from a larger share of the rate.
+_MIN_WARMUP_STEPS = 20
+_MAX_WARMUP_FACTOR = 0.01
+_EARLY_STEPS = 200  # A failure within these may be the warm-up's fault, however short it was.
 
 
-def divergence(run: Run) -> TrainingError:
-    """All ranks must call it together."""
-    health = run.health
-    first, last = health.faults[0], health.faults[-1]
-    traces = distributed.gather(_trace(run, last))
+class _Evidence(IntEnum):
+    """What a rank can find when it repeats a faulty step. The most telling comes first."""
+
+    NON_FINITE_OUTPUT = 0
+    NON_FINITE_GRADIENT = 1
+    LARGE_OUTPUT = 2
+
+
+class _Finding(NamedTuple):
+    evidence: _Evidence
+    description: str
+
+
+def images_of(run: TrainingRun, iteration: int) -> str:
+    """Name the images in an iteration's global batch."""
+    plan = next(run.loader.sampler.plans(iteration - 1))
+    ids = []
+    for sample in plan.samples:
+        ids += [run.training_set.image_id(source.image) for source in sample.sources]
+    return f"image ids {some(ids, 16)}"
+
+
+def explain_divergence(run: TrainingRun) -> TrainingError:
+    """Return an error that names the step, the layer and the likely cause. Call on all ranks."""
+    faults = run.health.faults
+    first = faults[0]
+    last = faults[-1]
+    finding = min(distributed.gather(_find_first_bad_layer(run, last.iteration)))
+    causes = _likely_causes(run, first.iteration)
     return TrainingError(
         f"Training diverged at step {first.iteration} ({images_of(run, first.iteration)}): "
-        f"{first.description}. {len(health.faults)} steps up to {last.iteration} failed likewise. "
-        f"{min(traces)[1]}\n{_likely_causes(run, first.iteration)}\n{_RESUME}"
+        f"{first.description}. {len(faults)} steps up to {last.iteration} failed likewise. "
+        f"{finding.description}\n{causes}\n"
+        "Change that and run again: it resumes from before the fault, or else starts anew."
     )
 
 
-def death(run: Run, iteration: int) -> TrainingError:
+def explain_death(run: TrainingRun, iteration: int) -> TrainingError:
+    """Return an error that says how the RPN fails, and the likely cause."""
     health = run.health
-    hidden = "Clipping has been hiding a divergence. " * health.clipped_hard
-    anchors = "MODEL.RPN.ANCHOR_SIZES may not suit the objects, or the boxes not lie on them."
+    clipping = "Clipping has been hiding a divergence. " if health.clipped_hard else ""
+    causes = _likely_causes(run, iteration, suspect_anchors=not health.hazards)
     return TrainingError(
         f"The run is dead at step {iteration}: {health.cause_of_death}. AP will stay near 0, "
-        f"however the loss falls. {hidden}\n"
-        f"{_likely_causes(run, iteration, *[anchors] * (not health.hazards))}\n"
+        f"however the loss falls. {clipping}\n{causes}\n"
         "Change that, and start in a new OUTPUT_DIR. SOLVER.DEAD_RUN_PATIENCE 0 trains on "
         "regardless."
     )
 
 
-def _likely_causes(run: Run, iteration: int, *others: str) -> str:
-    causes = [*run.health.hazards.values(), *_solver_causes(run.cfg, iteration), *others]
-    if run.step.objective.dtype == torch.float16:
+def _likely_causes(run: TrainingRun, iteration: int, *, suspect_anchors: bool = False) -> str:
+    causes = [*run.health.hazards.values(), *_solver_causes(run.cfg, iteration)]
+    if suspect_anchors:
+        causes.append(
+            "MODEL.RPN.ANCHOR_SIZES may not suit the objects, or the boxes not lie on them."
+        )
+    if run.step.loss_module.dtype == torch.float16:
         causes.append("fp16 overflows above 65504. Use DTYPE bfloat16 or float32.")
-    causes = causes or [
-        f"SOLVER.BASE_LR {run.cfg.SOLVER.BASE_LR:g} may be too high for this model and a batch of "
-        f"{run.cfg.SOLVER.IMS_PER_BATCH}. Halve it, or set SOLVER.CLIP_GRAD_NORM 10."
-    ]
+    if not causes:
+        solver = run.cfg.SOLVER
+        causes.append(
+            f"SOLVER.BASE_LR {solver.BASE_LR:g} may be too high for this model and a batch of "
+            f"{solver.IMS_PER_BATCH}. Halve it, or set SOLVER.CLIP_GRAD_NORM 10."
+        )
     return "\n  - ".join(["Likely cause:", *causes])
 
 
-def _solver_causes(cfg: Config, iteration: int) -> Iterator[str]:
+def _solver_causes(cfg: Config, iteration: int) -> list[str]:
     solver = cfg.SOLVER
-    usual = _USUAL_LR_PER_IMAGE * solver.IMS_PER_BATCH
-    if 2 * usual <= solver.BASE_LR:
-        yield (
+    causes = []
+    usual_lr = build_expectations(cfg).usual_lr
+    if 2 * usual_lr <= solver.BASE_LR:
+        causes.append(
             f"SOLVER.BASE_LR {solver.BASE_LR:g} is high for a batch of {solver.IMS_PER_BATCH}, "
-            f"for which {usual:g} is usual. Lower it."
+            f"for which {usual_lr:g} is usual. Lower it."
         )
-    abrupt = solver.WARMUP_ITERS < 20 or solver.WARMUP_FACTOR > 0.01
-    if abrupt and iteration <= max(solver.WARMUP_ITERS, 200):
-        yield (
+    abrupt = solver.WARMUP_ITERS < _MIN_WARMUP_STEPS or solver.WARMUP_FACTOR > _MAX_WARMUP_FACTOR
+    if abrupt and iteration <= max(solver.WARMUP_ITERS, _EARLY_STEPS):
+        causes.append(
             f"The warm-up is abrupt (SOLVER.WARMUP_ITERS {solver.WARMUP_ITERS}, WARMUP_FACTOR "
             f"{solver.WARMUP_FACTOR:.3g}). Try 500 and 0.001."
         )
+    return causes
 
 
-def _trace(run: Run, fault: Fault) -> tuple[int, str]:
-    """Repeat a faulty step's batch, watching every layer. Return the finding and its precedence."""
-    peaks: list[tuple[str, float]] = []  # in the order in which layers finish
-    objective, parameters, broken = run.step.objective, trainable(run.model), list[str]()
+def _find_first_bad_layer(run: TrainingRun, iteration: int) -> _Finding:
+    peaks, bad_gradients = _repeat_step(run, iteration)
+    for layer, peak in peaks:
+        if not math.isfinite(peak):
+            text = f"The first layer to go non-finite is {layer}."
+            return _Finding(_Evidence.NON_FINITE_OUTPUT, text)
+    if bad_gradients:
+        # The backward pass reaches the last parameters first.
+        text = f"The first layer to go non-finite is {bad_gradients[-1]}, in the backward pass."
+        return _Finding(_Evidence.NON_FINITE_GRADIENT, text)
+    blown_up = [(layer, peak) for layer, peak in peaks if peak > _BLOWN_UP]
+    layer, peak = blown_up[0] if blown_up else max(peaks, key=lambda pair: pair[1])
+    text = (
+        f"No layer is non-finite yet; the first to blow up is {layer}, whose output reaches "
+        f"{peak:.3g}."
+    )
+    return _Finding(_Evidence.LARGE_OUTPUT, text)
 
-    def watch(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+
+def _repeat_step(run: TrainingRun, iteration: int) -> tuple[list[tuple[str, float]], list[str]]:
+    """Run an iteration's batch again, without an update.
+
+    Returns:
+        Each layer with the largest magnitude in its output, in the order in which layers finish;
+        and the parameters whose gradient is not finite.
+    """
+    peaks: list[tuple[str, float]] = []
+    bad_gradients: list[str] = []
+
+    def note_peak(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.numel():
             peaks.append((name, output.detach().abs().max().item()))
 
     with ExitStack() as hooks, buffers_kept(run.model):
         for name, module in run.model.named_modules():
-            hooks.enter_context(module.register_forward_hook(partial(watch, name)))
-        for batch in run.feed(fault.iteration - 1, 1):
-            terms = objective.plain(batch.to(objective.device))
-            loss = terms.loss(terms.counts)
-            gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-            pairs = zip(parameters, gradients, strict=True)
-            broken += [name for name, x in pairs if not x.isfinite().all()]
-    if layer := next((name for name, peak in peaks if not math.isfinite(peak)), None):
-        return 0, f"The first layer to go non-finite is {layer}."
-    if broken:
-        return 1, f"The first layer to go non-finite is {broken[-1]}, in the backward pass."
-    layer, peak = next((x for x in peaks if x[1] > 1e4), max(peaks, key=lambda x: x[1]))
-    reach = f"whose output reaches {peak:.3g}"
-    return 2, f"No layer is non-finite yet; the first to blow up is {layer}, {reach}."
+            hooks.enter_context(module.register_forward_hook(partial(note_peak, name)))
+        for batch in run.loader(iteration - 1, 1):
+            gradients = run.step.loss_module.plain_gradients(to_device(batch, run.policy.device))
+            bad_gradients += [name for name, grad in gradients.items() if not grad.isfinite().all()]
+    return peaks, bad_gradients

@@ -1,22 +1,43 @@
-"""Decides from each step's figures whether a run has diverged or died."""
+"""Decides from each step's metrics whether a run has diverged or died.
+
+A run has diverged when its loss or gradient keeps overflowing or exploding. It is dead when its
+numbers are finite, but its RPN finds no objects.
+"""
 
 import math
 from collections import deque
-from itertools import accumulate
+from enum import Enum
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from detbench.console import log
-from detbench.training.solver.schedule import Schedule
-from detbench.training.step import StepMetrics
+from detbench.runs.metrics import StepMetrics
 
-_WINDOW, _FAULTS = 20, 5  # So many faulty steps among the last so many are divergence.
-_EXPLOSION = 30  # times the lowest level that the loss has had, or times 1 if that is lower
+# A run has diverged once this many of its last steps were faulty.
+_MAX_FAULTS = 5
+_FAULT_WINDOW = 20
+# A loss has exploded at this multiple of its lowest level so far, or of 1 if that is more.
+_EXPLOSION_FACTOR = 30
+
+# The RPN is judged by its averages over this many steps.
 _RPN_WINDOW = 40
-# An RPN is judged once its learning rates add up to this, so that a slow start is not a death.
-_FAIR_CHANCE = 1.0
-_FOLDED_CHANCE = 100  # steps, at most, for live batch norm on uncalibrated weights
-_CLIP_WINDOW, _CLIP_MARGIN = 50, 10
+_MIN_RECALL = 0.02
+_MIN_TOP_RECALL = 0.15
+_GUESSING_SHARE = 0.85  # An objectness loss above this share of a guesser's is no better.
+# Live batch norm on uncalibrated weights is judged from this step on, whatever the schedule.
+_MAX_GRACE_WHEN_FOLDED = 100
+
+# Clipping is suspect if nearly all of the last steps exceeded the limit by this factor.
+_CLIP_MARGIN = 10
+_CLIP_WINDOW = 50
+_CLIP_SHARE = 0.9
+
+
+class Hazard(Enum):
+    """What set-up warned of that would explain a failure. Checkpoints store the values."""
+
+    FOLDED_STATISTICS = "folded"  # live batch norm on weights that were not recalibrated
+    FROZEN_AT_RANDOM = "blank"  # a frozen component into which no weights were loaded
 
 
 class Fault(NamedTuple):
@@ -25,110 +46,144 @@ class Fault(NamedTuple):
 
 
 class HealthMonitor:
-    """Every rank sees the same figures, so all reach each verdict at the same step."""
+    """Watches a run. Every rank sees the same metrics, so all reach a verdict at the same step."""
 
     def __init__(
-        self, schedule: Schedule, hazards: dict[str, str], *, clip_norm: float, patience: int
+        self,
+        *,
+        grace_steps: int,
+        patience: int,
+        clip_norm: float,
+        hazards: dict[Hazard, str] | None = None,
     ) -> None:
-        """Watch a run.
+        """Start watching.
 
         Args:
-            hazards: what set-up warned of, by kind; each would explain a failure.
-            patience: the steps from a dead run's warning to its end; 0 never ends it.
+            grace_steps: the RPN is judged only after these, so that a slow start is not a death.
+            patience: the steps from a dead run's warning to its end. 0 never ends it.
+            clip_norm: the gradient norm that the solver clips to, or 0.
+            hazards: the warning that was given for each.
         """
-        self.hazards, self.clip_norm, self.patience = hazards, clip_norm, patience
-        rates = enumerate(accumulate(map(schedule, range(schedule.steps))), 1)
-        fair = next((step for step, total in rates if total >= _FAIR_CHANCE), schedule.steps)
-        self._fair_from = max(fair, schedule.warmup_steps)
-        self._recent: deque[Fault | None] = deque(maxlen=_WINDOW)
-        self._losses: deque[float] = deque(maxlen=_WINDOW)
-        self._level = math.inf
-        self._rpn: deque[dict[str, float]] = deque(maxlen=_RPN_WINDOW)
-        self._dead_for, self.cause_of_death = 0, ""
-        self._norms: deque[float] = deque(maxlen=_CLIP_WINDOW)
+        self.clip_norm = clip_norm
+        self.hazards = hazards or {}
+        self.cause_of_death: str | None = None
+        self._grace_steps = grace_steps
+        self._patience = patience
+        self._recent_faults: deque[Fault | None] = deque(maxlen=_FAULT_WINDOW)  # None: a good step
+        self._recent_losses: deque[float] = deque(maxlen=_FAULT_WINDOW)
+        self._lowest_median_loss = math.inf
+        self._recent_means: deque[dict[str, float]] = deque(maxlen=_RPN_WINDOW)
+        self._steps_dead = 0
+        self._recent_grad_norms: deque[float] = deque(maxlen=_CLIP_WINDOW)
         self._warned_of_clipping = False
 
     @property
     def faults(self) -> list[Fault]:
-        return [fault for fault in self._recent if fault]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"loss_level": self._level, "hazards": self.hazards}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._level, self.hazards = state["loss_level"], self.hazards | state["hazards"]
+        """Return the faulty steps among the last few, oldest first."""
+        return [fault for fault in self._recent_faults if fault]
 
     def diverged(self, *, finished: bool) -> bool:
-        last = list(self._recent)[-2:]
-        return len(self.faults) >= _FAULTS or (finished and bool(last) and all(last))
+        """Tell whether too many steps were faulty or, at a run's end, the last two."""
+        if len(self.faults) >= _MAX_FAULTS:
+            return True
+        last_two = list(self._recent_faults)[-2:]
+        return finished and bool(last_two) and all(last_two)
 
     @property
     def dead(self) -> bool:
-        return 0 < self.patience < self._dead_for
+        return 0 < self._patience < self._steps_dead
 
     @property
     def clipped_hard(self) -> bool:
-        far_above = sum(norm > _CLIP_MARGIN * self.clip_norm for norm in self._norms)
-        return self.clip_norm > 0 and far_above >= 0.9 * _CLIP_WINDOW
+        far_above = sum(norm > _CLIP_MARGIN * self.clip_norm for norm in self._recent_grad_norms)
+        return self.clip_norm > 0 and far_above >= _CLIP_SHARE * _CLIP_WINDOW
 
-    def add(self, iteration: int, outcome: StepMetrics) -> Fault | None:
-        if self.diverged(finished=False):  # Steps that were read along with the verdict's
-            return None
-        description = self._fault_in(outcome)
-        self._recent.append(Fault(iteration, description) if description else None)
-        if math.isfinite(outcome.grad_norm):
-            self._watch_clipping(outcome.grad_norm)
-        judged_after = min(
-            self._fair_from, _FOLDED_CHANCE if "folded" in self.hazards else math.inf
-        )
-        if iteration > judged_after and outcome.counts.get("proposal_recall"):
-            self._watch_rpn(outcome.terms)
-        return self._recent[-1]
+    def add(self, iteration: int, metrics: StepMetrics) -> Fault | None:
+        """Judge the next step, and return its fault if it has one."""
+        if self.diverged(finished=False):
+            return None  # Steps are read many at a time, and later ones must not undo a verdict.
+        description = self._find_fault(metrics)
+        fault = Fault(iteration, description) if description else None
+        self._recent_faults.append(fault)
+        if not metrics.was_skipped:
+            self._watch_clipping(metrics.grad_norm)
+        has_proposals_and_objects = metrics.counts.get("proposal_recall")
+        if has_proposals_and_objects and self._grace_is_over(iteration):
+            self._watch_rpn(metrics.means)
+        return fault
 
-    def _fault_in(self, outcome: StepMetrics) -> str | None:
-        losses = outcome.losses
-        if broken := [f"{name} is {x}" for name, x in losses.items() if not math.isfinite(x)]:
-            return ", ".join(broken)
-        loss, worst = sum(losses.values()), max(losses, key=lambda name: losses[name])
-        if loss > _EXPLOSION * max(self._level, 1):
-            return f"{worst} has exploded to {losses[worst]:.3g}, from a loss of {self._level:.3g}"
-        self._losses.append(loss)
-        self._level = min(self._level, median(self._losses))
-        # An overflow under a loss scale that can still be halved is fp16's search for that scale.
-        if not math.isfinite(outcome.grad_norm) and outcome.loss_scale <= 1:
+    def state_dict(self) -> dict[str, Any]:
+        hazards = {hazard.value: warning for hazard, warning in self.hazards.items()}
+        return {"loss_level": self._lowest_median_loss, "hazards": hazards}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._lowest_median_loss = state["loss_level"]
+        for value, warning in state["hazards"].items():
+            self.hazards[Hazard(value)] = warning
+
+    def _grace_is_over(self, iteration: int) -> bool:
+        if Hazard.FOLDED_STATISTICS in self.hazards and iteration > _MAX_GRACE_WHEN_FOLDED:
+            return True
+        return iteration > self._grace_steps
+
+    def _find_fault(self, metrics: StepMetrics) -> str | None:
+        """Describe what is wrong with a step. A sound loss also updates the level to compare to."""
+        losses = metrics.losses
+        non_finite = [f"{name} is {x}" for name, x in losses.items() if not math.isfinite(x)]
+        if non_finite:
+            return ", ".join(non_finite)
+        total = sum(losses.values())
+        worst = max(losses, key=lambda name: losses[name])
+        level = self._lowest_median_loss
+        if total > _EXPLOSION_FACTOR * max(level, 1):
+            return f"{worst} has exploded to {losses[worst]:.3g}, from a loss of {level:.3g}"
+        self._recent_losses.append(total)
+        self._lowest_median_loss = min(level, median(self._recent_losses))
+        # While the loss scale can still be halved, an overflow is only fp16's search for it.
+        if metrics.was_skipped and metrics.loss_scale <= 1:
             return f"the gradient is not finite; the largest term is {worst}, {losses[worst]:.3g}"
         return None
 
-    def _watch_clipping(self, norm: float) -> None:
-        self._norms.append(norm)
+    def _watch_clipping(self, grad_norm: float) -> None:
+        self._recent_grad_norms.append(grad_norm)
         if self.clipped_hard and not self._warned_of_clipping:
             self._warned_of_clipping = True
             log.warning(
-                f"Nearly every step is clipped by a wide margin: the gradient norm is about "
-                f"{median(self._norms):.3g}, and SOLVER.CLIP_GRAD_NORM {self.clip_norm:g}. Either "
-                "the limit is too low, or it hides a divergence; check the weights, the norms and "
-                "SOLVER.BASE_LR."
+                "Nearly every step is clipped by a wide margin: the gradient norm is about "
+                f"{median(self._recent_grad_norms):.3g}, and SOLVER.CLIP_GRAD_NORM "
+                f"{self.clip_norm:g}. Either the limit is too low, or it hides a divergence; check "
+                "the weights, the norms and SOLVER.BASE_LR."
             )
 
-    def _watch_rpn(self, terms: dict[str, float]) -> None:
-        self._rpn.append(terms)
-        means = {name: fmean(step[name] for step in self._rpn) for name in terms}
-        self.cause_of_death = _rpn_failure(means) if len(self._rpn) == _RPN_WINDOW else ""
-        self._dead_for = self._dead_for + 1 if self.cause_of_death else 0
-        if self._dead_for == 1:
-            end = f" It stops in {self.patience} steps unless that changes." * (self.patience > 0)
-            log.warning(f"This run looks dead: {self.cause_of_death}.{end}")
+    def _watch_rpn(self, means: dict[str, float]) -> None:
+        self._recent_means.append(means)
+        if len(self._recent_means) < _RPN_WINDOW:
+            return
+        averages = {name: fmean(step[name] for step in self._recent_means) for name in means}
+        self.cause_of_death = _describe_rpn_failure(averages)
+        if self.cause_of_death is None:
+            self._steps_dead = 0
+            return
+        self._steps_dead += 1
+        if self._steps_dead == 1:
+            warning = f"This run looks dead: {self.cause_of_death}."
+            if self._patience:
+                warning += f" It stops in {self._patience} steps unless that changes."
+            log.warning(warning)
 
 
-def _rpn_failure(means: dict[str, float]) -> str:
-    if means["proposal_recall"] < 0.02:
-        return f"the RPN's proposals have a recall of {means['proposal_recall']:.0%}"
-    share = means["positive_anchors"]
-    guessing = -sum(p * math.log(p) for p in (share, 1 - share) if p > 0)
-    if means["top_proposal_recall"] < 0.15 and means["loss_objectness"] > 0.85 * guessing:
+def _describe_rpn_failure(averages: dict[str, float]) -> str | None:
+    recall = averages["proposal_recall"]
+    if recall < _MIN_RECALL:
+        return f"the RPN's proposals have a recall of {recall:.0%}"
+    top_recall = averages["top_proposal_recall"]
+    objectness = averages["loss_objectness"]
+    # A guesser that knows only the share of positive anchors has that share's entropy as its loss.
+    positives = averages["positive_anchors"]
+    guessing = -sum(p * math.log(p) for p in (positives, 1 - positives) if p > 0)
+    if top_recall < _MIN_TOP_RECALL and objectness > _GUESSING_SHARE * guessing:
         return (
-            f"the RPN's best 100 proposals have a recall of {means['top_proposal_recall']:.0%}, "
-            f"and loss_objectness is {means['loss_objectness']:.2f}, where guessing gives "
-            f"{guessing:.2f}"
+            f"the RPN's best 100 proposals have a recall of {top_recall:.0%}, and loss_objectness "
+            f"is {objectness:.2f}, where guessing gives {guessing:.2f}"
         )
-    return ""
+    return None

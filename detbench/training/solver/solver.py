@@ -1,98 +1,93 @@
-"""SGD with clipping and loss scaling. It decides on the device, so the host never waits."""
+"""Steps an optimizer, with clipping and loss scaling. The host never waits for the device here."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from yacs.config import CfgNode
 
-_FIRST_SCALE, _GROWTH_PERIOD = 2.0**14, 1000
+from detbench.training.solver.loss_scaler import LossScaler
+
+# In a checkpoint, a kind of optimizer state has torch's name for it, unless it is listed here.
+_STORED_NAMES = {"momentum_buffer": "momentum"}
+
+
+class GradientClip(NamedTuple):
+    max_norm: float  # 0 only measures the norm
+    norm_type: float
 
 
 class Solver:
+    """Clips gradients, undoes the loss scale, and skips any step whose gradients are not finite.
+
+    The optimizer must be one of torch's fused ones, which can divide the gradients and skip a step
+    on the device. Its state must be allocated beforehand, and each group needs an `lr_factor`.
+    """
+
     def __init__(
         self,
+        optimizer: torch.optim.Optimizer,
         parameters: dict[str, nn.Parameter],
         *,
-        momentum: float,
-        weight_decay: float,
-        bias_decay: float,
-        bias_lr_factor: float,
-        clip_norm: float,
-        norm_type: float,
-        scale_loss: bool,
+        clip: GradientClip,
+        loss_scaler: LossScaler | None,
     ) -> None:
-        """`clip_norm` 0 is off. `scale_loss` keeps fp16's gradients from underflowing."""
+        """`parameters` names the optimizer's parameters, in the model's order."""
         self.parameters = parameters
-        self.clip_norm, self.norm_type, self.scale_loss = clip_norm, norm_type, scale_loss
-        groups = [
-            {
-                "params": [x for name, x in parameters.items() if ("bias" in name) == biases],
-                "weight_decay": decay,
-                "lr_factor": factor,
-            }
-            for biases, decay, factor in (
-                (False, weight_decay, 1),
-                (True, bias_decay, bias_lr_factor),
-            )
-        ]
-        self.sgd = torch.optim.SGD(groups, lr=0, momentum=momentum, fused=True)
-        # Left to itself, fused SGD keeps uninitialised momentum if its first step is skipped.
-        self.momenta = {name: torch.zeros_like(x) for name, x in parameters.items()}
-        for name, parameter in parameters.items():
-            self.sgd.state[parameter]["momentum_buffer"] = self.momenta[name]
+        self._optimizer = optimizer
+        self._clip = clip
+        self._loss_scaler = loss_scaler
         device = next(iter(parameters.values())).device
-        self.loss_scale = torch.full((), _FIRST_SCALE if scale_loss else 1.0, device=device)
-        self.good_steps = torch.zeros((), device=device)
+        self._unit_scale = torch.ones((), device=device)
+
+    @property
+    def loss_scale(self) -> Tensor:
+        """Return what the loss must be multiplied by before its backward pass."""
+        return self._loss_scaler.scale if self._loss_scaler else self._unit_scale
 
     def update(self, lr: float) -> Tensor:
         """Apply and clear the gradients, unless they are not finite. Return their norm."""
-        gradients = [x.grad for x in self.parameters.values() if x.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, self.norm_type) / self.loss_scale
-        failed, divisor = ~norm.isfinite(), self.loss_scale
-        if self.clip_norm:  # As `clip_grad_norm_` does, but within the update's own pass.
-            divisor = divisor * ((norm + 1e-6) / self.clip_norm).clamp(min=1)
-        for group in self.sgd.param_groups:
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, self._clip.norm_type) / self.loss_scale
+        overflowed = ~norm.isfinite()
+        for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]
-        scaled = self.clip_norm or self.scale_loss
-        vars(self.sgd).update(found_inf=failed.float(), grad_scale=divisor if scaled else None)
-        self.sgd.step()
-        self.sgd.zero_grad()
-        if self.scale_loss:
-            self.good_steps = (self.good_steps + 1) * ~failed
-            growth = 1 + (self.good_steps % _GROWTH_PERIOD == 0).float()
-            self.loss_scale = (self.loss_scale * growth.masked_fill(failed, 0.5)).clamp(min=1)
+        # A fused optimizer reads these two attributes, which torch's GradScaler would set.
+        vars(self._optimizer).update(found_inf=overflowed.float(), grad_scale=self._divisor(norm))
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if self._loss_scaler:
+            self._loss_scaler.update(overflowed)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"momentum": {name: x.cpu() for name, x in self.momenta.items()}}
-        if self.scale_loss:
-            state |= {"loss_scale": self.loss_scale.item(), "good_steps": self.good_steps.item()}
+        """Return each kind of optimizer state by parameter name, and the loss scaler's state."""
+        state: dict[str, Any] = {}
+        for kind, tensors in self._optimizer_state().items():
+            state[kind] = {name: tensor.cpu() for name, tensor in tensors.items()}
+        if self._loss_scaler:
+            state |= self._loss_scaler.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore the state alone: settings always come from the config."""
-        for name, momentum in self.momenta.items():
-            if name in state["momentum"]:
-                momentum.copy_(state["momentum"][name])  # A copy keeps the parameter's layout.
-        if self.scale_loss and "loss_scale" in state:
-            self.loss_scale.fill_(state["loss_scale"])
-            self.good_steps.fill_(state["good_steps"])
+        """Restore the state alone. Settings always come from the config."""
+        for kind, tensors in self._optimizer_state().items():
+            for name, tensor in tensors.items():
+                if name in state[kind]:
+                    tensor.copy_(state[kind][name])  # A copy keeps the parameter's memory layout.
+        if self._loss_scaler:
+            self._loss_scaler.load_state_dict(state)
 
+    def _divisor(self, norm: Tensor) -> Tensor | None:
+        """Return what the optimizer divides the gradients by, within its own pass over them."""
+        if self._clip.max_norm:
+            excess = (norm + 1e-6) / self._clip.max_norm  # as in `clip_grad_norm_`
+            return self.loss_scale * excess.clamp(min=1)
+        return self.loss_scale if self._loss_scaler else None
 
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: x for name, x in model.named_parameters() if x.requires_grad}
-
-
-def build_solver(cfg: CfgNode, model: nn.Module, dtype: torch.dtype) -> Solver:
-    node = cfg.SOLVER
-    return Solver(
-        trainable(model),
-        momentum=node.MOMENTUM,
-        weight_decay=node.WEIGHT_DECAY,
-        bias_decay=node.WEIGHT_DECAY_BIAS,
-        bias_lr_factor=node.BIAS_LR_FACTOR,
-        clip_norm=node.CLIP_GRAD_NORM,
-        norm_type=node.CLIP_GRAD_NORM_TYPE,
-        scale_loss=dtype == torch.float16,
-    )
+    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        by_kind: dict[str, dict[str, Tensor]] = {}
+        for name, parameter in self.parameters.items():
+            for kind, tensor in self._optimizer.state[parameter].items():
+                stored_kind = _STORED_NAMES.get(kind, kind)
+                by_kind.setdefault(stored_kind, {})[name] = tensor
+        return by_kind

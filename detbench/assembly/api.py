@@ -1,21 +1,19 @@
-"""Builds models and loads weights for a config, and for callers in Python."""
+"""`build_model` and `load_weights`: the two halves of `assemble_model`, for users' own scripts."""
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 
 from detbench.assembly.calibration import calibrate, uncalibrated_layers
-from detbench.assembly.model import load_for
+from detbench.assembly.model import assemble_model, copy_weights
 from detbench.assembly.resolve import follow_weights, resolve
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_datasets, build_train_loader, build_training_set
 from detbench.data.catalog import is_absent
 from detbench.data.dataset import class_names
 from detbench.errors import InputError
 from detbench.modeling.backbone.resnet import place_strides
-from detbench.modeling.build import build_detector, build_normalize
+from detbench.modeling.build import build_normalize
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.state import in_mode
 from detbench.structures import Batch
@@ -23,19 +21,20 @@ from detbench.weights.load import LoadReport
 from detbench.weights.read import read_weights
 from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
-# What a built model can take on from its weights; its norms and anchors come with the tensors.
-_ADOPTED_ON_LOADING: tuple[str, ...] = (
+# The starts of the keys that a model can still take from its weights after it was built.
+_ADOPTED_ON_LOADING = (
     "INPUT.",
     "MODEL.RESNETS.STRIDE_IN_1X1",
     "MODEL.BATCH_NORM.",
+    *NORM_KEYS,
+    *ANCHOR_KEYS,
 )
-_ADOPTED_ON_LOADING += NORM_KEYS + ANCHOR_KEYS
 
 
 def build_model(cfg: Config) -> GeneralizedRCNN:
     """Build a config's model on the CPU, with random weights. No weights or data are opened."""
     cfg = resolve(cfg).deriving(cfg.derived)
-    model = build_detector(cfg)
+    model = assemble_model(cfg, weights=None, classes=None, strict=False).model
     vars(model)["cfg"] = cfg  # for `load_weights`
     return model
 
@@ -48,16 +47,20 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
     """
     if "cfg" not in vars(model):
         raise InputError("load_weights takes a model that build_model made.")
-    weights, built = read_weights(os.fspath(source)), vars(model)["cfg"]
-    cfg = follow_weights(built, weights)
-    if late := [
-        x for x in cfg.derived if cfg.at(x) != built.at(x) and not x.startswith(_ADOPTED_ON_LOADING)
-    ]:
+    built_with = vars(model)["cfg"]
+    weights = read_weights(os.fspath(source))
+    cfg = follow_weights(built_with, weights)
+    too_late = [
+        f"{name} {cfg.at(name)}"
+        for name in cfg.derived
+        if cfg.at(name) != built_with.at(name) and not name.startswith(_ADOPTED_ON_LOADING)
+    ]
+    if too_late:
         raise InputError(
-            f"{source} was trained with {', '.join(f'{x} {cfg.at(x)}' for x in late)}, but the "
-            "model was built otherwise. Set that in the config before calling build_model."
+            f"{source} was trained with {', '.join(too_late)}, but the model was built otherwise. "
+            "Set that in the config before calling build_model."
         )
-    report = load_for(cfg, model, weights)
+    report = copy_weights(cfg, model, weights, classes=None, strict=False)
     model.normalize = build_normalize(cfg).to(model.normalize.mean)
     place_strides(model, in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
     with in_mode(model, training=True):
@@ -66,24 +69,21 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
 
 
 def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights) -> None:
-    def batches(steps: int) -> Iterator[Batch]:
-        datasets, _ = build_datasets(cfg, train=True, test=False)
-        examples = build_training_set(cfg, datasets, class_names(datasets))
-        examples.check()
-        return build_train_loader(cfg, examples, pin=False)(0, steps)
+    """Calibrate as training does, but only warn where there is no data to do it on."""
 
-    if not (cfg.MODEL.RECALIBRATE_NORMS and all(map(is_absent, cfg.DATASETS.TRAIN))):
-        calibrate(cfg, model, weights, batches)
+    def first_batches(steps: int) -> Iterator[Batch]:
+        datasets, _ = build_datasets(cfg, train=True, test=False)
+        training_set = build_training_set(cfg, datasets, class_names(datasets))
+        training_set.check()
+        loader = build_train_loader(cfg, training_set, pin=False)
+        return loader(0, steps)
+
+    lacks_data = cfg.MODEL.RECALIBRATE_NORMS and all(map(is_absent, cfg.DATASETS.TRAIN))
+    if not lacks_data:
+        calibrate(cfg, model, weights, first_batches)
     elif layers := uncalibrated_layers(model, weights):
         log.warning(
             f"{weights.source} has folded or frozen statistics in {len(layers)} layers that are "
             "live batch norms here, and there is no training data to recalibrate them on. The "
             "model is right in eval mode only. Before training it, set DATASETS.TRAIN."
         )
-
-
-def with_legacy_classes(weights: Weights, data: Annotations) -> Weights:
-    """A legacy detector stores no classes: its labels count the annotation file's entries."""
-    if weights.classes is None and weights.class_count == len(data.listed_names):
-        return replace(weights, classes=data.listed_names)
-    return weights

@@ -1,0 +1,66 @@
+"""Evaluates a model on data sets, as a config says."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from detbench import distributed
+from detbench.config.node import Config
+from detbench.console import log
+from detbench.data.build import workers_for_one_pass
+from detbench.data.dataset import Dataset
+from detbench.evaluation.loop import Evaluator
+from detbench.evaluation.proposals import one_class
+from detbench.evaluation.scoring import Metrics
+from detbench.inference.build import build_pipeline
+from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.packing import weights_packed
+
+Scores = dict[str, dict[str, Metrics]]
+"""For each data set, the content of its `metrics.json`."""
+
+_COCO_MAX_DETECTIONS = 100
+
+
+def evaluate_model(
+    cfg: Config, model: GeneralizedRCNN, classes: list[str] | None, datasets: list[Dataset]
+) -> Scores:
+    """Score each data set, and write its results under `OUTPUT_DIR`. Call on all ranks.
+
+    Without `classes`, the model's labels count the entries of each data set's `categories`.
+    """
+    scores = {}
+    for dataset in datasets:
+        if model.is_rpn_only:
+            dataset = replace(dataset, annotations=one_class(dataset.annotations))
+            classes = dataset.annotations.names
+        evaluator = build_evaluator(cfg, model, classes, dataset)
+        with weights_packed(model):
+            metrics = evaluator(dataset, Path(cfg.OUTPUT_DIR) / "inference" / dataset.name)
+        _log_expected_results(cfg, metrics)
+        scores[dataset.name] = metrics
+    return scores
+
+
+def build_evaluator(
+    cfg: Config, model: GeneralizedRCNN, classes: list[str] | None, dataset: Dataset
+) -> Evaluator:
+    max_detections = _COCO_MAX_DETECTIONS
+    if not model.is_rpn_only:
+        max_detections = max(max_detections, model.postprocessor.per_image)
+    return Evaluator(
+        build_pipeline(cfg, model),
+        classes or dataset.annotations.listed_names,
+        batch_size=max(1, cfg.TEST.IMS_PER_BATCH // distributed.world_size()),
+        workers=workers_for_one_pass(cfg, dataset.annotations.sizes),
+        limit=max_detections,
+        sigmas=cfg.TEST.KEYPOINT_SIGMAS,
+    )
+
+
+def _log_expected_results(cfg: Config, metrics: dict[str, Metrics]) -> None:
+    for task, name, (mean, std) in cfg.TEST.EXPECTED_RESULTS:
+        value = metrics.get(task, {}).get(name, math.nan)
+        margin = cfg.TEST.EXPECTED_RESULTS_SIGMA_TOL * float(std)
+        verdict = "PASS" if abs(value - float(mean)) < margin else "FAIL"
+        log.info(f"{verdict}: {task} {name} is {value:.4f}; expected {mean} +- {margin:.4f}")

@@ -1,0 +1,46 @@
+"""Scores a COCO results file against an annotation file, with no model and no images."""
+
+from pathlib import Path
+
+from detbench.data.annotations.box_checks import check_boxes, check_crowds
+from detbench.data.annotations.table import Annotations
+from detbench.data.catalog import Location
+from detbench.data.readers import read_annotations
+from detbench.errors import InputError
+from detbench.evaluation.scoring import Metrics, Result, Scoring, can_score
+from detbench.files import read_json
+
+_FIELD_OF_IOU_TYPE = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
+
+
+def score_results_file(
+    truth_file: Path,
+    results_file: Path,
+    *,
+    iou_types: list[str] | None,
+    max_detections: int,
+    crowds_as_objects: bool,
+) -> dict[str, Metrics]:
+    """Return the metrics of each IoU type. By default, these are all that both files have."""
+    truth = read_annotations(Location.of(truth_file))
+    results = read_json(results_file, "results file")
+    if not isinstance(results, list) or not all(isinstance(row, dict) for row in results):
+        raise InputError(
+            f"{results_file} is not a COCO results file, which is a list of detections. "
+            "The ground truth comes first, and the results second."
+        )
+    check_boxes(truth)
+    check_crowds(truth, as_objects=crowds_as_objects)
+    truth.log_problems()
+    return {
+        iou_type: Scoring(truth, results, iou_type, max_detections).metrics()
+        for iou_type in iou_types or _default_iou_types(truth, results)
+    }
+
+
+def _default_iou_types(truth: Annotations, results: list[Result]) -> list[str]:
+    """If the files have no type in common, return one whose scoring will explain what is amiss."""
+    first = results[0] if results else {}
+    in_results = [iou_type for iou_type, field in _FIELD_OF_IOU_TYPE.items() if first.get(field)]
+    in_both = [iou_type for iou_type in in_results if can_score(truth, iou_type)]
+    return in_both or in_results or ["bbox"]

@@ -1,0 +1,100 @@
+"""Joins the ranks that a launcher has started into a process group, and compares what they hold."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from detbench import distributed
+from detbench.errors import InputError, first_line
+from detbench.runtime.device import DevicePolicy
+from detbench.runtime.watchdog import Watchdog
+
+# The backend times out later than the watchdog, whose message says more.
+_BACKEND_EXTRA_SECONDS = 30
+# A launcher's store outlives a process group, so each group needs keys of its own there.
+_group_numbers = count()
+
+
+@contextmanager
+def ranks_joined(policy: DevicePolicy, timeout_seconds: float) -> Iterator[None]:
+    """Join the launcher's other processes, unless there are none or the caller already has.
+
+    If a rank fails or hangs inside the block, all ranks leave it with the cause.
+    """
+    if policy.device.type == "cuda":
+        torch.cuda.set_device(policy.device)
+    timeout = timedelta(seconds=timeout_seconds + _BACKEND_EXTRA_SECONDS)
+    if distributed.is_active() or distributed.world_size() == 1:
+        distributed.open_host_group(timeout)
+        yield
+        return
+    store = _open_store(timeout)
+    watchdog = Watchdog(store.clone(), timeout_seconds)
+    try:
+        _check_same_device_type(store, policy.device)
+        dist.init_process_group(
+            policy.backend,
+            timeout=timeout,
+            store=store,
+            rank=distributed.rank(),
+            world_size=distributed.world_size(),
+        )
+        distributed.open_host_group(timeout)
+        yield
+        distributed.barrier()
+    except BaseException as error:
+        # gloo raises a bare RuntimeError when a peer has hung up.
+        cause = watchdog.explain() if isinstance(error, RuntimeError) else None
+        watchdog.announce(cause or error)
+        if cause:
+            raise cause from None
+        raise
+    finally:
+        watchdog.stop()
+    dist.destroy_process_group()  # Not after a failure: NCCL would wait for the other ranks.
+
+
+def check_same(values: Mapping[str, Any], fix: str) -> None:
+    """Refuse to go on unless all ranks pass equal values. Call on all ranks."""
+    first, *others = distributed.gather(values)
+    for rank, other in enumerate(others, 1):
+        differences = [
+            f"{name} is {value} on rank 0, but {other.get(name)} on rank {rank}"
+            for name, value in first.items()
+            if other.get(name) != value
+        ]
+        if differences:
+            raise InputError(f"The ranks disagree: {'; '.join(differences)}. {fix}")
+
+
+def _open_store(timeout: timedelta) -> dist.Store:
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    prefix = f"detbench/{restarts}/{next(_group_numbers)}"
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    except (ValueError, dist.DistError) as error:
+        raise InputError(
+            f"WORLD_SIZE is {distributed.world_size()}, but the processes could not meet: "
+            f"{first_line(error)} Start them with `detbench train --nproc N` or torchrun, and "
+            "check that all nodes reach MASTER_ADDR and that MASTER_PORT is free."
+        ) from None
+    return dist.PrefixStore(prefix, store)
+
+
+def _check_same_device_type(store: dist.Store, device: torch.device) -> None:
+    """Compare through the store, since ranks with different backends could not form a group."""
+    rank = distributed.rank()
+    if rank == 0:
+        store.set("device", device.type)
+    first_type = store.get("device").decode()
+    if first_type != device.type:
+        raise InputError(
+            f"Rank 0 runs on {first_type}, but rank {rank} on {device.type}. Check each node's "
+            "GPUs, or set MODEL.DEVICE."
+        )

@@ -1,0 +1,38 @@
+"""`TrainingRun`: everything that set-up hands to the training loop."""
+
+from dataclasses import dataclass
+
+from detbench.config.node import Config
+from detbench.data.dataset import Dataset
+from detbench.data.loader.batches import TrainLoader
+from detbench.data.training_set import TrainingSet
+from detbench.modeling.detector import GeneralizedRCNN
+from detbench.runtime.device import DevicePolicy
+from detbench.training.health.monitor import HealthMonitor
+from detbench.training.solver.schedule import Schedule
+from detbench.training.step import Step
+
+
+@dataclass
+class TrainingRun:
+    cfg: Config  # final
+    policy: DevicePolicy
+    model: GeneralizedRCNN
+    step: Step
+    loader: TrainLoader
+    test_sets: list[Dataset]
+    start_iteration: int  # the steps that a resumed run has already taken
+    schedule: Schedule
+    health: HealthMonitor
+
+    @property
+    def training_set(self) -> TrainingSet:
+        return self.loader.make_batch.dataset
+
+    @property
+    def classes(self) -> list[str]:
+        return self.training_set.classes
+
+    def close(self) -> None:
+        """Free the CUDA graphs. This must precede the end of the process group."""
+        self.step.loss_module.fast.release()

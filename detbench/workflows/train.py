@@ -1,0 +1,134 @@
+"""`train`: sets a run up or resumes it, trains, and evaluates the result."""
+
+import math
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from detbench import distributed
+from detbench.assembly.stored import settings_to_store
+from detbench.config.node import Config
+from detbench.console import log
+from detbench.evaluation.build import Scores
+from detbench.files import write_json, write_text
+from detbench.report.samples import draw_samples
+from detbench.runs.checkpoint import FINAL, Checkpoint, last_checkpoint
+from detbench.runs.checkpointer import NO_SCORE_YET, Checkpointer
+from detbench.runs.folder import RunFolder
+from detbench.runs.resume import resumed_best_score
+from detbench.runtime.allocator import freed_memory_kept
+from detbench.runtime.precision import dtype_name
+from detbench.runtime.signals import StopRequest, stop_requests
+from detbench.training.events import StopReason, build_timetable
+from detbench.training.loop import save_checkpoint, train_until_stop
+from detbench.training.run import TrainingRun
+from detbench.training.validation import Validation
+from detbench.workflows.session import open_session
+from detbench.workflows.setup import set_up
+
+_SAMPLE_PICTURES = 4
+
+
+def train(cfg: Config, *, skip_test: bool = False) -> Scores:
+    """Train, or go on with the run in `OUTPUT_DIR`, and then score each of `DATASETS.TEST`."""
+    started = time.monotonic()
+    with ExitStack() as stack:
+        cfg, policy, transcript = stack.enter_context(open_session(cfg))
+        folder = stack.enter_context(RunFolder(Path(cfg.OUTPUT_DIR)))
+        checkpoint = last_checkpoint(folder.path)
+        run = set_up(cfg, policy, checkpoint, final_test=not skip_test)
+        stack.enter_context(closing(run))
+        checkpointer = _make_checkpointer(run, checkpoint)
+        validation = Validation(run, checkpointer)
+        has_ended_before = checkpoint is not None and checkpoint.path.name == FINAL
+        del checkpoint  # It is as large as the model and its momentum.
+        stack.enter_context(freed_memory_kept())
+
+        folder.claim()  # All input has passed, so writing may begin.
+        transcript.path = folder.path / "log.txt"
+        deadline = started + 60 * (cfg.SOLVER.MAX_MINUTES or math.inf)
+        with stop_requests(deadline) as stop:
+            iteration = _take_remaining_steps(run, checkpointer, validation, stop, has_ended_before)
+            run.close()  # The last evaluation can use the graphs' memory.
+            with stop.interruptible():
+                scores = {} if skip_test else validation.evaluate(iteration)
+                if not scores:
+                    validation.write_report()
+        log.info(f"The report is {folder.path / 'report.html'}")
+        return scores
+
+
+def _make_checkpointer(run: TrainingRun, resumed: Checkpoint | None) -> Checkpointer:
+    return Checkpointer(
+        Path(run.cfg.OUTPUT_DIR),
+        run.model,
+        settings_to_store(run.cfg),
+        run.classes,
+        {"optimizer": run.step.solver, "health": run.health},
+        max_to_keep=run.cfg.SOLVER.KEEP_CHECKPOINTS,
+        history=resumed.content.get("history", []) if resumed else [],
+        best=resumed_best_score(run.cfg) if resumed else NO_SCORE_YET,
+    )
+
+
+def _take_remaining_steps(
+    run: TrainingRun,
+    checkpointer: Checkpointer,
+    validation: Validation,
+    stop: StopRequest,
+    has_ended_before: bool,
+) -> int:
+    """Bring the run to its final checkpoint, and return that checkpoint's iteration."""
+    timetable = build_timetable(run.cfg, run.policy.metrics_period)
+    start = run.start_iteration
+    evaluation_is_due = not has_ended_before and timetable.evaluates_at(start)
+    if evaluation_is_due and not validation.was_evaluated(start):
+        with stop.interruptible():  # The run was stopped between a save and its evaluation.
+            validation.evaluate(start)
+
+    has_stalled = validation.has_stalled(start)
+    if has_stalled or start >= run.cfg.SOLVER.MAX_ITER:
+        if not has_ended_before:  # The limit was lowered.
+            save_checkpoint(run, checkpointer, start, final=True)
+        limit = "EARLY_STOP" if has_stalled else "MAX_ITER"
+        log.info(f"The run is complete. Raise SOLVER.{limit}, or use another OUTPUT_DIR.")
+        return start
+
+    _log_plan(run)
+    if distributed.rank() == 0:
+        _write_description(run, checkpointer.folder)
+    iteration, reason = train_until_stop(run, timetable, checkpointer, validation, stop)
+    if reason is StopReason.TIME_LIMIT:
+        log.warning(
+            f"SOLVER.MAX_MINUTES is up at step {iteration} of {run.cfg.SOLVER.MAX_ITER}, before "
+            "the learning rate has fallen all the way. The same command goes on from here."
+        )
+    elif reason is StopReason.NO_GAIN:
+        log.info(f"Stopping early: AP has not risen since step {checkpointer.best.iteration}")
+    return iteration
+
+
+def _log_plan(run: TrainingRun) -> None:
+    solver = run.cfg.SOLVER
+    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / len(run.training_set)
+    log.info(
+        f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
+        f"images at a rate of {solver.BASE_LR:g}, on {distributed.world_size()} x "
+        f"{run.policy.device.type} in {dtype_name(run.step.loss_module.dtype)}; writing to "
+        f"{Path(run.cfg.OUTPUT_DIR).resolve()}"
+    )
+    never_reached = [step for step in run.schedule.milestones if step >= solver.MAX_ITER]
+    if never_reached and not run.schedule.cosine:
+        log.warning(
+            f"The run ends before SOLVER.STEPS {never_reached}, so the learning rate is not "
+            "lowered there. Set earlier ones, shares of the run such as 0.67,0.89, or "
+            "SOLVER.LR_DECAY cosine."
+        )
+
+
+def _write_description(run: TrainingRun, folder: Path) -> None:
+    """Write the final config, the class names and pictures of the first training samples."""
+    write_text(folder / "config.yml", run.cfg.to_yaml())
+    write_json(folder / "labels.json", run.training_set.names_by_id(), indent=2)
+    count = min(run.cfg.SOLVER.IMS_PER_BATCH * run.cfg.SOLVER.MAX_ITER, _SAMPLE_PICTURES)
+    draw_samples(run.loader.make_batch, run.loader.sampler.plans(), folder / "samples", count)
