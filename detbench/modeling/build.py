@@ -1,5 +1,7 @@
 """Builds a detector from a config. No module of the model reads the config itself."""
 
+from itertools import chain
+
 import torch
 
 from detbench.config.node import Config
@@ -21,23 +23,26 @@ from detbench.ops.geometry import GEOMETRIES
 
 def build_detector(cfg: Config) -> GeneralizedRCNN:
     """Build on the CPU, with weights drawn from `SEED` and the caller's generator untouched."""
-    node, geometry, heads = cfg.MODEL, GEOMETRIES[cfg.MODEL.GEOMETRY], None
     rpn: RPN | RetinaNet
+    roi_heads = None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.SEED)
         backbone = build_backbone(cfg)
-        if node.RETINANET_ON:
-            rpn = build_retinanet(cfg, backbone.channels)
-            limits = node.RETINANET.INFERENCE_TH, node.RETINANET.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG
+        if cfg.MODEL.RETINANET_ON:
+            rpn = _build_retinanet(cfg, backbone.out_channels)
         else:
-            rpn = build_rpn(cfg, backbone.channels)
-            limits = 0, 0, rpn.select_test.total
-            if not node.RPN_ONLY:
-                heads, own = build_roi_heads(cfg, backbone.channels), node.ROI_HEADS
-                limits = own.SCORE_THRESH, own.NMS, own.DETECTIONS_PER_IMG
-    postprocessor = PostProcessor(*limits, geometry)
-    model = GeneralizedRCNN(build_normalize(cfg), backbone, rpn, heads, postprocessor, geometry)
-    place_strides(model, in_1x1=node.RESNETS.STRIDE_IN_1X1)
+            rpn = _build_rpn(cfg, backbone.out_channels)
+            if not cfg.MODEL.RPN_ONLY:
+                roi_heads = build_roi_heads(cfg, backbone.out_channels)
+    model = GeneralizedRCNN(
+        normalize=build_normalize(cfg),
+        backbone=backbone,
+        rpn=rpn,
+        roi_heads=roi_heads,
+        postprocessor=_build_postprocessor(cfg, rpn),
+        geometry=GEOMETRIES[cfg.MODEL.GEOMETRY],
+    )
+    place_strides(model, in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
     return model.to(memory_format=torch.channels_last)
 
 
@@ -46,52 +51,102 @@ def build_normalize(cfg: Config) -> Normalize:
 
 
 def build_anchors(cfg: Config) -> AnchorGenerator:
+    """Build the anchor generator of RetinaNet or of the RPN, whichever the config uses."""
+    geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
     if cfg.MODEL.RETINANET_ON:
         node = cfg.MODEL.RETINANET
-        steps = [node.OCTAVE ** (i / node.SCALES_PER_OCTAVE) for i in range(node.SCALES_PER_OCTAVE)]
-        sizes = [tuple(size * step for step in steps) for size in node.ANCHOR_SIZES]
-        strides = node.ANCHOR_STRIDES
-    else:
-        node, strides = cfg.MODEL.RPN, cfg.MODEL.RPN.ANCHOR_STRIDE
-        sizes = [size if isinstance(size, tuple) else (size,) for size in node.ANCHOR_SIZES]
-        sizes = sizes if node.USE_FPN else [sum(sizes, ())]
-    return AnchorGenerator(strides, sizes, node.ASPECT_RATIOS, GEOMETRIES[cfg.MODEL.GEOMETRY])
+        sizes = _retinanet_anchor_sizes(cfg)
+        return AnchorGenerator(node.ANCHOR_STRIDES, sizes, node.ASPECT_RATIOS, geometry)
+    node = cfg.MODEL.RPN
+    return AnchorGenerator(node.ANCHOR_STRIDE, _rpn_anchor_sizes(cfg), node.ASPECT_RATIOS, geometry)
 
 
-def build_rpn(cfg: Config, channels: int) -> RPN:
-    node, anchors = cfg.MODEL.RPN, build_anchors(cfg)
-    select_train, select_test = (
-        ProposalSelector(
-            before_nms=node[f"PRE_NMS_TOP_N_{phase}"],
-            after_nms=node[f"POST_NMS_TOP_N_{phase}"],
-            total=node[f"{'FPN_' * node.USE_FPN}POST_NMS_TOP_N_{phase}"],
-            per_batch=node.USE_FPN and node.FPN_POST_NMS_PER_BATCH and phase == "TRAIN",
-            nms_threshold=node.NMS_THRESH,
-            min_size=node.MIN_SIZE,
-            geometry=anchors.geometry,
-        )
-        for phase in ("TRAIN", "TEST")
-    )
+def _retinanet_anchor_sizes(cfg: Config) -> list[tuple[float, ...]]:
+    """Return each level's sizes, which are spread over an octave."""
+    node = cfg.MODEL.RETINANET
+    scales = [node.OCTAVE ** (i / node.SCALES_PER_OCTAVE) for i in range(node.SCALES_PER_OCTAVE)]
+    sizes = []
+    for base_size in node.ANCHOR_SIZES:
+        sizes.append(tuple(base_size * scale for scale in scales))
+    return sizes
+
+
+def _rpn_anchor_sizes(cfg: Config) -> list[tuple[float, ...]]:
+    """Return each level's sizes. Without an FPN, the only level gets them all."""
+    node = cfg.MODEL.RPN
+    sizes = [size if isinstance(size, tuple) else (size,) for size in node.ANCHOR_SIZES]
+    if node.USE_FPN:
+        return sizes
+    return [tuple(chain.from_iterable(sizes))]
+
+
+def _build_rpn(cfg: Config, channels: int) -> RPN:
+    node = cfg.MODEL.RPN
+    anchors = build_anchors(cfg)
     return RPN(
         anchors,
-        RPNHead(channels, anchors.per_cell),
-        matcher=Matcher(node.FG_IOU_THRESHOLD, node.BG_IOU_THRESHOLD, keep_best=True),
+        RPNHead(channels, anchors.anchors_per_cell),
+        matcher=Matcher(node.FG_IOU_THRESHOLD, node.BG_IOU_THRESHOLD, allow_low_quality=True),
         sampler=Sampler(node.BATCH_SIZE_PER_IMAGE, node.POSITIVE_FRACTION),
-        straddle=node.STRADDLE_THRESH,
-        select_train=select_train,
-        select_test=select_test,
+        straddle_threshold=node.STRADDLE_THRESH,
+        train_selector=_build_selector(cfg, training=True),
+        test_selector=_build_selector(cfg, training=False),
     )
 
 
-def build_retinanet(cfg: Config, channels: int) -> RetinaNet:
-    node, anchors = cfg.MODEL.RETINANET, build_anchors(cfg)
-    outputs = anchors.per_cell, node.NUM_CLASSES - 1
+def _build_selector(cfg: Config, *, training: bool) -> ProposalSelector:
+    node = cfg.MODEL.RPN
+    phase = "TRAIN" if training else "TEST"
+    post_nms_top_n = node[f"POST_NMS_TOP_N_{phase}"]
+    return ProposalSelector(
+        pre_nms_top_n=node[f"PRE_NMS_TOP_N_{phase}"],
+        post_nms_top_n=post_nms_top_n,
+        max_proposals=node[f"FPN_POST_NMS_TOP_N_{phase}"] if node.USE_FPN else post_nms_top_n,
+        limit_per_batch=training and node.USE_FPN and node.FPN_POST_NMS_PER_BATCH,
+        nms_threshold=node.NMS_THRESH,
+        min_size=node.MIN_SIZE,
+        geometry=GEOMETRIES[cfg.MODEL.GEOMETRY],
+    )
+
+
+def _build_retinanet(cfg: Config, channels: int) -> RetinaNet:
+    node = cfg.MODEL.RETINANET
+    anchors = build_anchors(cfg)
+    head = RetinaHead(
+        channels,
+        anchors_per_cell=anchors.anchors_per_cell,
+        num_classes=node.NUM_CLASSES - 1,  # The key counts the background.
+        num_convs=node.NUM_CONVS,
+        prior_probability=node.PRIOR_PROB,
+    )
     return RetinaNet(
         anchors,
-        RetinaHead(channels, *outputs, convs=node.NUM_CONVS, prior=node.PRIOR_PROB),
-        matcher=Matcher(node.FG_IOU_THRESHOLD, node.BG_IOU_THRESHOLD, keep_best=True),
-        focus=(node.LOSS_ALPHA, node.LOSS_GAMMA),
-        beta=node.BBOX_REG_BETA,
-        box_divisor=node.BBOX_REG_WEIGHT,
-        per_level=node.PRE_NMS_TOP_N,
+        head,
+        matcher=Matcher(node.FG_IOU_THRESHOLD, node.BG_IOU_THRESHOLD, allow_low_quality=True),
+        focal_alpha=node.LOSS_ALPHA,
+        focal_gamma=node.LOSS_GAMMA,
+        smooth_l1_beta=node.BBOX_REG_BETA,
+        box_loss_divisor=node.BBOX_REG_WEIGHT,
+        pre_nms_top_n=node.PRE_NMS_TOP_N,
+    )
+
+
+def _build_postprocessor(cfg: Config, rpn: RPN | RetinaNet) -> PostProcessor:
+    geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
+    if isinstance(rpn, RetinaNet):
+        return PostProcessor(
+            min_score=cfg.MODEL.RETINANET.INFERENCE_TH,
+            nms_threshold=cfg.MODEL.RETINANET.NMS_TH,
+            per_image=cfg.TEST.DETECTIONS_PER_IMG,
+            geometry=geometry,
+        )
+    if cfg.MODEL.RPN_ONLY:
+        # The proposals have been through NMS already, and all are kept.
+        per_image = rpn.test_selector.max_proposals
+        return PostProcessor(min_score=0, nms_threshold=0, per_image=per_image, geometry=geometry)
+    return PostProcessor(
+        min_score=cfg.MODEL.ROI_HEADS.SCORE_THRESH,
+        nms_threshold=cfg.MODEL.ROI_HEADS.NMS,
+        per_image=cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG,
+        geometry=geometry,
     )

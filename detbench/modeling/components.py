@@ -4,10 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
-from detbench.modeling.backbone.deformable import DeformableConv
-from detbench.modeling.backbone.resnet import ResNet
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.norms.kinds import has_statistics
+from detbench.norms.registry import NORM_FUNC
+
+_TORCH_NORMS = (_BatchNorm, _InstanceNorm, nn.GroupNorm, nn.LayerNorm)
 
 
 class Component(NamedTuple):
@@ -20,30 +24,38 @@ class Component(NamedTuple):
 
     @property
     def norms(self) -> list[nn.Module]:
+        """The norms in the module, in the order in which they were added to it."""
         return list(_norms(self.module))
 
 
 def components_of(model: GeneralizedRCNN) -> list[Component]:
     """List the components from input to output. The RPN has no norm, and is left out."""
-    body = model.backbone.body
-    if isinstance(body, ResNet):
-        components = [Component(name, stage) for name, stage in body.named_children()]
-    else:
-        components = [Component("backbone", body, is_plugin=True)]
+    body_spec = model.backbone.body_spec
+    components = [
+        Component(name, stage, is_plugin=body_spec.is_plugin)
+        for name, stage in body_spec.stages.items()
+    ]
     if model.backbone.fpn is not None:
         components.append(Component("FPN", model.backbone.fpn))
-    plugins = getattr(model.roi_heads, "plugins", ())
+    plugins = [] if model.roi_heads is None else model.roi_heads.plugins
     for name, head in model.heads.items():
         components.append(Component(f"{name} head", head, on_rois=True, is_plugin=name in plugins))
     return components
 
 
 def _norms(module: nn.Module) -> Iterator[nn.Module]:
-    """A norm is what follows a convolution or a linear layer without a bias."""
-    previous = None
+    """Yield the norms below a module. A norm that wraps other norms counts as one."""
     for child in module.children():
-        if isinstance(previous, nn.Conv2d | nn.Linear | DeformableConv) and previous.bias is None:
+        if _is_norm(child):
             yield child
         else:
             yield from _norms(child)
-        previous = child
+
+
+def _is_norm(module: nn.Module) -> bool:
+    registered = tuple(factory for factory in NORM_FUNC.values() if isinstance(factory, type))
+    return (
+        getattr(module, "made_by_norm_factory", False)  # set in norms/build.py
+        or isinstance(module, registered + _TORCH_NORMS)
+        or has_statistics(module)
+    )

@@ -1,4 +1,4 @@
-"""A backbone, an RPN and RoI heads. RetinaNet and RPN-only models have no RoI heads."""
+"""The whole detector, from pixels to losses or detections."""
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from detbench.structures import Batch, Detections, Pyramid, SumAndCount
 
 
 class GeneralizedRCNN(nn.Module):
+    """A backbone, an RPN and RoI heads. RetinaNet and RPN-only models have no RoI heads."""
+
     def __init__(
         self,
         normalize: Normalize,
@@ -25,8 +27,12 @@ class GeneralizedRCNN(nn.Module):
         geometry: Geometry,
     ) -> None:
         super().__init__()
-        self.normalize, self.backbone, self.rpn = normalize, backbone, rpn
-        self.roi_heads, self.postprocessor, self.geometry = roi_heads, postprocessor, geometry
+        self.normalize = normalize
+        self.backbone = backbone
+        self.rpn = rpn
+        self.roi_heads = roi_heads
+        self.postprocessor = postprocessor
+        self.geometry = geometry
 
     @property
     def device(self) -> torch.device:
@@ -34,44 +40,58 @@ class GeneralizedRCNN(nn.Module):
 
     @property
     def heads(self) -> dict[str, nn.Module]:
-        return {} if self.roi_heads is None else dict(self.roi_heads.named_children())
+        """The RoI heads by name, those of plug-ins included."""
+        if self.roi_heads is None:
+            return {}
+        return dict(self.roi_heads.named_children())
 
     @property
     def is_rpn_only(self) -> bool:
         return self.roi_heads is None and isinstance(self.rpn, RPN)
 
     def forward(self, batch: Batch, mode: ExecutionMode = PLAIN) -> dict[str, SumAndCount]:
-        """Return the terms to minimise, named `loss_*`, and the figures to watch."""
+        """Return the terms to minimise, named `loss_*`, and the metrics to log."""
         pyramid = self.features(batch.images, batch.sizes)
         proposals, rpn_terms = self.rpn(pyramid, batch, mode)
         if self.roi_heads is None:
             return rpn_terms
-        return {**self.roi_heads(pyramid, proposals, batch, mode), **rpn_terms}
+        head_terms = self.roi_heads(pyramid, proposals, batch, mode)
+        return {**head_terms, **rpn_terms}
 
     @torch.no_grad()
     def detect(self, images: Tensor, sizes: Tensor, mode: ExecutionMode = PLAIN) -> Detections:
         """Find objects in [B, H, W, 3] uint8 RGB images, whose unpadded sizes are [B, 2]."""
+        # Scoring. In the fast mode, its shapes are fixed and it never waits for the device.
         pyramid = self.features(images, sizes)
-        found = self.candidates(pyramid, sizes, self.postprocessor.min_score, mode)
+        candidates = self.candidates(pyramid, sizes, self.postprocessor.min_score, mode)
+
+        # Post-processing. In every mode, its shapes depend on how many objects are found.
         if mode.pads_candidates:
-            kept = self.postprocessor.from_padded(found, len(sizes), mode)
+            detections = self.postprocessor.from_padded(candidates, len(sizes), mode)
         else:
-            kept = self.postprocessor(found, len(sizes))
-        return self.predict_heads(pyramid, kept, mode)
+            detections = self.postprocessor(candidates, len(sizes))
+        return self.predict_heads(pyramid, detections, mode)
+
+    def features(self, images: Tensor, sizes: Tensor) -> Pyramid:
+        """Normalise [B, H, W, 3] uint8 RGB images, and run the backbone on them."""
+        return Pyramid.of(self.backbone(self.normalize(images, sizes), sizes))
 
     def candidates(
         self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
     ) -> Detections:
-        """Return the boxes that score above `min_score`, before NMS."""
+        """Return the boxes that score above `min_score`, before NMS.
+
+        A mode that pads its candidates returns the other boxes too, with a score of -1.
+        """
         if self.roi_heads is None or isinstance(self.rpn, RetinaNet):
             return self.rpn.candidates(pyramid, sizes, min_score, mode)
         proposals = self.rpn.propose(pyramid, sizes, mode)
         return self.roi_heads.box.candidates(pyramid, proposals, sizes, min_score, mode)
 
-    def predict_heads(self, pyramid: Pyramid, found: Detections, mode: ExecutionMode) -> Detections:
-        return (
-            found if self.roi_heads is None else self.roi_heads.predict_heads(pyramid, found, mode)
-        )
-
-    def features(self, images: Tensor, sizes: Tensor) -> Pyramid:
-        return Pyramid.of(self.backbone(self.normalize(images, sizes), sizes))
+    def predict_heads(
+        self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode
+    ) -> Detections:
+        """Add masks, keypoints and the outputs of plug-in heads to the detections."""
+        if self.roi_heads is None:
+            return detections
+        return self.roi_heads.predict_heads(pyramid, detections, mode)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -23,12 +22,15 @@ from detbench.ops.convolution import (
 )
 
 Init = Callable[[Tensor], Tensor]
+# Caffe2's XavierFill and MSRAFill
 XAVIER: Init = partial(nn.init.kaiming_uniform_, a=1)
 MSRA: Init = partial(nn.init.kaiming_normal_, mode="fan_out", nonlinearity="relu")
 
+_AVX2_FLOATS = 8  # in one vector
+
 
 class Conv2d(nn.Conv2d, Packable):
-    """A convolution that chooses its algorithm, and can do the work of a batch norm behind it."""
+    """A convolution that chooses its algorithm, and can fold in the batch norm that follows it."""
 
     @property
     def options(self) -> ConvOptions:
@@ -40,24 +42,25 @@ class Conv2d(nn.Conv2d, Packable):
         return conv2d(x, self.weight, self.bias, self.options)
 
     def can_fold(self, norm: nn.Module) -> bool:
-        """Tell whether the norm is a fixed scale and shift, which this layer can take over."""
+        """Tell whether the norm is a fixed scale and shift, which this layer can fold in."""
         if isinstance(norm, FrozenBatchNorm):
             return True
         if self.packed is None or type(norm) not in (BatchNorm, SyncBatchNorm):
             return False
         return bool(norm.affine and norm.track_running_stats)
 
-    def with_folded(self, norm: nn.Module, x: Tensor) -> Tensor:
+    def run_folded(self, norm: nn.Module, x: Tensor) -> Tensor:
         """Return `norm(self(x))`, for a norm that `can_fold` accepts and a layer without bias."""
         if self.packed is not None:
             return self._run_packed(x, norm)
-        # Scaling takes a pass forward and one backward, over the kernel or over the output.
-        pixels = x.numel() // self.in_channels // (self.stride[0] * self.stride[1])
-        if is_eager_on_cpu(x) and pixels * self.out_channels < self.weight.numel():
+        # Scaling costs a pass in each direction, so scale the output if the kernel is larger.
+        out_pixels = x.numel() // self.in_channels // (self.stride[0] * self.stride[1])
+        if is_eager_on_cpu(x) and out_pixels * self.out_channels < self.weight.numel():
             return norm(conv2d(x, self.weight, None, self.options))
-        return conv2d(x, *self._folded(norm), self.options)
+        weight, bias = self._folded_parameters(norm)
+        return conv2d(x, weight, bias, self.options)
 
-    def _folded(self, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    def _folded_parameters(self, norm: nn.Module) -> tuple[Tensor, Tensor]:
         scale, shift = scale_and_shift(norm)
         return self.weight * scale[:, None, None, None], shift
 
@@ -65,12 +68,19 @@ class Conv2d(nn.Conv2d, Packable):
         assert self.packed is not None
         dtype = compute_dtype(x)
         if dtype not in self.packed:
-            weight, bias = (self.weight, self.bias) if norm is None else self._folded(norm)
-            self.packed[dtype] = PackedConv(weight, bias, self.options, dtype)
+            self.packed[dtype] = self._pack(norm, dtype)
         return self.packed[dtype](x)
+
+    def _pack(self, norm: nn.Module | None, dtype: torch.dtype) -> PackedConv:
+        if norm is None:
+            return PackedConv(self.weight, self.bias, self.options, dtype)
+        weight, bias = self._folded_parameters(norm)
+        return PackedConv(weight, bias, self.options, dtype)
 
 
 class Linear(nn.Linear, Packable):
+    """A linear layer that can pack its weight for inference."""
+
     def forward(self, x: Tensor) -> Tensor:
         if self.packed is None:
             return super().forward(x)
@@ -85,14 +95,15 @@ def gaussian(std: float) -> Init:
 
 
 def initialise(layer: nn.Conv2d | nn.ConvTranspose2d | nn.Linear, init: Init) -> None:
+    """Draw the weight with `init`, and set the bias to zero."""
     init(layer.weight)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
 
 
 def conv(
-    c_in: int,
-    c_out: int,
+    in_channels: int,
+    out_channels: int,
     kernel: int,
     *,
     stride: int = 1,
@@ -102,28 +113,39 @@ def conv(
     init: Init = XAVIER,
 ) -> nn.Conv2d:
     """Make a convolution that keeps the size at stride 1."""
-    layer = Conv2d(c_in, c_out, kernel, stride, kernel // 2 * dilation, dilation, groups, bias)
+    layer = Conv2d(
+        in_channels,
+        out_channels,
+        kernel,
+        stride=stride,
+        padding=kernel // 2 * dilation,
+        dilation=dilation,
+        groups=groups,
+        bias=bias,
+    )
     initialise(layer, init)
     return layer
 
 
-def linear(c_in: int, c_out: int, *, bias: bool = True, init: Init = XAVIER) -> nn.Linear:
-    layer = Linear(c_in, c_out, bias)
+def linear(
+    in_channels: int, out_channels: int, *, bias: bool = True, init: Init = XAVIER
+) -> nn.Linear:
+    layer = Linear(in_channels, out_channels, bias=bias)
     initialise(layer, init)
     return layer
 
 
 def with_norm(layer: nn.Conv2d | nn.Linear, norm: NormFactory | None) -> nn.Module:
-    """Put a norm, if there is one, behind a layer, in place of its bias."""
+    """Follow a layer with a norm, which replaces its bias. Without a norm, return the layer."""
     if norm is None:
         return layer
     layer.register_parameter("bias", None)
     if isinstance(layer, nn.Linear):
-        _check_takes_rows(norm(layer.out_features).eval(), layer.out_features)
-    return Normed(layer, norm(layer.weight.shape[0]))
+        _check_takes_2d_input(norm(layer.out_features).eval(), layer.out_features)
+    return NormedLayer(layer, norm(layer.weight.shape[0]))
 
 
-def _check_takes_rows(norm: nn.Module, channels: int) -> None:
+def _check_takes_2d_input(norm: nn.Module, channels: int) -> None:
     try:
         norm(torch.zeros(2, channels))
     except (ValueError, RuntimeError, IndexError) as error:
@@ -133,7 +155,7 @@ def _check_takes_rows(norm: nn.Module, channels: int) -> None:
         ) from error
 
 
-class Normed(nn.Sequential):
+class NormedLayer(nn.Sequential):
     """A layer and its norm."""
 
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
@@ -141,37 +163,33 @@ class Normed(nn.Sequential):
         return layer_then_norm(layer, norm, x, valid)
 
 
-def run(block: nn.Module, x: Tensor, valid: Tensor | None) -> Tensor:
+def run_on_rois(block: nn.Module, x: Tensor, valid: Tensor | None) -> Tensor:
     """Run what `with_norm` returned on RoIs, of which `valid` marks the real ones."""
-    return block(x, valid) if isinstance(block, Normed) else block(x)
+    return block(x, valid) if isinstance(block, NormedLayer) else block(x)
 
 
 def layer_then_norm(
     layer: nn.Module, norm: nn.Module, x: Tensor, valid: Tensor | None = None
 ) -> Tensor:
+    """Return `norm(layer(x))`, with the norm folded into the layer where that is possible.
+
+    `valid` marks the real rows among padded RoIs. The norm gets it only if it is not None.
+    """
     if isinstance(layer, Conv2d):
-        if layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels % 8:
+        if _is_narrow_strided_1x1(layer):
             # With AVX2, oneDNN's backward pass of such a layer writes past its buffer (torch 2.14).
-            x = F.conv2d(x[:, :, :: layer.stride[0], :: layer.stride[1]], layer.weight)
-            return norm(x) if valid is None else norm(x, valid)
+            subsampled = x[:, :, :: layer.stride[0], :: layer.stride[1]]
+            return _apply_norm(norm, F.conv2d(subsampled, layer.weight), valid)
         if layer.can_fold(norm):
-            return layer.with_folded(norm, x)
-    return norm(layer(x)) if valid is None else norm(layer(x), valid)
+            return layer.run_folded(norm, x)
+    return _apply_norm(norm, layer(x), valid)
 
 
-class Tower(nn.Module):
-    """3x3 convolutions for RoIs, each with a ReLU, named `prefix` and a number from 1."""
+def _is_narrow_strided_1x1(layer: Conv2d) -> bool:
+    """Tell whether the layer is a strided 1x1 whose input does not fill whole AVX2 vectors."""
+    is_strided_1x1 = layer.kernel_size == (1, 1) and layer.stride != (1, 1)
+    return is_strided_1x1 and layer.in_channels % _AVX2_FLOATS != 0
 
-    def __init__(
-        self, prefix: str, widths: tuple[int, ...], dilation: int, norm: NormFactory | None
-    ) -> None:
-        super().__init__()
-        self.out_channels = widths[-1]
-        for number, (c_in, c_out) in enumerate(pairwise(widths), 1):
-            layer = conv(c_in, c_out, 3, dilation=dilation, init=MSRA)
-            self.add_module(f"{prefix}{number}", with_norm(layer, norm))
 
-    def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
-        for block in self.children():
-            x = run(block, x, valid).relu()
-        return x
+def _apply_norm(norm: nn.Module, x: Tensor, valid: Tensor | None) -> Tensor:
+    return norm(x) if valid is None else norm(x, valid)

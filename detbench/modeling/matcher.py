@@ -12,9 +12,11 @@ from detbench.ops.modes import ExecutionMode
 
 @dataclass(frozen=True)
 class Matcher:
-    foreground: float  # positive from this IoU
-    background: float  # negative below this IoU
-    keep_best: bool = False  # also positive: the candidates that overlap an object most
+    """Labels candidates as positive, negative or neither, by their IoU with the objects."""
+
+    foreground_iou: float  # positive from this IoU
+    background_iou: float  # negative below this IoU
+    allow_low_quality: bool = False  # Each object's best candidates are positive at any IoU.
 
     def __call__(
         self, objects: Tensor, valid: Tensor, candidates: Tensor, mode: ExecutionMode
@@ -25,6 +27,9 @@ class Matcher:
             The slot that each candidate overlaps most, and whether it is positive and negative,
             all [B, N]. In an image without objects, every candidate is negative.
         """
-        iou, slot, closest, _ = mode.best_overlaps(objects, valid, candidates, self.keep_best)
-        positive = (iou >= self.foreground) | closest
-        return slot, positive, (iou < self.background) & ~positive
+        iou, slot, closest, _ = mode.best_overlaps(
+            objects, valid, candidates, self.allow_low_quality
+        )
+        positive = (iou >= self.foreground_iou) | closest
+        negative = (iou < self.background_iou) & ~positive
+        return slot, positive, negative

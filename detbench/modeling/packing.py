@@ -24,7 +24,10 @@ class Packable(nn.Module):
 
 
 def pack_weights(model: nn.Module) -> None:
-    """Promise that a model stays in eval mode and on its device, and that no weight changes."""
+    """Let each layer pack its weights on its next call, and reuse them from then on.
+
+    The model must then stay in eval mode and on its device, and no weight may change.
+    """
     for module in model.modules():
         if isinstance(module, Packable):
             module.packed = PackedForms()
@@ -32,7 +35,7 @@ def pack_weights(model: nn.Module) -> None:
 
 @contextmanager
 def weights_packed(model: nn.Module) -> Iterator[None]:
-    """Make `pack_weights`'s promise for a while."""
+    """Apply `pack_weights` within a block, and drop the packed weights after it."""
     pack_weights(model)
     try:
         yield

@@ -10,12 +10,19 @@ from torch import Tensor
 from detbench.ops.boxes import area
 from detbench.ops.geometry import Geometry
 from detbench.ops.modes import ExecutionMode
-from detbench.ops.roi_align import Pooling, Request, RoIs
+from detbench.ops.roi_align import Pooling, PoolRequest, RoIs
 from detbench.structures import Pyramid
+
+# The FPN paper's rule: a box of 224 px belongs to level 4, that is, to stride 16.
+_CANONICAL_BOX_SIZE = 224
+_CANONICAL_LEVEL = 4
+_EPSILON = 1e-6  # keeps the logarithm finite for an empty box
 
 
 @dataclass(frozen=True)
 class Pooler:
+    """Assigns boxes to pyramid levels, and pools them with ROIAlign."""
+
     pooling: Pooling
     geometry: Geometry
 
@@ -25,16 +32,22 @@ class Pooler:
         """Pool [R, 4] boxes from the [R] images that they lie in, to [R, C, size, size]."""
         return mode.roi_align(pyramid, [self.request(boxes, images)])[0]
 
-    def request(self, boxes: Tensor, images: Tensor) -> Request:
+    def request(self, boxes: Tensor, images: Tensor) -> PoolRequest:
+        """Describe the pooling of these boxes, so that several heads can pool in one call."""
+        level_index = self._assign_levels(boxes)
+        return RoIs(self.geometry.corners(boxes), images, level_index), self.pooling
+
+    def _assign_levels(self, boxes: Tensor) -> Tensor:
+        """Return each box's index into the pooled levels."""
         scales = self.pooling.scales
-        # A box of 224 px belongs to stride 16, that is level 4.
-        level = (4 + (area(boxes).clamp(min=0).sqrt() / 224 + 1e-6).log2()).floor()
-        level = (level + math.log2(scales[0])).clamp(0, len(scales) - 1).long()
-        return RoIs(self.geometry.corners(boxes), images, level), self.pooling
+        box_size = area(boxes).clamp(min=0).sqrt()
+        level = (_CANONICAL_LEVEL + (box_size / _CANONICAL_BOX_SIZE + _EPSILON).log2()).floor()
+        finest_level = -math.log2(scales[0])
+        return (level - finest_level).clamp(0, len(scales) - 1).long()
 
 
 class SelectedRoIs(NamedTuple):
-    """The R of the [B, S] slots that a head runs on."""
+    """The R RoIs that a head runs on, taken from [B, S] slots."""
 
     rows: Tensor  # [R] into the flattened slots
     valid: Tensor | None  # [R] bool, false for padding; None where there is none
@@ -43,9 +56,18 @@ class SelectedRoIs(NamedTuple):
 
     @staticmethod
     def of(boxes: Tensor, wanted: Tensor, mode: ExecutionMode) -> "SelectedRoIs":
-        rows, valid = mode.rows(wanted)
-        return SelectedRoIs(rows, valid, rows // wanted.shape[1], boxes.flatten(0, 1)[rows])
+        """Select the `wanted` of [B, S, 4] boxes. The fast mode keeps the others as padding."""
+        rows, valid = mode.select_rows(wanted)
+        images = rows // wanted.shape[1]
+        return SelectedRoIs(rows, valid, images, boxes.flatten(0, 1)[rows])
 
     @property
-    def counted(self) -> Tensor:
-        return torch.ones_like(self.rows, dtype=torch.bool) if self.valid is None else self.valid
+    def valid_mask(self) -> Tensor:
+        """`valid` as a tensor, even where there is no padding."""
+        if self.valid is None:
+            return torch.ones_like(self.rows, dtype=torch.bool)
+        return self.valid
+
+    def pick(self, per_slot: Tensor) -> Tensor:
+        """Return these RoIs' entries of a [B, S, ...] tensor, as [R, ...]."""
+        return per_slot.flatten(0, 1)[self.rows]

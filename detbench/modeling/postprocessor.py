@@ -4,75 +4,98 @@ from dataclasses import dataclass
 
 import torch
 import torchvision
+from torch import Tensor
 
 from detbench.ops.boxes import sides
 from detbench.ops.geometry import Geometry
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import Detections
 
-_NMS_SLOTS = 2048  # per image
+_NMS_SLOTS = 2048  # how many of an image's padded candidates go through NMS
 
 
 @dataclass(frozen=True)
 class PostProcessor:
-    min_score: float
-    nms_threshold: float  # within each class; 0 is off
-    per_image: int
+    """Runs NMS within each class, and keeps each image's best detections."""
+
+    min_score: float  # The model applies it when it lists its candidates.
+    nms_threshold: float  # 0 turns NMS off
+    per_image: int  # the maximum number of detections
     geometry: Geometry
 
-    def __call__(self, found: Detections, images: int) -> Detections:
-        """NMS runs image by image, so that no rounding depends on the place in the batch."""
-        usable = self._usable(found.boxes)
-        kept = []
-        for image in range(images):
-            (own,) = ((found.images == image) & usable).nonzero(as_tuple=True)
-            kept.append(own[self._best_first(found.rows(own))[: self.per_image]])
-        found = found.rows(torch.cat(kept))
-        if self.geometry.aligned:
-            found = found.rows((sides(found.boxes).amin(1) > 0).nonzero()[:, 0])
-        return found
+    def __call__(self, candidates: Detections, num_images: int) -> Detections:
+        """Choose among candidates without padding.
 
-    def from_padded(self, found: Detections, images: int, mode: ExecutionMode) -> Detections:
+        NMS runs image by image, so that no rounding depends on an image's place in the batch.
+        """
+        usable = self._usable(candidates.boxes)
+        kept_rows = []
+        for image in range(num_images):
+            (rows,) = ((candidates.images == image) & usable).nonzero(as_tuple=True)
+            survivors = self._nms(candidates.rows(rows))
+            kept_rows.append(rows[survivors[: self.per_image]])
+        detections = candidates.rows(torch.cat(kept_rows))
+        if self.geometry.drops_empty_after_nms:
+            not_empty = sides(detections.boxes).amin(1) > 0
+            detections = detections.rows(not_empty.nonzero()[:, 0])
+        return detections
+
+    def from_padded(
+        self, candidates: Detections, num_images: int, mode: ExecutionMode
+    ) -> Detections:
         """Choose the same among padded candidates, with one wait for the device.
 
         NMS sees only each image's best candidates, since worse ones cannot suppress them. If too
-        few of those survive while others were left out, all go through NMS in the plain way.
+        few of those survive while others were left out, all go through NMS as in the plain mode.
         """
-        scores = found.scores.masked_fill(~self._usable(found.boxes), -1).view(images, -1)
+        usable = self._usable(candidates.boxes)
+        scores = candidates.scores.masked_fill(~usable, -1).view(num_images, -1)
         best_scores, rows = scores.topk(min(_NMS_SLOTS, scores.shape[1]))
-        rows += torch.arange(images, device=rows.device)[:, None] * scores.shape[1]
-        boxes = found.boxes[rows]
-        kept = best_scores >= 0
+        rows += torch.arange(num_images, device=rows.device)[:, None] * scores.shape[1]
+        boxes = candidates.boxes[rows]
+        keep = best_scores >= 0
         if self.nms_threshold > 0:
-            # Shifted by their labels, boxes of different classes never overlap.
-            spacing = boxes.masked_fill(~kept[..., None], 0).amax((1, 2), keepdim=True) + 1
-            kept = mode.nms(
-                boxes + found.labels[rows][..., None] * spacing, kept, self.nms_threshold
-            )
-        too_few = (kept.sum(1) < self.per_image) & ((scores >= 0).sum(1) > _NMS_SLOTS)
-        kept &= kept.cumsum(1) <= self.per_image
-        if self.geometry.aligned:
-            kept &= sides(boxes).amin(-1) > 0
+            keep = self._padded_nms(boxes, candidates.labels[rows], keep, mode)
+        some_left_out = (scores >= 0).sum(1) > _NMS_SLOTS
+        too_few = (keep.sum(1) < self.per_image) & some_left_out
+        keep &= keep.cumsum(1) <= self.per_image
+        if self.geometry.drops_empty_after_nms:
+            keep &= sides(boxes).amin(-1) > 0
 
-        flags = torch.cat([too_few, kept.flatten()]).cpu()
-        if flags[:images].any():
-            return self(found.rows((found.scores >= 0).nonzero()[:, 0]), images)
-        slots = flags[images:].nonzero()[:, 0].to(rows.device, non_blocking=True)
-        return found.rows(rows.flatten()[slots])
+        flags = torch.cat([too_few, keep.flatten()]).cpu()  # One copy means one wait.
+        too_few = flags[:num_images]
+        keep = flags[num_images:]
+        if too_few.any():
+            unpadded = candidates.rows((candidates.scores >= 0).nonzero()[:, 0])
+            return self(unpadded, num_images)
+        kept_slots = keep.nonzero()[:, 0].to(rows.device, non_blocking=True)
+        return candidates.rows(rows.flatten()[kept_slots])
 
-    def _usable(self, boxes: torch.Tensor) -> torch.Tensor:
-        """An empty box takes up a place in detectron2, but not in torchvision."""
+    def _usable(self, boxes: Tensor) -> Tensor:
+        """Tell which of [N, 4] boxes may enter NMS."""
         usable = boxes.isfinite().all(1)
-        if self.geometry.name == "torchvision":
-            usable &= sides(boxes).amin(1) >= 1e-2
+        if self.geometry.min_side_before_nms is not None:
+            usable &= sides(boxes).amin(1) >= self.geometry.min_side_before_nms
         return usable
 
-    def _best_first(self, found: Detections) -> torch.Tensor:
-        threshold = self.nms_threshold
-        if threshold <= 0:
-            return found.scores.argsort(descending=True)
+    def _nms(self, candidates: Detections) -> Tensor:
+        """Return the indices of one image's candidates that survive NMS, best first."""
+        boxes = candidates.boxes
+        scores = candidates.scores
+        if self.nms_threshold <= 0:
+            return scores.argsort(descending=True)
         if not torch.compiler.is_exporting():
-            return torchvision.ops.batched_nms(found.boxes, found.scores, found.labels, threshold)
+            return torchvision.ops.batched_nms(boxes, scores, candidates.labels, self.nms_threshold)
         # batched_nms chooses its method by the number of boxes, which a graph cannot know.
-        apart = found.labels[:, None] * torch.cat([found.boxes.flatten(), torch.ones(1)]).amax(0)
-        return torchvision.ops.nms(found.boxes + apart, found.scores, threshold)
+        # The added 1 gives an image without boxes a maximum too.
+        max_coordinate = torch.cat([boxes.flatten(), torch.ones(1)]).amax(0)
+        class_offsets = candidates.labels[:, None] * max_coordinate
+        return torchvision.ops.nms(boxes + class_offsets, scores, self.nms_threshold)
+
+    def _padded_nms(
+        self, boxes: Tensor, labels: Tensor, valid: Tensor, mode: ExecutionMode
+    ) -> Tensor:
+        """Tell which of [B, N, 4] boxes, best first, survive NMS within their class."""
+        # Shifted by their labels, boxes of different classes never overlap.
+        spacing = boxes.masked_fill(~valid[..., None], 0).amax((1, 2), keepdim=True) + 1
+        return mode.nms(boxes + labels[..., None] * spacing, valid, self.nms_threshold)

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_BITS = 2**31 - 1
+_KEY_BITS = 31
+_MAX_KEY = 2**_KEY_BITS - 1
+_HASH_MULTIPLIERS = (0x7FEB352D, 0x046CA68B, 0x2C1B3C6D)  # odd, and so invertible
+_HASH_SHIFT = 15
 
 
 def random_keys(seeds: Tensor, ids: Tensor) -> Tensor:
@@ -17,15 +20,18 @@ def random_keys(seeds: Tensor, ids: Tensor) -> Tensor:
 
     Every step is a bijection on 31 bits, so an image's keys never tie. No product overflows.
     """
-    x = (ids ^ seeds[:, None]) & _BITS
-    for multiplier in (0x7FEB352D, 0x046CA68B, 0x2C1B3C6D):
-        x = (x * multiplier + (seeds[:, None] >> 31)) & _BITS
-        x = x ^ (x >> 15)
-    return x.int()
+    keys = (ids ^ seeds[:, None]) & _MAX_KEY
+    high_seed_bits = seeds[:, None] >> _KEY_BITS
+    for multiplier in _HASH_MULTIPLIERS:
+        keys = (keys * multiplier + high_seed_bits) & _MAX_KEY
+        keys = keys ^ (keys >> _HASH_SHIFT)
+    return keys.int()
 
 
 @dataclass(frozen=True)
 class Sampler:
+    """Samples a fixed number of slots per image, with a quota for the positives."""
+
     per_image: int
     positive_fraction: float
 
@@ -42,9 +48,15 @@ class Sampler:
             The candidates' indices with positives first, whether each is positive, and whether
             it is a sample at all. All are [B, min(per_image, N)].
         """
-        slots = min(self.per_image, keys.shape[1])
-        high, positives = keys.masked_fill(~positive, -1).topk(min(self.max_positives, slots))
-        low, negatives = keys.masked_fill(~negative, -1).topk(slots)
-        high = torch.where(high >= 0, high.long() + _BITS + 1, -1)
-        key, order = torch.cat([high, low.long()], 1).topk(slots)
-        return torch.cat([positives, negatives], 1).gather(1, order), key > _BITS, key >= 0
+        num_slots = min(self.per_image, keys.shape[1])
+        positive_slots = min(self.max_positives, num_slots)
+        # A key of -1 marks a slot for which no candidate was left.
+        positive_keys, positive_index = keys.masked_fill(~positive, -1).topk(positive_slots)
+        negative_keys, negative_index = keys.masked_fill(~negative, -1).topk(num_slots)
+        # Lifted above every negative's key, the positives come first.
+        positive_keys = torch.where(positive_keys >= 0, positive_keys.long() + _MAX_KEY + 1, -1)
+        sampled_keys, order = torch.cat([positive_keys, negative_keys.long()], 1).topk(num_slots)
+        index = torch.cat([positive_index, negative_index], 1).gather(1, order)
+        is_positive = sampled_keys > _MAX_KEY
+        is_sample = sampled_keys >= 0
+        return index, is_positive, is_sample

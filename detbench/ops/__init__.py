@@ -1,1 +1,1 @@
-"""Operations on boxes and masks. Coordinates are fp32 under any autocast."""
+"""Operations on boxes, masks and feature maps. Coordinates are fp32 under any autocast."""

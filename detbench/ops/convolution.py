@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,9 @@ from torch import Tensor
 from detbench.ops import winograd
 from detbench.runtime.precision import has_native_bf16
 
-# For each dtype, the least channels and pixels in a batch. Below these, Winograd's transforms cost
-# more than its products save.
-_WINOGRAD_FROM = {torch.float32: (128, 500), torch.bfloat16: (256, 2000)}
+# Below these sizes, Winograd's transforms cost more than its products save.
+_WINOGRAD_MIN_CHANNELS = {torch.float32: 128, torch.bfloat16: 256}
+_WINOGRAD_MIN_PIXELS = {torch.float32: 500, torch.bfloat16: 2000}  # in a batch
 _WINOGRAD_MIN_SIDE = 7
 _WINOGRAD_MAX_PIXELS = 2**17  # in one image, whose tiles are all in memory at once
 # The algorithms here were timed on x86 only. Other CPUs keep torch's own choice.
@@ -27,16 +27,20 @@ _direct_only = ContextVar("direct_only", default=False)
 class ConvOptions(NamedTuple):
     """The last arguments of `F.conv2d`."""
 
-    stride: Any
-    padding: Any
-    dilation: Any
+    stride: tuple[int, ...]
+    padding: tuple[int, ...] | str
+    dilation: tuple[int, ...]
     groups: int
+
+
+_WINOGRAD_OPTIONS = ConvOptions(stride=(1, 1), padding=(1, 1), dilation=(1, 1), groups=1)
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions) -> Tensor:
     """Compute `F.conv2d`, by the quickest algorithm."""
     if _suits_winograd(x, weight, options):
-        return winograd.conv3x3(x, winograd.transform_kernel(weight, compute_dtype(x)), bias)
+        kernel = winograd.transform_kernel(weight, compute_dtype(x))
+        return winograd.conv3x3(x, kernel, bias)
     return F.conv2d(x, weight, bias, *options)
 
 
@@ -54,7 +58,7 @@ def is_eager_on_cpu(x: Tensor) -> bool:
 
 @contextmanager
 def direct_method_only() -> Iterator[None]:
-    """Do without Winograd's algorithm, as for counting a model's nominal FLOPs."""
+    """Turn Winograd's algorithm off, for example to count a model's nominal FLOPs."""
     token = _direct_only.set(True)
     try:
         yield
@@ -62,39 +66,44 @@ def direct_method_only() -> Iterator[None]:
         _direct_only.reset(token)
 
 
-def _is_tunable(x: Tensor) -> bool:
+def _may_choose_algorithm(x: Tensor) -> bool:
+    """Tell whether the choices in this module apply: eager, on x86, with oneDNN."""
     onednn = torch.backends.mkldnn
     return is_eager_on_cpu(x) and _IS_X86 and onednn.is_available() and bool(onednn.enabled)
 
 
 def _suits_winograd(x: Tensor, weight: Tensor, options: ConvOptions) -> bool:
-    is_plain_3x3 = weight.shape[2:] == (3, 3) and options == ((1, 1), (1, 1), (1, 1), 1)
-    if not (is_plain_3x3 and _is_tunable(x) and weight.dtype == torch.float32):
+    is_plain_3x3 = weight.shape[2:] == (3, 3) and options == _WINOGRAD_OPTIONS
+    if not (is_plain_3x3 and _may_choose_algorithm(x) and weight.dtype == torch.float32):
         return False
     if _direct_only.get():
         return False
     dtype = compute_dtype(x)
-    if dtype not in _WINOGRAD_FROM or (dtype == torch.bfloat16 and not _has_bf16_without_amx()):
+    if dtype not in _WINOGRAD_MIN_CHANNELS:
         return False
-    min_channels, min_pixels = _WINOGRAD_FROM[dtype]
+    if dtype == torch.bfloat16 and not _has_bf16_without_amx():
+        return False
     images, _, height, width = x.shape
     return (
-        min(weight.shape[:2]) >= min_channels
+        min(weight.shape[:2]) >= _WINOGRAD_MIN_CHANNELS[dtype]
         and min(height, width) >= _WINOGRAD_MIN_SIDE
         and height * width <= _WINOGRAD_MAX_PIXELS
-        and images * height * width >= min_pixels
+        and images * height * width >= _WINOGRAD_MIN_PIXELS[dtype]
     )
 
 
 @cache
 def _has_bf16_without_amx() -> bool:
-    """With AMX, products are so cheap that the transforms are unlikely to repay."""
+    """Tell whether the CPU multiplies bf16 in hardware, but not with AMX.
+
+    With AMX, products are so cheap that Winograd's transforms are unlikely to pay off.
+    """
     has_amx = torch.cpu.get_capabilities().get("amx_bf16")
     return has_native_bf16(torch.device("cpu")) and not has_amx
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    if not _is_tunable(x) or not x.numel():
+    if not _may_choose_algorithm(x) or not x.numel():
         return False
     if x.dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -120,14 +129,14 @@ class PackedConv:
         if not _suits_onednn(x):
             return F.conv2d(x, self._cast_weight, self._bias, *self._options)
         stride, padding, dilation, groups = self._options
-        arguments = padding, stride, dilation, groups
         if self._blocked_weight is None:
             # The input's shape only guides the layout, which serves inputs of any shape.
             self._blocked_weight = torch.ops.mkldnn._reorder_convolution_weight(
-                self._weight.to(self._dtype), *arguments, list(x.shape)
+                self._weight.to(self._dtype), padding, stride, dilation, groups, list(x.shape)
             )
+        # The last three arguments say that no activation is fused.
         return torch.ops.mkldnn._convolution_pointwise(
-            x, self._blocked_weight, self._bias, *arguments, "none", [], ""
+            x, self._blocked_weight, self._bias, padding, stride, dilation, groups, "none", [], ""
         )
 
     @cached_property
@@ -140,7 +149,7 @@ class PackedConv:
 
 
 class PackedLinear:
-    """A linear layer for inference."""
+    """A linear layer for inference. Its weight is put in oneDNN's layout on first use."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._weight = weight.to(dtype)

@@ -1,10 +1,15 @@
-"""Masks as small bitmaps, each stretched over a window of the image."""
+"""Masks as small bitmaps, each stretched over a window of the image.
+
+A bitmap has M x M cells. R: RoIs. D: detections.
+"""
 
 import torch
 from torch import Tensor
 
-from detbench.ops.boxes import sides
+from detbench.ops.boxes import MIN_SIDE, sides
 from detbench.ops.geometry import Geometry
+
+_MIN_WINDOW_SIDE = 1e-6  # keeps the division by an empty window finite
 
 
 def crop_masks(bitmaps: Tensor, windows: Tensor, index: Tensor, crops: Tensor, size: int) -> Tensor:
@@ -19,28 +24,40 @@ def crop_masks(bitmaps: Tensor, windows: Tensor, index: Tensor, crops: Tensor, s
     Returns:
         [R, size, size] bool: the object's mask at the centre of each target pixel.
     """
-    cells, window = bitmaps.shape[-1], windows[index][:, None]
-    steps = (torch.arange(size, device=crops.device)[:, None] + 0.5) / size
-    points = crops[:, None, :2] + steps * sides(crops).clamp(min=1)[:, None]
-    at = ((points - window[..., :2]) / sides(window).clamp(min=1e-3) * cells).floor()
-    inside, at = (at >= 0) & (at < cells), at.clamp(0, cells - 1).long()
-    values = bitmaps[index[:, None, None], at[:, :, None, 1], at[:, None, :, 0]]
+    cells = bitmaps.shape[-1]
+    window = windows[index][:, None]
+    # The two axes are independent, so [R, size, 2] holds the x of columns and the y of rows.
+    fractions = (torch.arange(size, device=crops.device)[:, None] + 0.5) / size
+    centres = crops[:, None, :2] + fractions * sides(crops).clamp(min=1)[:, None]
+    cell = ((centres - window[..., :2]) / sides(window).clamp(min=MIN_SIDE) * cells).floor()
+    inside = (cell >= 0) & (cell < cells)
+    cell = cell.clamp(0, cells - 1).long()
+    values = bitmaps[index[:, None, None], cell[:, :, None, 1], cell[:, None, :, 0]]
     return values & inside[:, :, None, 1] & inside[:, None, :, 0]
 
 
 def paste_windows(boxes: Tensor, cells: int, geometry: Geometry) -> Tensor:
     """Return the [D, 4] windows that masks are stretched over, with a blank cell on each side."""
     corners = geometry.corners(boxes)
-    centre, half = (corners[:, :2] + corners[:, 2:]) / 2, sides(corners) / 2 * ((cells + 2) / cells)
-    near, far = centre - half, centre + half
-    return torch.cat([near, far] if geometry.aligned else [near.trunc(), far.trunc() + 1], 1)
+    centre = (corners[:, :2] + corners[:, 2:]) / 2
+    half_size = sides(corners) / 2 * ((cells + 2) / cells)
+    top_left = centre - half_size
+    bottom_right = centre + half_size
+    if geometry.aligned:
+        return torch.cat([top_left, bottom_right], 1)
+    return torch.cat([top_left.trunc(), bottom_right.trunc() + 1], 1)
 
 
 def paste_weights(windows: Tensor, pixels: Tensor, cells: int, *, axis: int) -> Tensor:
-    """Return [D, N, cells]: what each cell gives to [D or 1, N] pixels along x (0) or y (1).
+    """Return the bilinear weight of each cell in [D or 1, N] pixels, as [D, N, cells].
 
-    Bilinear resampling is separable, so a pasted mask is `weights_y @ mask @ weights_x.T`.
+    `axis` is 0 for x and 1 for y. Bilinear resampling is separable, so a pasted mask is
+    `weights_y @ mask @ weights_x.T`.
     """
-    low, high = windows[:, axis, None], windows[:, axis + 2, None]
-    at = (pixels + 0.5 - low) / (high - low).clamp(min=1e-6) * (cells + 2) - 1.5
-    return (1 - (at[..., None] - torch.arange(cells, device=at.device)).abs()).clamp(min=0)
+    start = windows[:, axis, None]
+    end = windows[:, axis + 2, None]
+    fraction = (pixels + 0.5 - start) / (end - start).clamp(min=_MIN_WINDOW_SIDE)
+    # The centre of cell 0 lies 1.5 cells into the window, behind the blank one.
+    position = fraction * (cells + 2) - 1.5
+    distance = (position[..., None] - torch.arange(cells, device=position.device)).abs()
+    return (1 - distance).clamp(min=0)

@@ -11,7 +11,7 @@ def nms_mask(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     Args:
         boxes: [groups, N, 4] fp32, best first.
         valid: [groups, N] bool. An invalid box is not kept, and suppresses nothing.
-        threshold: a box goes when a kept, better one overlaps it by more than this IoU.
+        threshold: a box is dropped when a kept, better one overlaps it by more than this IoU.
 
     Returns:
         [groups, N] bool, true for the boxes that stay.
@@ -19,5 +19,7 @@ def nms_mask(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     keep = torch.zeros_like(valid)
     for group in range(len(boxes)):
         (slots,) = valid[group].nonzero(as_tuple=True)
-        keep[group, slots[torchvision.ops.nms(boxes[group, slots], -slots.float(), threshold)]] = 1
+        scores = -slots.float()  # An earlier slot holds a better box.
+        survivors = torchvision.ops.nms(boxes[group, slots], scores, threshold)
+        keep[group, slots[survivors]] = 1
     return keep

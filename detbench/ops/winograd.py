@@ -22,22 +22,23 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 _PIXELS_AT_ONCE = 2**15  # Larger batches are split, to bound the memory of the transformed tiles.
+_CACHED_SHAPES = 256
 
 
 class _Scheme:
-    """The transforms along one axis, from the finite points at which polynomials are evaluated."""
+    """The transforms along one axis, given the finite points at which polynomials are evaluated."""
 
     def __init__(self, *finite_points: float) -> None:
         self._finite_points = np.array(finite_points)
-        self.points = len(finite_points) + 1  # with infinity
-        self.tile = self.points - 2
+        self.num_points = len(finite_points) + 1  # with infinity
+        self.tile_size = self.num_points - 2
         # The paper calls these B^T, G and A^T. Rounding restores the exact zeros.
-        self.input_matrix = np.linalg.inv(self._vandermonde(self.points)).T.round(12)
+        self.input_matrix = np.linalg.inv(self._vandermonde(self.num_points)).T.round(12)
         self.kernel_matrix = self._vandermonde(3)
-        self.output_matrix = self._vandermonde(self.tile).T
+        self.output_matrix = self._vandermonde(self.tile_size).T
 
     def tiles_along(self, length: int) -> int:
-        return math.ceil(length / self.tile)
+        return math.ceil(length / self.tile_size)
 
     def _vandermonde(self, terms: int) -> NDArray[np.float64]:
         at_infinity = np.eye(terms)[-1]
@@ -69,13 +70,13 @@ def conv3x3(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     if len(x) <= images_at_once:
         y = _Convolution.apply(pixels, kernel, bias)
     else:
-        parts = pixels.split(images_at_once)
-        y = torch.cat([_Convolution.apply(part, kernel, bias) for part in parts])
+        chunks = pixels.split(images_at_once)
+        y = torch.cat([_Convolution.apply(chunk, kernel, bias) for chunk in chunks])
     return y.permute(0, 3, 1, 2)
 
 
 class _Convolution(torch.autograd.Function):
-    """Takes [B, H, W, C] and returns [B, H, W, K]."""
+    """Convolves [B, H, W, C] to [B, H, W, K]. Both passes run in the Winograd domain."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
@@ -92,7 +93,9 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, kernel = ctx.saved_tensors
         needs_x, needs_kernel, needs_bias = ctx.needs_input_grad
-        grad_x = grad_kernel = grad_bias = None
+        grad_x = None
+        grad_kernel = None
+        grad_bias = None
         grad_products = _to_tiles(grad, of_output=True)
         if needs_x:
             grad_x = _to_pixels(torch.bmm(grad_products, kernel.mT), x.shape[:3], of_output=False)
@@ -114,10 +117,11 @@ class _Taps(NamedTuple):
 def _to_tiles(x: Tensor, *, of_output: bool) -> Tensor:
     """Transform a [B, H, W, C] input, or an output's gradient, to [P, T, C]."""
     images, height, width, channels = x.shape
-    down, across = _taps_to_tiles(x.dtype, height, width, of_output)
-    starts = torch.arange(images, dtype=torch.int32) * (height * width)
-    tiles = _sum_taps(x.reshape(-1, channels), down, across, starts)
-    tiles = tiles.view(-1, _SCHEMES[x.dtype].points ** 2, channels).transpose(0, 1)
+    down, across = _factors_to_tiles(x.dtype, height, width, of_output)
+    image_starts = torch.arange(images, dtype=torch.int32) * (height * width)
+    tiles = _sum_taps(x.reshape(-1, channels), down, across, image_starts)
+    points_per_tile = _SCHEMES[x.dtype].num_points ** 2
+    tiles = tiles.view(-1, points_per_tile, channels).transpose(0, 1)
     # oneDNN, which multiplies bf16, would copy a strided matrix at each use.
     return tiles if x.dtype == torch.float32 else tiles.contiguous()
 
@@ -125,20 +129,27 @@ def _to_tiles(x: Tensor, *, of_output: bool) -> Tensor:
 def _to_pixels(tiles: Tensor, shape: torch.Size, *, of_output: bool) -> Tensor:
     """Transform [P, T, C] to an output, or to an input's gradient, whose [B, H, W] is given."""
     images, height, width = shape
-    down, across = _taps_to_pixels(tiles.dtype, images, height, width, of_output)
-    starts = torch.arange(images, dtype=torch.int32) * (tiles.shape[1] // images)
-    return _sum_taps(tiles.flatten(0, 1), down, across, starts).view(*shape, -1)
+    down, across = _factors_to_pixels(tiles.dtype, images, height, width, of_output)
+    image_starts = torch.arange(images, dtype=torch.int32) * (tiles.shape[1] // images)
+    return _sum_taps(tiles.flatten(0, 1), down, across, image_starts).view(*shape, -1)
 
 
 class _Factor(NamedTuple):
-    """One axis's share in a transform of both. Rows add up, and weights multiply."""
+    """The transform along one axis, as a factor of the 2-D transform.
+
+    The two factors combine by adding their rows and multiplying their weights. A place is a tile
+    or a pixel, whichever the transform writes.
+    """
 
     rows: Tensor  # [places along the axis, outputs at each place, taps]
-    weights: Tensor
+    weights: Tensor  # of the same shape
 
 
 def _sum_taps(table: Tensor, down: _Factor, across: _Factor, image_starts: Tensor) -> Tensor:
-    """Transform a table. The result is ordered by image, place down, place across and output."""
+    """Apply the 2-D transform to a table, in which each image starts at the given row.
+
+    The result is ordered by image, place down, place across and output.
+    """
     down_rows = down.rows + image_starts[:, None, None, None]
     down_weights = down.weights.expand_as(down_rows)
     rows = (down_rows[:, :, None] + across.rows).flatten(0, 3)
@@ -146,66 +157,87 @@ def _sum_taps(table: Tensor, down: _Factor, across: _Factor, image_starts: Tenso
     return F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
 
 
-@lru_cache(256)
-def _taps_to_tiles(dtype: torch.dtype, height: int, width: int, of_output: bool) -> list[_Factor]:
-    """A place is a tile, whose points are computed together while its pixels are in the cache."""
+@lru_cache(_CACHED_SHAPES)
+def _factors_to_tiles(
+    dtype: torch.dtype, height: int, width: int, of_output: bool
+) -> tuple[_Factor, _Factor]:
+    """Return the factors, down and across, of the transform from pixels to tiles.
+
+    A place is a tile, whose points are computed together while its pixels are in the cache.
+    """
     scheme = _SCHEMES[dtype]
-    down = _nonzeros(_axis_matrix(scheme, height, of_output))
-    across = _nonzeros(_axis_matrix(scheme, width, of_output))
-    return _factors(down._replace(rows=down.rows * width), across, scheme.points, dtype)
+    down = _to_sparse(_axis_matrix(scheme, height, of_output))
+    across = _to_sparse(_axis_matrix(scheme, width, of_output))
+    down = down._replace(rows=down.rows * width)
+    return _factors(down, across, dtype, outputs=scheme.num_points)
 
 
-@lru_cache(256)
-def _taps_to_pixels(
+@lru_cache(_CACHED_SHAPES)
+def _factors_to_pixels(
     dtype: torch.dtype, images: int, height: int, width: int, of_output: bool
-) -> list[_Factor]:
-    """A place is a pixel. The table that it reads is ordered by point, and then by tile."""
+) -> tuple[_Factor, _Factor]:
+    """Return the factors, down and across, of the transform from tiles to pixels.
+
+    A place is a pixel. The table that it reads is ordered by point, and then by tile.
+    """
     scheme = _SCHEMES[dtype]
-    down = _nonzeros(_axis_matrix(scheme, height, of_output).T)
-    across = _nonzeros(_axis_matrix(scheme, width, of_output).T)
     tiles_across = scheme.tiles_along(width)
-    tiles = images * scheme.tiles_along(height) * tiles_across
-    tile, point = np.divmod(down.rows, scheme.points)
-    down = down._replace(rows=point * scheme.points * tiles + tile * tiles_across)
-    tile, point = np.divmod(across.rows, scheme.points)
-    across = across._replace(rows=point * tiles + tile)
-    return _factors(down, across, 1, dtype)
+    num_tiles = images * scheme.tiles_along(height) * tiles_across
+
+    down = _to_sparse(_axis_matrix(scheme, height, of_output).T)
+    tile, point = np.divmod(down.rows, scheme.num_points)
+    down = down._replace(rows=point * scheme.num_points * num_tiles + tile * tiles_across)
+
+    across = _to_sparse(_axis_matrix(scheme, width, of_output).T)
+    tile, point = np.divmod(across.rows, scheme.num_points)
+    across = across._replace(rows=point * num_tiles + tile)
+    return _factors(down, across, dtype, outputs=1)
 
 
-def _factors(down: _Taps, across: _Taps, outputs: int, dtype: torch.dtype) -> list[_Factor]:
-    """Repeat each axis's taps for the other's. Broadcasting over so short axes would be slow.
+def _factors(
+    down: _Taps, across: _Taps, dtype: torch.dtype, *, outputs: int
+) -> tuple[_Factor, _Factor]:
+    """Repeat each axis's taps for the other's. Broadcasting over such short axes would be slow.
 
     Args:
-        outputs: at each place, along one axis.
+        outputs: how many there are at each place, along one axis.
     """
-    block = outputs, outputs, down.rows.shape[1], across.rows.shape[1]
-    layouts = (-1, outputs, 1, block[2], 1), (-1, 1, outputs, 1, block[3])
-    factors = []
-    for taps, layout in zip((down, across), layouts, strict=True):
-        rows, weights = (
-            torch.from_numpy(x).reshape(layout).expand(-1, *block).flatten(3).flatten(1, 2)
-            for x in taps
-        )
-        factors.append(_Factor(rows.contiguous(), weights.to(dtype).contiguous()))
-    return factors
+    taps_down = down.rows.shape[1]
+    taps_across = across.rows.shape[1]
+
+    def repeated(values: NDArray[Any], shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.from_numpy(values).reshape(shape)
+        expanded = tensor.expand(-1, outputs, outputs, taps_down, taps_across)
+        return expanded.flatten(3).flatten(1, 2)
+
+    def factor(taps: _Taps, shape: tuple[int, ...]) -> _Factor:
+        rows = repeated(taps.rows, shape)
+        weights = repeated(taps.weights, shape).to(dtype)
+        return _Factor(rows.contiguous(), weights.contiguous())
+
+    down_factor = factor(down, (-1, outputs, 1, taps_down, 1))
+    across_factor = factor(across, (-1, 1, outputs, 1, taps_across))
+    return down_factor, across_factor
 
 
 def _axis_matrix(scheme: _Scheme, length: int, of_output: bool) -> NDArray[np.float64]:
-    """Return [tiles * points, length]: from the pixels along an axis to their tiles' points."""
+    """Return the [tiles * points, length] map from an axis's pixels to their tiles' points."""
     tiles = scheme.tiles_along(length)
-    padded = np.zeros((tiles, scheme.points, tiles * scheme.tile + 2))
+    padded = np.zeros((tiles, scheme.num_points, tiles * scheme.tile_size + 2))
     for tile in range(tiles):
-        start = tile * scheme.tile
+        start = tile * scheme.tile_size
         if of_output:
-            padded[tile, :, start + 1 : start + 1 + scheme.tile] = scheme.output_matrix.T
+            padded[tile, :, start + 1 : start + 1 + scheme.tile_size] = scheme.output_matrix.T
         else:
-            padded[tile, :, start : start + scheme.points] = scheme.input_matrix
-    return padded.reshape(tiles * scheme.points, -1)[:, 1 : length + 1]
+            padded[tile, :, start : start + scheme.num_points] = scheme.input_matrix
+    return padded.reshape(tiles * scheme.num_points, -1)[:, 1 : length + 1]
 
 
-def _nonzeros(matrix: NDArray[np.float64]) -> _Taps:
-    taps = np.count_nonzero(matrix, axis=1).max()
-    columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, :taps]
+def _to_sparse(matrix: NDArray[np.float64]) -> _Taps:
+    """List the columns and values of each row's nonzero entries."""
+    max_taps = np.count_nonzero(matrix, axis=1).max()
+    columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, :max_taps]
     weights = np.take_along_axis(matrix, columns, axis=1)
-    columns = np.where(weights == 0, columns[:, :1], columns)  # The filling reads a row in use.
+    # A tap that only fills up reads the same table row as the first tap.
+    columns = np.where(weights == 0, columns[:, :1], columns)
     return _Taps(columns.astype(np.int32), weights.astype(np.float32))

@@ -1,35 +1,64 @@
-"""A body and the neck that turns its stages into feature maps."""
+"""Joins a body to the neck that turns its stages into feature maps."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from detbench.errors import InputError
 from detbench.modeling.backbone.fpn import FPN
-from detbench.modeling.backbone.resnet import ResNet
+
+
+@dataclass(frozen=True)
+class BodySpec:
+    """What the rest of the model needs to know about a body.
+
+    It is kept beside the module, because a wrapper would change the names of the tensors.
+    """
+
+    channels: tuple[int, ...]  # of each output, from fine to coarse
+    strides: tuple[int, ...]  # of each output. For an FPN, they double up to 32.
+    stages: dict[str, nn.Module]  # input first, under the names that the log shows
+    takes_image_sizes: bool = False  # `forward` also gets the [B, 2] sizes before padding.
+    is_plugin: bool = False  # Its outputs are checked, and the fast mode needs its `fixed_shapes`.
 
 
 class Backbone(nn.Module):
-    """A body's pyramid or, without one, its last stage. Each level has `channels`."""
+    """Returns the FPN's levels or, without an FPN, the body's last output."""
 
-    def __init__(self, body: nn.Module, fpn: FPN | None, widths: list[int], channels: int) -> None:
+    def __init__(self, body: nn.Module, body_spec: BodySpec, fpn: FPN | None) -> None:
         super().__init__()
-        self.body, self.fpn, self.widths, self.channels = body, fpn, widths, channels
+        self.body = body
+        self.body_spec = body_spec
+        self.fpn = fpn
+        self.out_channels = body_spec.channels[-1] if fpn is None else fpn.out_channels
 
     def forward(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
-        stages = self.body(images, sizes) if isinstance(self.body, ResNet) else self._own(images)
-        return [stages[-1]] if self.fpn is None else self.fpn(stages)
+        """Take [B, 3, H, W] images, whose sizes before padding are [B, 2]."""
+        features = self._run_body(images, sizes)
+        if self.body_spec.is_plugin and not torch.compiler.is_compiling():
+            self._check_against_spec(features, image_width=images.shape[3])
+        if self.fpn is None:
+            return [features[-1]]
+        return self.fpn(features)
 
-    def _own(self, images: Tensor) -> list[Tensor]:
-        """Run a plug-in's body. At other strides, every anchor and RoI would be misplaced."""
-        stages = self.body(images)
-        stages = list(stages.values() if isinstance(stages, dict) else stages)
-        if not torch.compiler.is_compiling():
-            side = images.shape[3]
-            found = [(x.shape[1], 2 ** round(math.log2(side / x.shape[-1]))) for x in stages]
-            if found != (wanted := list(zip(self.widths, (4, 8, 16, 32), strict=True))):
-                raise InputError(
-                    f"The backbone's (channels, stride) are {found}. Make them {wanted}."
-                )
-        return stages
+    def _run_body(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
+        outputs = (
+            self.body(images, sizes) if self.body_spec.takes_image_sizes else self.body(images)
+        )
+        if isinstance(outputs, dict):
+            return list(outputs.values())
+        return list(outputs)
+
+    def _check_against_spec(self, features: list[Tensor], *, image_width: int) -> None:
+        """Refuse other channels or strides than declared, which would misplace anchors and RoIs."""
+        actual = []
+        for x in features:
+            stride = 2 ** round(math.log2(image_width / x.shape[-1]))
+            actual.append((x.shape[1], stride))
+        expected = list(zip(self.body_spec.channels, self.body_spec.strides, strict=True))
+        if actual != expected:
+            raise InputError(
+                f"The backbone's (channels, stride) are {actual}. Make them {expected}."
+            )

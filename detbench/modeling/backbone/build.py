@@ -1,89 +1,164 @@
-"""Builds a backbone from a config."""
+"""Builds a backbone from a config. `CONV_BODY` names a body and a neck, as in `R-50-FPN`."""
 
 import re
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import nn
 
 from detbench.config.node import Config
 from detbench.errors import InputError, suggest
-from detbench.modeling.backbone.base import Backbone
+from detbench.modeling.backbone.base import Backbone, BodySpec
 from detbench.modeling.backbone.context import GlobalContext
 from detbench.modeling.backbone.deformable import DeformableConv
-from detbench.modeling.backbone.fpn import FPN, P6P7
-from detbench.modeling.backbone.resnet import BLOCKS_PER_STAGE, Layout, Res5, ResNet
+from detbench.modeling.backbone.fpn import FPN, LastLevelP6P7
+from detbench.modeling.backbone.resnet import (
+    BLOCKS_PER_STAGE,
+    STAGE_STRIDES,
+    Res5,
+    ResNet,
+    ResNetShape,
+    StageLayers,
+)
 from detbench.modeling.layers import conv
 from detbench.norms.build import build_norm, build_optional_norm
 from detbench.norms.registry import NormFactory
 from detbench.registry import BACKBONES
 
-STRIDES: dict[str, tuple[int, ...]] = {"FPN": (4, 8, 16, 32, 64), "C4": (16,), "C5": (32,)}
-STRIDES["FPN-RETINANET"] = (8, 16, 32, 64, 128)
-RESNETS = [f"R-{depth}" for depth in BLOCKS_PER_STAGE]
+STRIDES: dict[str, tuple[int, ...]] = {
+    "FPN": (4, 8, 16, 32, 64),
+    "C4": (16,),
+    "C5": (32,),
+    "FPN-RETINANET": (8, 16, 32, 64, 128),
+}
+"""The strides of the feature maps that each neck returns."""
+
+_FPN_NECKS = ("FPN", "FPN-RETINANET")
+_PLUGIN_STRIDES = (4, 8, 16, 32)
+_RESNET_DEPTHS = {f"R-{depth}": depth for depth in BLOCKS_PER_STAGE}
+
+BodyBuilder = Callable[[Config, int], tuple[nn.Module, BodySpec]]
+"""`(cfg, max_stride) -> (body, spec)`. The body leaves out any stage beyond that stride."""
+
+
+def _build_resnet(cfg: Config, max_stride: int) -> tuple[ResNet, BodySpec]:
+    stages = [
+        _stage_layers(cfg, index)
+        for index, stride in enumerate(STAGE_STRIDES)
+        if stride <= max_stride
+    ]
+    body = ResNet(
+        _resnet_shape(cfg),
+        stages,
+        stem_norm=_body_norm(cfg, "STEM_FUNC"),
+        norm=_body_norm(cfg, "TRANS_FUNC"),
+        freeze_at=cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT,
+    )
+    spec = BodySpec(
+        channels=body.out_channels,
+        strides=body.strides,
+        stages=dict(body.named_children()),
+        takes_image_sizes=True,
+    )
+    return body, spec
+
+
+BUILT_IN_BODIES: dict[str, BodyBuilder] = dict.fromkeys(_RESNET_DEPTHS, _build_resnet)
 
 
 def split_body(name: str) -> tuple[str, str]:
-    """Split `R-50-FPN` into the network and what is taken from it."""
-    match, networks = re.fullmatch(f"(.+?)-({'|'.join(STRIDES)})", name), [*RESNETS, *BACKBONES]
-    if match and (match[1] in RESNETS or (match[1] in BACKBONES and "FPN" in match[2])):
-        return match[1], match[2]
-    near = suggest(name, (f"{network}-{neck}" for network in networks for neck in STRIDES))
+    """Split a name such as `R-50-FPN` into those of the body and the neck, or refuse it."""
+    match = re.fullmatch(f"(.+?)-({'|'.join(STRIDES)})", name)
+    if match:
+        body, neck = match.groups()
+        if body in BUILT_IN_BODIES or (body in BACKBONES and neck in _FPN_NECKS):
+            return body, neck
+    bodies = [*BUILT_IN_BODIES, *BACKBONES]
+    hint = suggest(name, (f"{body}-{neck}" for body in bodies for neck in STRIDES))
     raise InputError(
-        f"MODEL.BACKBONE.CONV_BODY is {name!r}, but detbench has no such body.{near} Join one of "
-        f"{', '.join(networks)} with one of -{', -'.join(STRIDES)}. A backbone from PLUGINS needs "
+        f"MODEL.BACKBONE.CONV_BODY is {name!r}, but detbench has no such body.{hint} Join one of "
+        f"{', '.join(bodies)} with one of -{', -'.join(STRIDES)}. A backbone from PLUGINS needs "
         "an FPN."
     )
 
 
 def build_backbone(cfg: Config) -> Backbone:
-    network, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
-    channels = cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
-    if network in RESNETS:
-        body: nn.Module = _build_resnet(cfg, stages=3 if neck == "C4" else 4)
+    body_name, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
+    if body_name in BUILT_IN_BODIES:
+        max_stride = STRIDES[neck][-1]
+        body, spec = BUILT_IN_BODIES[body_name](cfg, max_stride)
     else:
-        body = BACKBONES[network](cfg, _norm(cfg, "TRANS_FUNC"))
-    widths: Any = getattr(body, "out_channels", None)
-    if "FPN" not in neck:
-        return Backbone(body, None, widths, widths[-1])
-    if not isinstance(widths, list | tuple) or len(widths) != 4:
-        raise InputError(
-            f"The backbone {network} needs `out_channels`: its widths at strides 4, 8, 16 and 32."
-        )
-    from_c5 = cfg.MODEL.RETINANET.USE_C5
-    top = P6P7(widths[-1], channels, from_c5=from_c5) if "RETINA" in neck else None
-    norm, relu = build_optional_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
-    fpn = FPN(list(widths), channels, norm=norm, relu=relu, top=top)
-    return Backbone(body, fpn, list(widths), channels)
+        body, spec = _build_plugin_body(cfg, body_name)
+    fpn = _build_fpn(cfg, spec, neck) if neck in _FPN_NECKS else None
+    return Backbone(body, spec, fpn)
 
 
 def build_res5(cfg: Config) -> Res5:
-    norm = _norm(cfg, "TRANS_FUNC", on_rois=True)
-    return Res5(_layout(cfg), norm, dilation=cfg.MODEL.RESNETS.RES5_DILATION)
+    """Build the ResNet stage that a C4 body leaves to the RoI heads."""
+    norm = _body_norm(cfg, "TRANS_FUNC", on_rois=True)
+    return Res5(_resnet_shape(cfg), norm, dilation=cfg.MODEL.RESNETS.RES5_DILATION)
 
 
-def _build_resnet(cfg: Config, *, stages: int) -> ResNet:
-    node = cfg.MODEL.RESNETS
-    multiply = node.CONTEXT_FUSION == "multiply"
-    context = partial(GlobalContext, ratio=node.CONTEXT_RATIO, multiply=multiply)
-    gated = node.WITH_MODULATED_DCN
-    deformable = partial(DeformableConv, fields=node.DEFORMABLE_GROUPS, gated=gated)
-    wanted = zip(node.STAGE_WITH_DCN, node.STAGE_WITH_CONTEXT, strict=True)
-    return ResNet(
-        _layout(cfg),
-        [(deformable if dcn else conv, context if gc else None) for dcn, gc in wanted][:stages],
-        stem_norm=_norm(cfg, "STEM_FUNC"),
-        norm=_norm(cfg, "TRANS_FUNC"),
-        frozen_parts=cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT,
+def _build_plugin_body(cfg: Config, name: str) -> tuple[nn.Module, BodySpec]:
+    body = BACKBONES[name](cfg, _body_norm(cfg, "TRANS_FUNC"))
+    channels = getattr(body, "out_channels", None)
+    if not isinstance(channels, list | tuple) or len(channels) != len(_PLUGIN_STRIDES):
+        raise InputError(
+            f"The backbone {name} needs `out_channels`: its widths at strides 4, 8, 16 and 32."
+        )
+    spec = BodySpec(
+        channels=tuple(channels),
+        strides=_PLUGIN_STRIDES,
+        stages={"backbone": body},
+        is_plugin=True,
+    )
+    return body, spec
+
+
+def _build_fpn(cfg: Config, body_spec: BodySpec, neck: str) -> FPN:
+    out_channels = cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
+    top_blocks = None
+    if neck == "FPN-RETINANET":
+        from_c5 = cfg.MODEL.RETINANET.USE_C5
+        top_blocks = LastLevelP6P7(body_spec.channels[-1], out_channels, from_c5=from_c5)
+    return FPN(
+        in_channels=body_spec.channels,
+        in_strides=body_spec.strides,
+        out_channels=out_channels,
+        min_stride=STRIDES[neck][0],
+        norm=build_optional_norm(cfg, "FPN"),
+        relu=cfg.MODEL.FPN.USE_RELU,
+        top_blocks=top_blocks,
     )
 
 
-def _layout(cfg: Config) -> Layout:
-    node, depth = cfg.MODEL.RESNETS, int(cfg.MODEL.BACKBONE.CONV_BODY.split("-")[1])
-    widths = node.STEM_OUT_CHANNELS, node.RES2_OUT_CHANNELS
-    return Layout(depth, *widths, node.NUM_GROUPS, node.WIDTH_PER_GROUP)
+def _resnet_shape(cfg: Config) -> ResNetShape:
+    body_name, _ = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
+    node = cfg.MODEL.RESNETS
+    return ResNetShape(
+        depth=_RESNET_DEPTHS[body_name],
+        stem_channels=node.STEM_OUT_CHANNELS,
+        res2_channels=node.RES2_OUT_CHANNELS,
+        groups=node.NUM_GROUPS,
+        width_per_group=node.WIDTH_PER_GROUP,
+    )
 
 
-def _norm(cfg: Config, legacy_key: str, *, on_rois: bool = False) -> NormFactory:
-    legacy = "GN" if cfg.MODEL.RESNETS[legacy_key].endswith("WithGN") else "FrozenBN"
-    return build_norm(cfg, "RESNETS", legacy, on_rois=on_rois)
+def _stage_layers(cfg: Config, index: int) -> StageLayers:
+    node = cfg.MODEL.RESNETS
+    make_conv: Callable[..., nn.Module] = conv
+    if node.STAGE_WITH_DCN[index]:
+        make_conv = partial(
+            DeformableConv, fields=node.DEFORMABLE_GROUPS, gated=node.WITH_MODULATED_DCN
+        )
+    make_context = None
+    if node.STAGE_WITH_CONTEXT[index]:
+        multiply = node.CONTEXT_FUSION == "multiply"
+        make_context = partial(GlobalContext, ratio=node.CONTEXT_RATIO, multiply=multiply)
+    return StageLayers(make_conv, make_context)
+
+
+def _body_norm(cfg: Config, legacy_key: str, *, on_rois: bool = False) -> NormFactory:
+    """Return the body's norm. maskrcnn-benchmark chooses it by a class name, like `StemWithGN`."""
+    legacy_name = "GN" if cfg.MODEL.RESNETS[legacy_key].endswith("WithGN") else "FrozenBN"
+    return build_norm(cfg, "RESNETS", legacy_name, on_rois=on_rois)

@@ -1,7 +1,5 @@
 """Deformable convolution (Dai et al., 2017), and its modulated form (Zhu et al., 2019)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
@@ -10,23 +8,48 @@ from detbench.modeling.layers import conv
 
 
 class DeformableConv(nn.Module):
-    """Offsets start at zero, so pretrained kernels read their old pixels; gates start at a half."""
+    """A convolution whose taps move by offsets that a second convolution predicts.
 
-    bias = None
+    Offsets start at zero, so pretrained kernels read their old pixels. Modulation starts at a half.
+    """
 
     def __init__(
-        self, c_in: int, c_out: int, kernel: int, *, fields: int, gated: bool, **options: Any
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: int,
+        *,
+        fields: int,
+        gated: bool,
+        groups: int = 1,
+        bias: bool = True,
     ) -> None:
-        """The input's channels move in `fields` groups. If `gated`, each tap has a weight too."""
+        """Build both convolutions.
+
+        Args:
+            fields: the number of deformable groups, each of which has its own offsets.
+            gated: modulate, that is, also predict a weight for each tap.
+        """
         super().__init__()
         taps = fields * kernel**2
-        self.offset = conv(c_in, (2 + gated) * taps, kernel, init=nn.init.zeros_)
-        self.conv, self.shifts, self.gated = conv(c_in, c_out, kernel, **options), 2 * taps, gated
+        self.modulated = gated
+        self.offset_channels = 2 * taps
+        modulation_channels = taps if gated else 0
+        predicted_channels = self.offset_channels + modulation_channels
+        self.offset = conv(in_channels, predicted_channels, kernel, init=nn.init.zeros_)
+        self.conv = conv(in_channels, out_channels, kernel, groups=groups, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        fields, layer = self.offset(x).float(), self.conv
-        gates = fields[:, self.shifts :].sigmoid() if self.gated else None
+        predicted = self.offset(x).float()
+        modulation = predicted[:, self.offset_channels :].sigmoid() if self.modulated else None
+        offsets = predicted[:, : self.offset_channels]
         with torch.autocast(x.device.type, enabled=False):  # The operator has no bf16 kernel.
-            shifts, grid = fields[:, : self.shifts], (layer.stride, layer.padding)
-            y = deform_conv2d(x.float(), shifts, layer.weight, None, *grid, mask=gates)
+            y = deform_conv2d(
+                x.float(),
+                offsets,
+                self.conv.weight,
+                stride=self.conv.stride,
+                padding=self.conv.padding,
+                mask=modulation,
+            )
         return y.to(x.dtype, memory_format=torch.channels_last)

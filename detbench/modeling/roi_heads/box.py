@@ -3,69 +3,96 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.modeling.layers import conv, gaussian, layer_then_norm, linear, run, with_norm
+from detbench.modeling.layers import conv, gaussian, layer_then_norm, linear, run_on_rois, with_norm
 from detbench.modeling.losses import masked_sum
 from detbench.modeling.pooler import Pooler, SelectedRoIs
 from detbench.norms.registry import NormFactory
-from detbench.ops.boxes import BoxCoder, take
+from detbench.ops.boxes import BoxCoder, gather_rows
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import Batch, Detections, Proposals, Pyramid, SampledRoIs, SumAndCount
 
 
-class TwoLinear(nn.Module):
-    def __init__(self, c_in: int, size: int, *, width: int, norm: NormFactory | None) -> None:
+class TwoFCExtractor(nn.Module):
+    """Two fully connected layers, on RoIs that were pooled to `resolution` bins a side."""
+
+    def __init__(
+        self, in_channels: int, *, resolution: int, fc_dim: int, norm: NormFactory | None
+    ) -> None:
         super().__init__()
-        self.fc6 = with_norm(linear(c_in * size**2, width), norm)
-        self.fc7 = with_norm(linear(width, width), norm)
+        self.out_channels = fc_dim
+        self.fc6 = with_norm(linear(in_channels * resolution**2, fc_dim), norm)
+        self.fc7 = with_norm(linear(fc_dim, fc_dim), norm)
 
     def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
-        return run(self.fc7, run(self.fc6, x.flatten(1), valid).relu(), valid).relu()
+        x = run_on_rois(self.fc6, x.flatten(1), valid).relu()
+        return run_on_rois(self.fc7, x, valid).relu()
 
 
-class ConvsThenLinear(nn.Module):
+class ConvFCExtractor(nn.Module):
+    """Several 3x3 convolutions, and then one fully connected layer."""
+
     def __init__(
         self,
-        c_in: int,
-        size: int,
+        in_channels: int,
         *,
-        convs: int,
-        channels: int,
+        resolution: int,
+        num_convs: int,
+        conv_dim: int,
         dilation: int,
-        width: int,
+        fc_dim: int,
         norm: NormFactory | None,
     ) -> None:
         super().__init__()
-        self.normed = norm is not None
+        self.out_channels = fc_dim
+        self.has_norms = norm is not None
         self.xconvs = nn.ModuleList()  # Legacy checkpoints count the ReLUs in their numbering.
-        for _ in range(convs):
-            layer = conv(c_in, channels, 3, dilation=dilation, bias=not norm, init=gaussian(0.01))
-            self.xconvs.extend([layer, norm(channels), nn.ReLU()] if norm else [layer, nn.ReLU()])
-            c_in = channels
-        self.fc6 = linear(c_in * size**2, width)
+        for _ in range(num_convs):
+            layer = conv(
+                in_channels, conv_dim, 3, dilation=dilation, bias=norm is None, init=gaussian(0.01)
+            )
+            self.xconvs.append(layer)
+            if norm is not None:
+                self.xconvs.append(norm(conv_dim))
+            self.xconvs.append(nn.ReLU())
+            in_channels = conv_dim
+        self.fc6 = linear(in_channels * resolution**2, fc_dim)
 
     def forward(self, x: Tensor, valid: Tensor | None) -> Tensor:
         layers = list(self.xconvs)
-        for i in range(0, len(layers), 3 if self.normed else 2):
-            x = layer_then_norm(layers[i], layers[i + 1], x, valid) if self.normed else layers[i](x)
-            x = x.relu()
+        if self.has_norms:
+            for layer, norm in zip(layers[0::3], layers[1::3], strict=True):
+                x = layer_then_norm(layer, norm, x, valid).relu()
+        else:
+            for layer in layers[0::2]:
+                x = layer(x).relu()
         return self.fc6(x.flatten(1)).relu()
 
 
 class BoxPredictor(nn.Module):
-    def __init__(self, width: int, classes: int, *, class_agnostic: bool) -> None:
+    """The box head's output layers: class logits and box deltas."""
+
+    def __init__(self, in_channels: int, num_classes: int, *, class_agnostic: bool) -> None:
         super().__init__()
         self.class_agnostic = class_agnostic
-        self.cls_score = linear(width, classes, init=gaussian(0.01))
-        self.bbox_pred = linear(width, 4 * (2 if class_agnostic else classes), init=gaussian(0.001))
+        # Class-agnostic checkpoints hold two boxes: an unused one for background, then the real one.
+        num_boxes = 2 if class_agnostic else num_classes
+        self.cls_score = linear(in_channels, num_classes, init=gaussian(0.01))
+        self.bbox_pred = linear(in_channels, 4 * num_boxes, init=gaussian(0.001))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return [R, K] logits and [R, K, 4] deltas, in fp32."""
-        x = x.mean((2, 3)) if x.dim() == 4 else x
-        logits, deltas = self.cls_score(x).float(), self.bbox_pred(x).float().unflatten(1, (-1, 4))
-        return logits, deltas[:, 1:].expand(*logits.shape, 4) if self.class_agnostic else deltas
+        if x.dim() == 4:  # res5 returns feature maps.
+            x = x.mean((2, 3))
+        logits = self.cls_score(x).float()
+        deltas = self.bbox_pred(x).float().unflatten(1, (-1, 4))
+        if self.class_agnostic:
+            deltas = deltas[:, 1:].expand(*logits.shape, 4)
+        return logits, deltas
 
 
 class BoxHead(nn.Module):
+    """Classifies RoIs and refines their boxes."""
+
     def __init__(
         self,
         pooler: Pooler,
@@ -73,24 +100,32 @@ class BoxHead(nn.Module):
         predictor: BoxPredictor,
         *,
         coder: BoxCoder,
-        beta: float,
+        smooth_l1_beta: float,
     ) -> None:
         super().__init__()
-        self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
-        self.coder, self.beta = coder, beta
+        self.pooler = pooler
+        self.feature_extractor = feature_extractor
+        self.predictor = predictor
+        self.coder = coder
+        self.smooth_l1_beta = smooth_l1_beta
 
     def forward(
-        self, features: Tensor, chosen: SelectedRoIs, samples: SampledRoIs, batch: Batch
+        self, features: Tensor, rois: SelectedRoIs, samples: SampledRoIs, batch: Batch
     ) -> dict[str, SumAndCount]:
-        rows, (logits, deltas) = chosen.rows, self.predictor(features)
-        labels, valid = samples.labels.flatten()[rows], chosen.counted
-        target = self.coder.encode(take(batch.boxes, samples.objects), samples.boxes)
-        own_deltas, target = take(deltas, labels[:, None])[:, 0], target.flatten(0, 1)[rows]
-        offsets = F.smooth_l1_loss(own_deltas, target, beta=self.beta, reduction="none").sum(-1)
-        cross_entropy = F.cross_entropy(logits, labels, reduction="none")
+        """Return the losses, given the feature extractor's output for `rois`."""
+        logits, deltas = self.predictor(features)
+        labels = rois.pick(samples.labels)
+        valid = rois.valid_mask
+        matched_boxes = gather_rows(batch.boxes, samples.objects)
+        target_deltas = rois.pick(self.coder.encode(matched_boxes, samples.boxes))
+        class_deltas = gather_rows(deltas, labels[:, None])[:, 0]
+        box_loss = F.smooth_l1_loss(
+            class_deltas, target_deltas, beta=self.smooth_l1_beta, reduction="none"
+        ).sum(-1)
+        class_loss = F.cross_entropy(logits, labels, reduction="none")
         return {
-            "loss_classifier": SumAndCount(masked_sum(cross_entropy, valid), valid.sum()),
-            "loss_box_reg": SumAndCount(masked_sum(offsets, labels > 0), valid.sum()),
+            "loss_classifier": SumAndCount(masked_sum(class_loss, valid), valid.sum()),
+            "loss_box_reg": SumAndCount(masked_sum(box_loss, labels > 0), valid.sum()),
         }
 
     def candidates(
@@ -102,12 +137,13 @@ class BoxHead(nn.Module):
         mode: ExecutionMode,
     ) -> Detections:
         """Return each class's box for each proposal, where it scores above `min_score`."""
-        chosen = SelectedRoIs.of(proposals.boxes, proposals.valid, mode)
-        pooled = self.pooler(pyramid, chosen.boxes, chosen.images, mode)
-        logits, deltas = self.predictor(self.feature_extractor(pooled, chosen.valid))
-        scores = logits.softmax(1)[:, 1:] * chosen.counted[:, None]
-        roi, label, scores = mode.candidates(scores, scores > min_score)
-        images = chosen.images[roi]
-        boxes = self.coder.decode(deltas[roi, label + 1], chosen.boxes[roi])
+        rois = SelectedRoIs.of(proposals.boxes, proposals.valid, mode)
+        pooled = self.pooler(pyramid, rois.boxes, rois.images, mode)
+        logits, deltas = self.predictor(self.feature_extractor(pooled, rois.valid))
+        class_scores = logits.softmax(1)[:, 1:] * rois.valid_mask[:, None]
+        roi_index, class_index, scores = mode.candidates(class_scores, class_scores > min_score)
+        labels = class_index + 1
+        images = rois.images[roi_index]
+        boxes = self.coder.decode(deltas[roi_index, labels], rois.boxes[roi_index])
         boxes = self.pooler.geometry.clip(boxes, sizes[images])
-        return Detections(images, boxes, scores, label + 1, {})
+        return Detections(images, boxes, scores, labels, extras={})

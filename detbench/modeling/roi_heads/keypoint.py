@@ -4,18 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.modeling.layers import MSRA, Tower, initialise
+from detbench.modeling.layers import MSRA, initialise
 from detbench.modeling.losses import masked_sum
 from detbench.modeling.pooler import Pooler, SelectedRoIs
-from detbench.ops.boxes import sides
+from detbench.modeling.roi_heads.tower import Tower
+from detbench.ops.boxes import MIN_SIDE, sides
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import Batch, Detections, Pyramid, SampledRoIs, SumAndCount
 
 
 class KeypointPredictor(nn.Module):
-    def __init__(self, channels: int, keypoints: int) -> None:
+    """The keypoint head's output layer."""
+
+    def __init__(self, in_channels: int, num_keypoints: int) -> None:
         super().__init__()
-        self.kps_score_lowres = nn.ConvTranspose2d(channels, keypoints, 4, 2, 1)
+        self.kps_score_lowres = nn.ConvTranspose2d(
+            in_channels, num_keypoints, kernel_size=4, stride=2, padding=1
+        )
         initialise(self.kps_score_lowres, MSRA)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -24,46 +29,68 @@ class KeypointPredictor(nn.Module):
 
 
 class KeypointHead(nn.Module):
+    """Locates each keypoint by a softmax over the cells of its heat map."""
+
     def __init__(
         self, pooler: Pooler, feature_extractor: Tower, predictor: KeypointPredictor
     ) -> None:
         super().__init__()
-        self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
+        self.pooler = pooler
+        self.feature_extractor = feature_extractor
+        self.predictor = predictor
 
-    def wanted(self, samples: SampledRoIs, batch: Batch) -> Tensor:
-        """Train on the positive samples whose object has a labelled point inside its own box."""
-        marked = _within(batch.keypoints, self.pooler.geometry.corners(batch.boxes)).any(-1)
-        return (samples.labels > 0) & marked.gather(1, samples.objects)
+    def trains_on(self, samples: SampledRoIs, batch: Batch) -> Tensor:
+        """Mark the positive samples whose object has a labelled keypoint inside its own box."""
+        object_corners = self.pooler.geometry.corners(batch.boxes)
+        has_keypoint = _labelled_within(batch.keypoints, object_corners).any(-1)
+        return (samples.labels > 0) & has_keypoint.gather(1, samples.objects)
 
     def forward(
-        self, features: Tensor, chosen: SelectedRoIs, samples: SampledRoIs, batch: Batch
+        self, features: Tensor, rois: SelectedRoIs, samples: SampledRoIs, batch: Batch
     ) -> dict[str, SumAndCount]:
+        """Return the loss, given the feature extractor's output for `rois`."""
         logits = self.predictor(features)
-        points = batch.keypoints[chosen.images, samples.objects.flatten()[chosen.rows]]
-        boxes, side = self.pooler.geometry.corners(chosen.boxes), logits.shape[-1]
-        counted = _within(points, boxes) & chosen.counted[:, None]
-        at = (points[..., :2] - boxes[:, None, :2]) * (side / sides(boxes).clamp(min=1e-3))[:, None]
-        column, row = at.floor().clamp(0, side - 1).long().unbind(-1)
-        cross_entropy = (
-            -logits.flatten(2).log_softmax(2).gather(2, (row * side + column)[..., None])
-        )
-        return {"loss_kp": SumAndCount(masked_sum(cross_entropy[..., 0], counted), counted.sum())}
+        keypoints = batch.keypoints[rois.images, rois.pick(samples.objects)]
+        corners = self.pooler.geometry.corners(rois.boxes)
+        valid = _labelled_within(keypoints, corners) & rois.valid_mask[:, None]
+        targets = _heatmap_cells(keypoints, corners, resolution=logits.shape[-1])
+        log_probabilities = logits.flatten(2).log_softmax(2)
+        loss = -log_probabilities.gather(2, targets[..., None])
+        return {"loss_kp": SumAndCount(masked_sum(loss[..., 0], valid), valid.sum())}
 
-    def detect(self, pyramid: Pyramid, found: Detections, mode: ExecutionMode) -> dict[str, Tensor]:
-        """Return [D, K, 3] x, y and 1: the peak of each heat map, enlarged to its box's pixels."""
-        pooled = self.pooler(pyramid, found.boxes, found.images, mode)
+    def detect(
+        self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode
+    ) -> dict[str, Tensor]:
+        """Return each detection's `keypoints`, [D, K, 3]: x, y and 1."""
+        pooled = self.pooler(pyramid, detections.boxes, detections.images, mode)
         logits = self.predictor(self.feature_extractor(pooled, None))
-        boxes = self.pooler.geometry.corners(found.boxes)
-        extent, peaks = sides(boxes).clamp(min=1), logits.new_zeros(*logits.shape[:2], 2)
-        for i, (width, height) in enumerate(extent.ceil().long().tolist()):
-            enlarged = F.interpolate(logits[i, None].contiguous(), (height, width), mode="bicubic")
-            peak = enlarged[0].flatten(1).argmax(1)
-            peaks[i] = torch.stack([peak % width, peak // width], 1)
-        points = boxes[:, None, :2] + (peaks + 0.5) * (extent / extent.ceil())[:, None]
+        points = _heatmap_peaks(logits, self.pooler.geometry.corners(detections.boxes))
         return {"keypoints": F.pad(points, (0, 1), value=1)}
 
 
-def _within(points: Tensor, corners: Tensor) -> Tensor:
+def _labelled_within(keypoints: Tensor, corners: Tensor) -> Tensor:
     """Tell which of [..., K, 3] keypoints are labelled, and in or on their [..., 4] box."""
-    xy, corners = points[..., :2], corners[..., None, :]
-    return ((xy >= corners[..., :2]) & (xy <= corners[..., 2:])).all(-1) & (points[..., 2] > 0)
+    xy = keypoints[..., :2]
+    corners = corners[..., None, :]
+    inside = ((xy >= corners[..., :2]) & (xy <= corners[..., 2:])).all(-1)
+    return inside & (keypoints[..., 2] > 0)
+
+
+def _heatmap_cells(keypoints: Tensor, corners: Tensor, *, resolution: int) -> Tensor:
+    """Return [R, K]: the cell that holds each keypoint, in its RoI's flattened heat map."""
+    cells_per_pixel = resolution / sides(corners).clamp(min=MIN_SIDE)
+    position = (keypoints[..., :2] - corners[:, None, :2]) * cells_per_pixel[:, None]
+    column, row = position.floor().clamp(0, resolution - 1).long().unbind(-1)
+    return row * resolution + column
+
+
+def _heatmap_peaks(logits: Tensor, corners: Tensor) -> Tensor:
+    """Return [R, K, 2]: the x and y of each heat map's peak, once resized to its box's pixels."""
+    box_sizes = sides(corners).clamp(min=1)
+    resized_sizes = box_sizes.ceil()
+    peaks = logits.new_zeros(*logits.shape[:2], 2)
+    for roi, (width, height) in enumerate(resized_sizes.long().tolist()):
+        resized = F.interpolate(logits[roi, None].contiguous(), (height, width), mode="bicubic")
+        peak = resized[0].flatten(1).argmax(1)
+        peaks[roi] = torch.stack([peak % width, peak // width], 1)
+    return corners[:, None, :2] + (peaks + 0.5) * (box_sizes / resized_sizes)[:, None]

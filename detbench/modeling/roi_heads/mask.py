@@ -13,70 +13,94 @@ from detbench.ops.masks import crop_masks
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import Batch, Detections, Pyramid, SampledRoIs, SumAndCount
 
+_COCO_CLASSES = 81  # with the background
+
 
 class MaskPredictor(nn.Module):
-    def __init__(self, c_in: int, classes: int, *, upsampled: int | None) -> None:
-        """With `upsampled`, the resolution is first doubled, to that many channels."""
+    """The mask head's output layers: an optional 2x2 deconvolution, then a 1x1 for the logits."""
+
+    def __init__(self, in_channels: int, num_classes: int, *, deconv_channels: int | None) -> None:
+        """With `deconv_channels`, the resolution is first doubled, to that many channels."""
         super().__init__()
-        self.conv5_mask = nn.ConvTranspose2d(c_in, upsampled, 2, 2) if upsampled else None
-        if self.conv5_mask is not None:
+        self.conv5_mask: nn.ConvTranspose2d | None = None
+        if deconv_channels:
+            self.conv5_mask = nn.ConvTranspose2d(
+                in_channels, deconv_channels, kernel_size=2, stride=2
+            )
             initialise(self.conv5_mask, MSRA)
-        # MSRA's scale for COCO's 81 classes. Its scale for 2 would give logits six times as large.
-        init = gaussian(math.sqrt(2 / max(classes, 81)))
-        self.mask_fcn_logits = conv(upsampled or c_in, classes, 1, init=init)
+            in_channels = deconv_channels
+        # MSRA's scale for COCO's classes. Its scale for 2 would give logits six times as large.
+        init = gaussian(math.sqrt(2 / max(num_classes, _COCO_CLASSES)))
+        self.mask_fcn_logits = conv(in_channels, num_classes, 1, init=init)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """Return [R, M, M] fp32 logits for each RoI's own class; the others are never needed."""
-        layer = self.mask_fcn_logits
-        doubling = self.conv5_mask
-        rois, _, side, _ = x.shape
         x = x.permute(0, 2, 3, 1)
-        assert layer.bias is not None
-        weight = layer.weight.flatten(1).index_select(0, labels)
-        bias = layer.bias.index_select(0, labels)[:, None, None]
-        if doubling is None:
-            return _dot(x, weight) + bias
-        # Its 2x2 blocks do not overlap, so it is a matrix product, and only the logits are moved.
-        assert doubling.bias is not None
-        kernel = doubling.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        x = F.linear(x.flatten(0, 2), kernel, doubling.bias.repeat(4)).relu_()
-        blocks = _dot(x.view(rois, side, side, 2, 2, doubling.out_channels), weight)
-        return blocks.transpose(2, 3).flatten(3).flatten(1, 2) + bias
+        assert self.mask_fcn_logits.bias is not None
+        class_weight = self.mask_fcn_logits.weight.flatten(1).index_select(0, labels)
+        class_bias = self.mask_fcn_logits.bias.index_select(0, labels)[:, None, None]
+        if self.conv5_mask is None:
+            return _dot_per_roi(x, class_weight) + class_bias
+        blocks = _dot_per_roi(_deconv_relu_as_blocks(self.conv5_mask, x), class_weight)
+        # Only the logits are rearranged into an image, which is cheaper than moving the features.
+        return blocks.transpose(2, 3).flatten(3).flatten(1, 2) + class_bias
 
 
-def _dot(features: Tensor, weight: Tensor) -> Tensor:
+def _deconv_relu_as_blocks(deconv: nn.ConvTranspose2d, x: Tensor) -> Tensor:
+    """Apply a 2x2 deconvolution and a ReLU to [R, S, S, C], and return [R, S, S, 2, 2, C'].
+
+    The 2x2 blocks of the output do not overlap, so the deconvolution is a matrix product.
+    """
+    num_rois, side, _, _ = x.shape
+    assert deconv.bias is not None
+    kernel = deconv.weight.permute(2, 3, 1, 0).flatten(0, 2)
+    blocks = F.linear(x.flatten(0, 2), kernel, deconv.bias.repeat(4)).relu_()
+    return blocks.view(num_rois, side, side, 2, 2, deconv.out_channels)
+
+
+def _dot_per_roi(features: Tensor, weight: Tensor) -> Tensor:
     """Multiply [R, ..., C] features by each RoI's own [R, C] weights, and sum over C."""
     products = features.flatten(1, -2) * weight[:, None].to(features.dtype)
     return products.sum(-1).float().view(features.shape[:-1])
 
 
 class MaskHead(nn.Module):
+    """Segments the object in each RoI."""
+
     def __init__(
         self, pooler: Pooler, feature_extractor: nn.Module, predictor: MaskPredictor
     ) -> None:
         super().__init__()
-        self.pooler, self.feature_extractor, self.predictor = pooler, feature_extractor, predictor
+        self.pooler = pooler
+        self.feature_extractor = feature_extractor
+        self.predictor = predictor
 
-    def wanted(self, samples: SampledRoIs, batch: Batch) -> Tensor:
-        """Train on the positive samples whose object has a mask."""
-        return (samples.labels > 0) & (area(batch.mask_windows) > 0).gather(1, samples.objects)
+    def trains_on(self, samples: SampledRoIs, batch: Batch) -> Tensor:
+        """Mark the positive samples whose object has a mask."""
+        has_mask = area(batch.mask_windows) > 0
+        return (samples.labels > 0) & has_mask.gather(1, samples.objects)
 
     def forward(
-        self, features: Tensor, chosen: SelectedRoIs, samples: SampledRoIs, batch: Batch
+        self, features: Tensor, rois: SelectedRoIs, samples: SampledRoIs, batch: Batch
     ) -> dict[str, SumAndCount]:
-        logits = self.predictor(features, samples.labels.flatten()[chosen.rows])
+        """Return the loss, given the feature extractor's output for `rois`."""
+        logits = self.predictor(features, rois.pick(samples.labels))
+        slots_per_image = batch.masks.shape[1]
         targets = crop_masks(
-            batch.masks.flatten(0, 1),
-            batch.mask_windows.flatten(0, 1),
-            chosen.images * batch.masks.shape[1] + samples.objects.flatten()[chosen.rows],
-            self.pooler.geometry.corners(chosen.boxes),
-            logits.shape[-1],
+            bitmaps=batch.masks.flatten(0, 1),
+            windows=batch.mask_windows.flatten(0, 1),
+            index=rois.images * slots_per_image + rois.pick(samples.objects),
+            crops=self.pooler.geometry.corners(rois.boxes),
+            size=logits.shape[-1],
         )
         loss = F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none")
-        counted = chosen.counted
-        return {"loss_mask": SumAndCount(masked_sum(loss.mean((1, 2)), counted), counted.sum())}
+        valid = rois.valid_mask
+        return {"loss_mask": SumAndCount(masked_sum(loss.mean((1, 2)), valid), valid.sum())}
 
-    def detect(self, pyramid: Pyramid, found: Detections, mode: ExecutionMode) -> dict[str, Tensor]:
-        pooled = self.pooler(pyramid, found.boxes, found.images, mode)
+    def detect(
+        self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode
+    ) -> dict[str, Tensor]:
+        """Return each detection's `masks`: [D, M, M] probabilities, stretched over its box."""
+        pooled = self.pooler(pyramid, detections.boxes, detections.images, mode)
         features = self.feature_extractor(pooled, None)
-        return {"masks": self.predictor(features, found.labels).sigmoid()}
+        return {"masks": self.predictor(features, detections.labels).sigmoid()}

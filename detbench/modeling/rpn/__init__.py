@@ -1,1 +1,1 @@
-"""The region proposal network."""
+"""The region proposal network, and RetinaNet, which takes its place."""

@@ -7,19 +7,24 @@ from torch import Tensor, nn
 from detbench.modeling.layers import conv, gaussian
 from detbench.structures import Pyramid
 
+_OUTPUTS_PER_ANCHOR = 5  # the logit, then the deltas
+_TENSOR_CORE_MULTIPLE = 8  # Tensor cores want matrix sides that divide by this.
+
 
 class RPNHead(nn.Module):
-    def __init__(self, channels: int, per_cell: int) -> None:
+    """A 3x3 convolution and two 1x1 output layers, which all levels share."""
+
+    def __init__(self, channels: int, anchors_per_cell: int) -> None:
         super().__init__()
-        self.per_cell = per_cell
+        self.anchors_per_cell = anchors_per_cell
         self.conv = conv(channels, channels, 3, init=gaussian(0.01))
-        self.cls_logits = conv(channels, per_cell, 1, init=gaussian(0.01))
-        self.bbox_pred = conv(channels, per_cell * 4, 1, init=gaussian(0.01))
+        self.cls_logits = conv(channels, anchors_per_cell, 1, init=gaussian(0.01))
+        self.bbox_pred = conv(channels, anchors_per_cell * 4, 1, init=gaussian(0.01))
 
     def forward(self, features: Tensor) -> Tensor:
-        """Run on every anchor of one level: [B, C, H, W] gives [B, H * W * per_cell, 5]."""
+        """Run on every anchor of one level: [B, C, H, W] gives [B, anchors, 5]."""
         hidden = self.conv(features).relu_().permute(0, 2, 3, 1)
-        return self._predict(hidden).reshape(len(features), -1, 5)
+        return self._predict(hidden).reshape(len(features), -1, _OUTPUTS_PER_ANCHOR)
 
     def at(self, pyramid: Pyramid, index: Tensor) -> Tensor:
         """Run on the [B, K] anchors at `index` only, and return [B, K, 5].
@@ -27,42 +32,62 @@ class RPNHead(nn.Module):
         The loss reads a few hundred anchors of a few hundred thousand. Computing them again
         gives the same gradients as a dense backward pass, for a fraction of its cost.
         """
-        images, pixels, channels = pyramid.pixels.shape
-        rows, inside = _neighbourhoods(pyramid, index // self.per_cell)
-        rows = rows + torch.arange(images, device=index.device)[:, None, None] * pixels
-        patches = pyramid.pixels.flatten(0, 1).index_select(0, rows.flatten())
-        patches = patches.view(*rows.shape, channels) * inside[..., None]
+        patches = _gather_patches(pyramid, index // self.anchors_per_cell)
         kernel = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
-        outputs = self._predict(F.linear(patches.flatten(2), kernel, self.conv.bias).relu())
-        return outputs.gather(2, (index % self.per_cell * 5)[..., None] + _range(5, index))
+        hidden = F.linear(patches.flatten(2), kernel, self.conv.bias).relu()
+        cell_outputs = self._predict(hidden)
+        first_column = index % self.anchors_per_cell * _OUTPUTS_PER_ANCHOR
+        columns = first_column[..., None] + torch.arange(_OUTPUTS_PER_ANCHOR, device=index.device)
+        return cell_outputs.gather(2, columns)
 
     def _predict(self, hidden: Tensor) -> Tensor:
-        """Apply both 1x1 convolutions as one matrix product: [..., C] to [..., per_cell * 5]."""
-        layers, outputs = (self.cls_logits, self.bbox_pred), self.per_cell * 5
-        kernels = [x.weight.reshape(self.per_cell, -1, hidden.shape[-1]) for x in layers]
-        weight = torch.cat(kernels, 1)
-        bias = torch.cat([x.bias.view(self.per_cell, -1) for x in layers if x.bias is not None], 1)
-        spare = -outputs % 8  # Tensor cores want a multiple of 8.
-        weight = F.pad(weight.flatten(0, 1), (0, 0, 0, spare))
-        bias = F.pad(bias.flatten(), (0, spare))
-        return F.linear(hidden, weight, bias)[..., :outputs]
+        """Apply both 1x1 convolutions as one matrix product: [..., C] to [..., anchors * 5]."""
+        anchors = self.anchors_per_cell
+        logit_weight = self.cls_logits.weight.reshape(anchors, -1, hidden.shape[-1])
+        delta_weight = self.bbox_pred.weight.reshape(anchors, -1, hidden.shape[-1])
+        weight = torch.cat([logit_weight, delta_weight], 1)
+        assert self.cls_logits.bias is not None and self.bbox_pred.bias is not None
+        logit_bias = self.cls_logits.bias.view(anchors, -1)
+        delta_bias = self.bbox_pred.bias.view(anchors, -1)
+        bias = torch.cat([logit_bias, delta_bias], 1)
+
+        num_outputs = anchors * _OUTPUTS_PER_ANCHOR
+        padding = -num_outputs % _TENSOR_CORE_MULTIPLE
+        weight = F.pad(weight.flatten(0, 1), (0, 0, 0, padding))
+        bias = F.pad(bias.flatten(), (0, padding))
+        return F.linear(hidden, weight, bias)[..., :num_outputs]
+
+
+def _gather_patches(pyramid: Pyramid, pixel: Tensor) -> Tensor:
+    """Return the 3x3 features around each of [B, K] pixels, as [B, K, 9, C], zero off the map."""
+    num_images, pixels_per_image, channels = pyramid.pixels.shape
+    neighbours, inside = _neighbourhoods(pyramid, pixel)
+    image_starts = torch.arange(num_images, device=pixel.device)[:, None, None] * pixels_per_image
+    rows = neighbours + image_starts
+    patches = pyramid.pixels.flatten(0, 1).index_select(0, rows.flatten())
+    return patches.view(*rows.shape, channels) * inside[..., None]
 
 
 def _neighbourhoods(pyramid: Pyramid, pixel: Tensor) -> tuple[Tensor, Tensor]:
     """Return the 3x3 pixels around each of [B, K], and which are on the map; both [B, K, 9]."""
-    start = height = width = torch.zeros_like(pixel)
-    first = 0
-    for level in pyramid.levels:
-        here, (h, w) = pixel >= first, level.shape[2:]
-        start = start.masked_fill(here, first)
-        height, width = height.masked_fill(here, h), width.masked_fill(here, w)
-        first += h * w
-    pixel, start, height, width = (x[..., None] for x in (pixel, start, height, width))
-    row = (pixel - start) // width + _range(9, pixel) // 3 - 1
-    column = (pixel - start) % width + _range(9, pixel) % 3 - 1
+    pixel = pixel[..., None]
+    start, height, width = _levels_of(pyramid, pixel)
+    tap = torch.arange(9, device=pixel.device)
+    row = (pixel - start) // width + tap // 3 - 1
+    column = (pixel - start) % width + tap % 3 - 1
     inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
     return torch.where(inside, start + row * width + column, pixel), inside
 
 
-def _range(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, device=like.device)
+def _levels_of(pyramid: Pyramid, pixel: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the first pixel, the height and the width of the level that holds each pixel."""
+    start = height = width = torch.zeros_like(pixel)
+    level_start = 0
+    for level in pyramid.levels:
+        level_height, level_width = level.shape[2:]
+        reached = pixel >= level_start  # Later levels overwrite this for their own pixels.
+        start = start.masked_fill(reached, level_start)
+        height = height.masked_fill(reached, level_height)
+        width = width.masked_fill(reached, level_width)
+        level_start += level_height * level_width
+    return start, height, width

@@ -10,12 +10,19 @@ from detbench.modeling.rpn.anchors import AnchorGenerator, Anchors
 from detbench.modeling.rpn.head import RPNHead
 from detbench.modeling.rpn.selector import ProposalSelector
 from detbench.modeling.sampler import Sampler, random_keys
-from detbench.ops.boxes import BoxCoder, take
+from detbench.ops.boxes import BoxCoder, gather_rows
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import Batch, Detections, Proposals, Pyramid, SumAndCount
 
+_SMOOTH_L1_BETA = 1 / 9
+_RECALL_IOU = 0.5
+_TOP_RECALL_IOU = 0.7
+_TOP_PROPOSALS = 100
+
 
 class RPN(nn.Module):
+    """The region proposal network: scores and refines anchors, and selects proposals."""
+
     def __init__(
         self,
         anchor_generator: AnchorGenerator,
@@ -23,72 +30,110 @@ class RPN(nn.Module):
         *,
         matcher: Matcher,
         sampler: Sampler,
-        straddle: float,
-        select_train: ProposalSelector,
-        select_test: ProposalSelector,
+        straddle_threshold: float,
+        train_selector: ProposalSelector,
+        test_selector: ProposalSelector,
     ) -> None:
-        """The loss ignores anchors over `straddle` px outside the image, unless that is < 0."""
+        """Join the parts.
+
+        Args:
+            straddle_threshold: the loss ignores anchors that reach further outside the image, in
+                pixels. If it is negative, all anchors count.
+        """
         super().__init__()
-        self.anchor_generator, self.head = anchor_generator, head
-        self.matcher, self.sampler, self.straddle = matcher, sampler, straddle
-        self.select_train, self.select_test = select_train, select_test
+        self.anchor_generator = anchor_generator
+        self.head = head
+        self.matcher = matcher
+        self.sampler = sampler
+        self.straddle_threshold = straddle_threshold
+        self.train_selector = train_selector
+        self.test_selector = test_selector
 
     def forward(
         self, pyramid: Pyramid, batch: Batch, mode: ExecutionMode
     ) -> tuple[Proposals, dict[str, SumAndCount]]:
+        """Return the proposals to train on, and the losses and metrics."""
         anchors = self.anchor_generator(pyramid.levels)
-        with torch.no_grad():
+        with torch.no_grad():  # The losses run the head again, on the sampled anchors only.
             outputs = [self.head(level) for level in pyramid.levels]
-            proposals = self.select_train(outputs, anchors, batch.sizes, mode)
+            proposals = self.train_selector(outputs, anchors, batch.sizes, mode)
         losses = self._losses(pyramid, anchors, batch, mode)
-        return proposals, {**losses, **_recalls(proposals, batch, mode)}
+        recalls = _recalls(proposals, batch, mode)
+        return proposals, {**losses, **recalls}
 
     def propose(self, pyramid: Pyramid, sizes: Tensor, mode: ExecutionMode) -> Proposals:
+        """Return the proposals for inference."""
         outputs = [self.head(level) for level in pyramid.levels]
-        return self.select_test(outputs, self.anchor_generator(pyramid.levels), sizes, mode)
+        anchors = self.anchor_generator(pyramid.levels)
+        return self.test_selector(outputs, anchors, sizes, mode)
 
     def candidates(
         self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
     ) -> Detections:
         """Return the proposals as detections of one class."""
-        boxes, logits, _, valid = self.propose(pyramid, sizes, mode)
-        scores = logits.sigmoid()
-        image, slot, scores = mode.candidates(scores, valid & (scores >= min_score))
-        return Detections(image, boxes[image, slot], scores, torch.ones_like(image), {})
+        proposals = self.propose(pyramid, sizes, mode)
+        scores = proposals.logits.sigmoid()
+        image, slot, scores = mode.candidates(scores, proposals.valid & (scores >= min_score))
+        labels = torch.ones_like(image)
+        return Detections(image, proposals.boxes[image, slot], scores, labels, extras={})
 
     def _losses(
         self, pyramid: Pyramid, anchors: Anchors, batch: Batch, mode: ExecutionMode
     ) -> dict[str, SumAndCount]:
-        slot, positive, negative = self.matcher(batch.boxes, batch.valid, anchors.boxes[None], mode)
-        if self.straddle >= 0:
-            inside = self._inside(anchors.boxes, batch.sizes)
-            positive, negative = positive & inside, negative & inside
+        matched_slots, positive, negative = self.matcher(
+            batch.boxes, batch.valid, anchors.boxes[None], mode
+        )
+        if self.straddle_threshold >= 0:
+            inside = self._inside_image(anchors.boxes, batch.sizes)
+            positive = positive & inside
+            negative = negative & inside
         keys = random_keys(batch.seeds, anchors.ids[None])
-        index, positive, sampled = self.sampler(keys, positive, negative)
+        index, is_positive, is_sample = self.sampler(keys, positive, negative)
 
-        output = self.head.at(pyramid, index).float()
-        target = BoxCoder().encode(take(batch.boxes, slot.gather(1, index)), anchors.boxes[index])
-        logits, wanted = output[..., 0], positive.float()
-        objectness = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-        offsets = F.smooth_l1_loss(output[..., 1:], target, beta=1 / 9, reduction="none").sum(-1)
+        outputs = self.head.at(pyramid, index).float()
+        matched_boxes = gather_rows(batch.boxes, matched_slots.gather(1, index))
+        target_deltas = BoxCoder().encode(matched_boxes, anchors.boxes[index])
+        logits = outputs[..., 0]
+        objectness_loss = F.binary_cross_entropy_with_logits(
+            logits, is_positive.float(), reduction="none"
+        )
+        deltas = outputs[..., 1:]
+        box_loss = F.smooth_l1_loss(
+            deltas, target_deltas, beta=_SMOOTH_L1_BETA, reduction="none"
+        ).sum(-1)
+        num_samples = is_sample.sum()
         return {
-            "loss_objectness": SumAndCount(masked_sum(objectness, sampled), sampled.sum()),
-            "loss_rpn_box_reg": SumAndCount(masked_sum(offsets, positive), sampled.sum()),
-            "positive_anchors": SumAndCount(positive.sum(), sampled.sum()),
+            "loss_objectness": SumAndCount(masked_sum(objectness_loss, is_sample), num_samples),
+            "loss_rpn_box_reg": SumAndCount(masked_sum(box_loss, is_positive), num_samples),
+            "positive_anchors": SumAndCount(is_positive.sum(), num_samples),
         }
 
-    def _inside(self, anchors: Tensor, sizes: Tensor) -> Tensor:
+    def _inside_image(self, anchors: Tensor, sizes: Tensor) -> Tensor:
+        """Return [B, A]: whether each anchor lies in each image, to within the threshold."""
         corners = self.anchor_generator.geometry.corners(anchors)
-        limit = sizes.flip(-1)[:, None] + self.straddle
-        return (corners[:, :2] >= -self.straddle).all(-1) & (corners[:, 2:] < limit).all(-1)
+        limit = sizes.flip(-1)[:, None] + self.straddle_threshold
+        starts_inside = (corners[:, :2] >= -self.straddle_threshold).all(-1)
+        ends_inside = (corners[:, 2:] < limit).all(-1)
+        return starts_inside & ends_inside
 
 
 def _recalls(proposals: Proposals, batch: Batch, mode: ExecutionMode) -> dict[str, SumAndCount]:
-    """A thousand proposals overlap most large objects by chance, hence the stricter second."""
-    *_, iou = mode.best_overlaps(batch.boxes, batch.valid, proposals.boxes, False)
-    *_, top_iou = mode.best_overlaps(batch.boxes, batch.valid, proposals.boxes[:, :100], False)
-    objects = batch.valid.sum(1)
+    """Return the share of the objects that the proposals cover.
+
+    A thousand proposals overlap most large objects by chance. The second metric is therefore
+    stricter: it takes only the best proposals, and asks for a higher IoU.
+    """
+    iou = _best_iou_per_object(proposals.boxes, batch, mode)
+    top_iou = _best_iou_per_object(proposals.boxes[:, :_TOP_PROPOSALS], batch, mode)
+    num_objects = batch.valid.sum(1)
+    num_coverable = num_objects.clamp(max=_TOP_PROPOSALS)
     return {
-        "proposal_recall": SumAndCount((iou >= 0.5).sum(), objects.sum()),
-        "top_proposal_recall": SumAndCount((top_iou >= 0.7).sum(), objects.clamp(max=100).sum()),
+        "proposal_recall": SumAndCount((iou >= _RECALL_IOU).sum(), num_objects.sum()),
+        "top_proposal_recall": SumAndCount((top_iou >= _TOP_RECALL_IOU).sum(), num_coverable.sum()),
     }
+
+
+def _best_iou_per_object(boxes: Tensor, batch: Batch, mode: ExecutionMode) -> Tensor:
+    mark_closest = False
+    _, _, _, object_iou = mode.best_overlaps(batch.boxes, batch.valid, boxes, mark_closest)
+    return object_iou

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from detbench.modeling.rpn.anchors import Anchors
-from detbench.ops.boxes import BoxCoder, sides, take
+from detbench.ops.boxes import BoxCoder, gather_rows, sides
 from detbench.ops.geometry import Geometry
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import Proposals
@@ -16,11 +16,16 @@ from detbench.structures import Proposals
 
 @dataclass(frozen=True)
 class ProposalSelector:
-    before_nms: int  # per level
-    after_nms: int  # per level
-    total: int  # per image
-    per_batch: bool  # `total` also caps the batch of one process as a whole
-    nms_threshold: float
+    """Takes each level's best anchors, runs NMS within the level, and keeps the best of all.
+
+    A slot that holds no proposal has a logit of minus infinity until the end.
+    """
+
+    pre_nms_top_n: int  # per level
+    post_nms_top_n: int  # per level
+    max_proposals: int  # per image
+    limit_per_batch: bool  # `max_proposals` also caps the batch of one process as a whole.
+    nms_threshold: float  # 0 turns NMS off
     min_size: float
     geometry: Geometry
 
@@ -29,32 +34,54 @@ class ProposalSelector:
     ) -> Proposals:
         """Select from each level's [B, anchors, 5] outputs, for images of [B, 2] sizes."""
         # Export keeps `min` symbolic. torch 2.11 cannot compile `sym_min` of two numbers.
-        images, slots = len(sizes), min(self.before_nms, outputs[0].shape[1])
-        scores, indices, deltas, first = [], [], [], 0
-        for output in outputs:
-            score, index = output[..., 0].float().topk(min(slots, output.shape[1]))
-            spare = slots - index.shape[1]
-            scores.append(F.pad(score, (0, spare), value=-math.inf))
-            indices.append(F.pad(index + first, (0, spare)))
-            deltas.append(F.pad(take(output, index)[..., 1:], (0, 0, 0, spare)))
-            first += output.shape[1]
-        score, index = torch.cat(scores, 1), torch.cat(indices, 1)
-        boxes = BoxCoder().decode(torch.cat(deltas, 1), anchors.boxes[index])
+        slots_per_level = min(self.pre_nms_top_n, outputs[0].shape[1])
+        logits, anchor_index, deltas = _top_of_each_level(outputs, slots_per_level)
+        boxes = BoxCoder().decode(deltas, anchors.boxes[anchor_index])
         boxes = self.geometry.clip(boxes, sizes[:, None])
 
-        # NaN fails these comparisons too.
-        shortest = sides(boxes).amin(-1)
-        keep = ((score > -math.inf) & (shortest > 0) & (shortest >= self.min_size)).view(-1, slots)
-        if self.nms_threshold > 0:
-            keep = mode.nms(boxes.view(-1, slots, 4), keep, self.nms_threshold)
-        if self.after_nms < self.before_nms:
-            keep = keep & (keep.cumsum(1) <= self.after_nms)
+        keep = self._filter_within_levels(boxes, logits, slots_per_level, mode)
+        logits = logits.masked_fill(~keep.view(len(sizes), -1), -math.inf)
 
-        score = score.masked_fill(~keep.view(images, -1), -math.inf)
-        score, best = score.topk(min(self.total, score.shape[1]))
-        valid = score > -math.inf
-        if self.per_batch:
-            valid = valid & (score >= score.flatten().topk(min(self.total, score.numel()))[0][-1])
-        boxes = take(boxes, best).masked_fill(~valid[..., None], 0)
-        ids = anchors.ids[index.gather(1, best)]
-        return Proposals(boxes, score.masked_fill(~valid, 0), ids, valid)
+        logits, best = logits.topk(min(self.max_proposals, logits.shape[1]))
+        valid = logits > -math.inf
+        if self.limit_per_batch:
+            batch_top_logits, _ = logits.flatten().topk(min(self.max_proposals, logits.numel()))
+            valid = valid & (logits >= batch_top_logits[-1])
+        boxes = gather_rows(boxes, best).masked_fill(~valid[..., None], 0)
+        ids = anchors.ids[anchor_index.gather(1, best)]
+        return Proposals(boxes, logits.masked_fill(~valid, 0), ids, valid)
+
+    def _filter_within_levels(
+        self, boxes: Tensor, logits: Tensor, slots_per_level: int, mode: ExecutionMode
+    ) -> Tensor:
+        """Return [B * levels, slots]: which boxes are large enough, and survive NMS."""
+        shorter_side = sides(boxes).amin(-1)
+        # NaN fails these comparisons too.
+        keep = (logits > -math.inf) & (shorter_side > 0) & (shorter_side >= self.min_size)
+        keep = keep.view(-1, slots_per_level)
+        if self.nms_threshold > 0:
+            keep = mode.nms(boxes.view(-1, slots_per_level, 4), keep, self.nms_threshold)
+        if self.post_nms_top_n < self.pre_nms_top_n:
+            keep = keep & (keep.cumsum(1) <= self.post_nms_top_n)
+        return keep
+
+
+def _top_of_each_level(outputs: list[Tensor], slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Fill `slots` slots per level with its best anchors, and pad a level that has too few.
+
+    Returns:
+        Their logits and anchor indices, both [B, levels * slots], and their deltas, [..., 4].
+    """
+    logits = []
+    indices = []
+    deltas = []
+    level_start = 0
+    for output in outputs:
+        num_anchors = output.shape[1]
+        top_logits, index = output[..., 0].float().topk(min(slots, num_anchors))
+        padding = slots - index.shape[1]
+        logits.append(F.pad(top_logits, (0, padding), value=-math.inf))
+        indices.append(F.pad(index + level_start, (0, padding)))
+        deltas.append(F.pad(gather_rows(output, index)[..., 1:], (0, 0, 0, padding)))
+        level_start += num_anchors
+    return torch.cat(logits, 1), torch.cat(indices, 1), torch.cat(deltas, 1)
