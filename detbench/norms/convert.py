@@ -1,26 +1,37 @@
 """Swaps the batch norms of any model for another kind."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.ops import FrozenBatchNorm2d
 
 from detbench.errors import InputError, some
 from detbench.norms.apex import ApexAdapter
-from detbench.norms.batch import DATA_PARALLEL, BatchNorm
+from detbench.norms.batch import DATA_PARALLEL_ERROR, BatchNorm
 from detbench.norms.calibration import recalibrate
 from detbench.norms.frozen import FrozenBatchNorm
-from detbench.norms.kinds import has_statistics, is_folded, is_synchronised
+from detbench.norms.kinds import (
+    BATCH_NORM_FIELDS,
+    DEFAULT_EPS,
+    eps_of,
+    has_statistics,
+    is_folded,
+    is_synchronised,
+)
 from detbench.norms.registry import NORM_FUNC
 
-_FROZEN = (FrozenBatchNorm, FrozenBatchNorm2d)
+_FROZEN_CLASSES = (FrozenBatchNorm, FrozenBatchNorm2d)
 _TORCH_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_PLAIN_FORWARDS = {
-    x.forward for x in (*_FROZEN, _BatchNorm, nn.SyncBatchNorm, BatchNorm, ApexAdapter)
+# A layer whose class has one of these as its forward() does nothing but normalise.
+_KNOWN_FORWARDS = {
+    cls.forward for cls in (*_FROZEN_CLASSES, _BatchNorm, nn.SyncBatchNorm, BatchNorm, ApexAdapter)
 }
+# The width of the layer that is built to learn what kind of norm a name stands for.
+_SAMPLE_CHANNELS = 32
 
 
 def convert_norms(
@@ -36,98 +47,156 @@ def convert_norms(
             folded layers are recalibrated to become live. Folded ones are refused without it.
             In a process group, all ranks must then call this together.
     """
-    sample = NORM_FUNC.lookup(name, key="The norm to convert to")(32)
+    sample = NORM_FUNC.lookup(name, key="The norm to convert to")(_SAMPLE_CHANNELS)
+    _check_target(model, name, sample)
+    freezing = not isinstance(sample.weight, nn.Parameter)
+
+    originals = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, _BatchNorm) or _is_frozen_batch_norm(module)
+    }
+    sources = {
+        path: _as_known_class(path, layer, freezing=freezing) for path, layer in originals.items()
+    }
+    uncalibrated = [] if freezing else _uncalibrated_paths(sources, has_batches=batches is not None)
+
+    new_layers = {
+        path: _convert_layer(layer, name, requires_grad=_siblings_train(model, path))
+        for path, layer in sources.items()
+    }
+    converted = _swap(model, {originals[path]: new_layers[path] for path in originals})
+    if batches is not None and uncalibrated:
+        try:
+            run = batches if callable(batches) else partial(_run_batches, converted, batches)
+            recalibrate(converted, {path: new_layers[path] for path in uncalibrated}, run)
+        except BaseException:
+            _swap(converted, {new_layers[path]: originals[path] for path in originals})
+            raise
+    return converted
+
+
+def _check_target(model: nn.Module, name: str, sample: nn.Module) -> None:
+    """Refuse a norm that cannot stand in for the model's batch norms."""
     if not has_statistics(sample):
         raise InputError(
             f"{name} has no batch statistics of its own, so it cannot take over a batch norm's "
             "state. Build the model with it, and use weights that were trained with it."
         )
-    if is_synchronised(sample) and any(isinstance(x, nn.DataParallel) for x in model.modules()):
-        raise InputError(DATA_PARALLEL)
-    freezing = not isinstance(sample.weight, nn.Parameter)
-    modules = model.named_modules()
-    found = {path: x for path, x in modules if isinstance(x, _BatchNorm) or _only_buffers(x)}
-    old = {path: _understood(path, layer, freezing) for path, layer in found.items()}
-    folded = [] if freezing else [path for path, x in old.items() if is_folded(x.state_dict())]
-    if folded and batches is None:
-        raise InputError(
-            f"{some(folded, 3)} hold folded statistics: a scale and a shift only. As live batch "
-            "norms they would rescale every layer, and training would diverge. Pass a few inputs "
-            "as `batches`, and they are recalibrated."
-        )
-
-    new = {path: _converted(layer, name, _trains(model, path)) for path, layer in old.items()}
-    converted = _swap(model, {found[path]: new[path] for path in found})
-    stale = {path: new[path] for path, x in old.items() if path in folded or isinstance(x, _FROZEN)}
-    if batches is not None and stale and not freezing:
-        try:
-            run = batches if callable(batches) else lambda: list(map(converted, batches))
-            recalibrate(converted, stale, run)
-        except BaseException:
-            _swap(converted, {new[path]: found[path] for path in found})
-            raise
-    return converted
+    has_data_parallel = any(isinstance(module, nn.DataParallel) for module in model.modules())
+    if is_synchronised(sample) and has_data_parallel:
+        raise InputError(DATA_PARALLEL_ERROR)
 
 
-def _swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> nn.Module:
-    for path, layer in list(model.named_modules(remove_duplicate=False)):
-        if path and layer in replacements:
-            model.set_submodule(path, replacements[layer])
-    return replacements.get(model, model)
+def _is_frozen_batch_norm(module: nn.Module) -> bool:
+    """Recognise a frozen batch norm by its buffers, since each library has a class of its own."""
+    buffers = {name for name, _ in module.named_buffers(recurse=False)}
+    return buffers.issuperset(BATCH_NORM_FIELDS)
 
 
-def _only_buffers(module: nn.Module) -> bool:
-    """Every detection library has a frozen batch norm of its own, with these four buffers."""
-    names = {name for name, _ in module.named_buffers(recurse=False)}
-    return names >= {"weight", "bias", "running_mean", "running_var"}
-
-
-def _understood(path: str, layer: Any, freezing: bool) -> nn.Module:
+def _as_known_class(path: str, layer: nn.Module, *, freezing: bool) -> nn.Module:
     """Return a layer of a known class that computes what this one does, or refuse."""
     if freezing and not has_statistics(layer):
         raise InputError(f"{path} tracks no running statistics, so there are none to freeze.")
-    if type(layer).forward in _PLAIN_FORWARDS:
+    if type(layer).forward in _KNOWN_FORWARDS:
         return layer
-    if _only_buffers(layer):
-        probe = layer.weight.new_tensor([-1, 0, 1]).expand(1, len(layer.weight), 1, 3)
-        for eps in (getattr(layer, "eps", 1e-5), 0):
-            known = FrozenBatchNorm(len(layer.weight), eps).to(layer.weight).train(layer.training)
-            known.load_state_dict(layer.state_dict(), strict=False)
-            if torch.allclose(known(probe), layer(probe), rtol=1e-4, atol=1e-5):
-                if not eps:  # Live batch norm needs one, so it comes out of the variance.
-                    known.eps, known.running_var = 1e-5, known.running_var - 1e-5
-                return known
+    if _is_frozen_batch_norm(layer):
+        equivalent = _equivalent_frozen_norm(layer)
+        if equivalent is not None:
+            return equivalent
     raise InputError(
         f"{path} is a {type(layer).__name__}, whose own forward() may do more than normalise, and "
         "would be lost. Replace that layer yourself first."
     )
 
 
-def _trains(model: nn.Module, path: str) -> bool:
-    """A frozen norm amid frozen layers stays untrained."""
-    siblings = list(model.get_submodule(path.rpartition(".")[0]).parameters())
-    return not siblings or any(x.requires_grad for x in siblings)
+def _equivalent_frozen_norm(layer: Any) -> FrozenBatchNorm | None:
+    """Return a `FrozenBatchNorm` that gives the same output as another library's, if one does.
+
+    Some libraries add an epsilon and some do not, so both are tried on a small input.
+    """
+    channels = len(layer.weight)
+    probe = layer.weight.new_tensor([-1, 0, 1]).expand(1, channels, 1, 3)
+    for eps in (eps_of(layer), 0):
+        candidate = FrozenBatchNorm(channels, eps).to(layer.weight).train(layer.training)
+        candidate.load_state_dict(layer.state_dict(), strict=False)
+        if torch.allclose(candidate(probe), layer(probe), rtol=1e-4, atol=1e-5):
+            if not eps:  # Live batch norm needs an epsilon, so take one out of the variance.
+                candidate.eps = DEFAULT_EPS
+                candidate.running_var = candidate.running_var - DEFAULT_EPS
+            return candidate
+    return None
 
 
-def _converted(old: Any, name: str, trains: bool) -> nn.Module:
-    # Going back to BN restores torch's own class, which exporters and fusers look for.
-    origin = type(old) if type(old) in _TORCH_CLASSES else vars(old).get("converted_from")
+def _uncalibrated_paths(layers: dict[str, nn.Module], *, has_batches: bool) -> list[str]:
+    """Return the frozen and the folded layers. Refuse folded ones if there are no batches."""
+    folded = [path for path, layer in layers.items() if is_folded(layer.state_dict())]
+    if folded and not has_batches:
+        raise InputError(
+            f"{some(folded, 3)} hold folded statistics: a scale and a shift only. As live batch "
+            "norms they would rescale every layer, and training would diverge. Pass a few inputs "
+            "as `batches`, and they are recalibrated."
+        )
+    return [
+        path
+        for path, layer in layers.items()
+        if path in folded or isinstance(layer, _FROZEN_CLASSES)
+    ]
+
+
+def _siblings_train(model: nn.Module, path: str) -> bool:
+    """Tell whether a norm's parent trains. It counts as training if it has no parameters."""
+    parent = model.get_submodule(path.rpartition(".")[0])
+    parameters = list(parent.parameters())
+    return not parameters or any(parameter.requires_grad for parameter in parameters)
+
+
+def _convert_layer(old: Any, name: str, *, requires_grad: bool) -> nn.Module:
+    """Build the norm `name` with the settings and the state of `old`.
+
+    Args:
+        requires_grad: for a weight and a bias that were buffers, and now become parameters.
+    """
     channels = len(old.running_var) if has_statistics(old) else old.num_features
-    new: Any = origin(channels) if name == "BN" and origin else NORM_FUNC[name](channels)
+    # Going back to BN restores torch's own class, which exporters and fusers look for.
+    torch_class = type(old) if type(old) in _TORCH_CLASSES else vars(old).get("converted_from")
+    factory = torch_class if name == "BN" and torch_class else NORM_FUNC[name]
+    new = factory(channels)
     if has_statistics(old):
         new.to(old.running_var.device, old.running_var.dtype)
+
     for field in ("eps", "momentum", "affine", "track_running_stats"):
         if hasattr(old, field):
             setattr(new, field, getattr(old, field))
     for field in ("weight", "bias"):
-        value = getattr(old, field)
-        if not isinstance(getattr(new, field), nn.Parameter):
-            value = getattr(new, field) if value is None else value.detach()
-        elif isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
-            value = nn.Parameter(value, trains)
+        value = _convert_affine(getattr(old, field), getattr(new, field), requires_grad)
         setattr(new, field, value)
     for field in ("running_mean", "running_var", "num_batches_tracked"):
         if hasattr(old, field) and hasattr(new, field):
             setattr(new, field, getattr(old, field))
-    vars(new)["converted_from"] = origin
+    vars(new)["converted_from"] = torch_class
     return new.train(old.training)
+
+
+def _convert_affine(
+    value: Tensor | None, initial: Tensor | None, requires_grad: bool
+) -> Tensor | None:
+    """Return an old weight or bias as a parameter or a buffer, whichever `initial` is."""
+    if not isinstance(initial, nn.Parameter):
+        return initial if value is None else value.detach()
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        return nn.Parameter(value, requires_grad)
+    return value
+
+
+def _swap(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> nn.Module:
+    """Replace modules under every name that they have. Return the model, or its own replacement."""
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if path and module in replacements:
+            model.set_submodule(path, replacements[module])
+    return replacements.get(model, model)
+
+
+def _run_batches(model: nn.Module, batches: Iterable[Any]) -> None:
+    for batch in batches:
+        model(batch)

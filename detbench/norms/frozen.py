@@ -22,10 +22,12 @@ class FrozenBatchNorm(nn.Module):
 
     def __init__(self, num_features: int, eps: float = 1e-5) -> None:
         super().__init__()
-        self.num_features, self.eps = num_features, eps
+        self.num_features = num_features
+        self.eps = eps
         self.register_buffer("weight", torch.ones(num_features))
         self.register_buffer("bias", torch.zeros(num_features))
         self.register_buffer("running_mean", torch.zeros(num_features))
+        # With this variance, a new layer is the identity.
         self.register_buffer("running_var", torch.full((num_features,), 1 - eps))
 
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
@@ -36,9 +38,12 @@ class FrozenBatchNorm(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}"
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Accept a live batch norm's state too, by dropping its count of batches."""
         state_dict.pop(prefix + "num_batches_tracked", None)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kw)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:

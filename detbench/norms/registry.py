@@ -1,4 +1,4 @@
-"""`NORM_FUNC`, the one place from which every part of a model takes its norm."""
+"""`NORM_FUNC`, the table from which every component of a model takes its norm."""
 
 from collections.abc import Callable
 
@@ -22,4 +22,4 @@ NORM_FUNC = Registry(
     GroupNorm=GroupNorm,
     GN=GroupNorm,
 )
-"""Maps a name to a factory `(channels) -> nn.Module`."""
+"""Maps a name to a factory `(channels) -> nn.Module`. See `detbench.norms` for adding one."""

@@ -1,4 +1,4 @@
-"""Lets passes run without leaving the model's buffers or mode changed."""
+"""Context managers that restore a model's buffers or its mode after some forward passes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,19 +8,21 @@ from torch import nn
 
 @contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what trial passes do to running statistics."""
-    before = [buffer.detach().clone() for buffer in model.buffers()]
+    """Restore the model's buffers, such as running statistics, when the block ends normally."""
+    saved_buffers = [buffer.detach().clone() for buffer in model.buffers()]
     yield
-    for buffer, saved in zip(model.buffers(), before, strict=True):
-        if buffer.grad_fn is not None:  # A norm has computed it from its input, graph and all.
+    for buffer, saved in zip(model.buffers(), saved_buffers, strict=True):
+        if buffer.grad_fn is not None:  # A user's norm has updated it without `no_grad`.
             buffer.detach_()
         buffer.copy_(saved)
 
 
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Put the model in train or eval mode, and afterwards give each module its own mode back."""
     modes = {module: module.training for module in model.modules()}
-    if all(mode == training for mode in modes.values()):  # as in each call of a `Predictor`
+    # A `Predictor` comes here on each call, with a model that is already in eval mode.
+    if all(mode == training for mode in modes.values()):
         yield
         return
     model.train(training)

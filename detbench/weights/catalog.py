@@ -1,6 +1,7 @@
 """The files behind `catalog://` names: Detectron's backbones and its COCO baselines."""
 
 _ROOT = "https://dl.fbaipublicfiles.com/detectron"
+# The name in the catalog, and the file on the server.
 _BACKBONES = {
     "MSRA/R-50": "MSRA/R-50",
     "MSRA/R-101": "MSRA/R-101",
@@ -8,6 +9,7 @@ _BACKBONES = {
     "MSRA/R-101-GN": "47592356/R-101-GN",
     "FAIR/20171220/X-101-32x8d": "20171220/X-101-32x8d",
 }
+# The model's id in Detectron's model zoo, its config, and the suffix of its training run.
 _DETECTORS = [
     (35857197, "e2e_faster_rcnn_R-50-C4_1x", "01_33_49.iAX0mXvW"),
     (35857345, "e2e_faster_rcnn_R-50-FPN_1x", "01_36_30.cUF7QR7I"),
@@ -22,18 +24,20 @@ _DETECTORS = [
 ]
 
 
-def _detector_url(number: int, name: str, run: str) -> str:
-    data = "keypoints_coco_2014" if "keypoint" in name else "coco_2014"
+def _detector_url(model_id: int, config: str, run: str) -> str:
+    dataset = "keypoints_coco_2014" if "keypoint" in config else "coco_2014"
     return (
-        f"{_ROOT}/{number}/12_2017_baselines/{name}.yaml.{run}/output/train/"
-        f"{data}_train%3A{data}_valminusminival/generalized_rcnn/model_final.pkl"
+        f"{_ROOT}/{model_id}/12_2017_baselines/{config}.yaml.{run}/output/train/"
+        f"{dataset}_train%3A{dataset}_valminusminival/generalized_rcnn/model_final.pkl"
     )
 
 
-MODEL_URLS = {
+_BACKBONE_URLS = {
     f"ImageNetPretrained/{name}": f"{_ROOT}/ImageNetPretrained/{file}.pkl"
     for name, file in _BACKBONES.items()
-} | {
-    f"Caffe2Detectron/COCO/{number}/{name}": _detector_url(number, name, run)
-    for number, name, run in _DETECTORS
 }
+_DETECTOR_URLS = {
+    f"Caffe2Detectron/COCO/{model_id}/{config}": _detector_url(model_id, config, run)
+    for model_id, config, run in _DETECTORS
+}
+MODEL_URLS = _BACKBONE_URLS | _DETECTOR_URLS

@@ -1,7 +1,7 @@
 """Moves a ResNet's tensors to where this model keeps them."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from torch import nn
@@ -9,31 +9,65 @@ from torch import nn
 from detbench.weights.record import BODY, Weights
 
 T = TypeVar("T")
-_RES5 = "feature_extractor.head.layer4."
+
+_BODY_RES5 = f"{BODY}layer4"
+_HEAD_RES5 = (
+    "roi_heads.box.feature_extractor.head.layer4",
+    "roi_heads.mask.feature_extractor.head.layer4",
+)
 
 
 def relocate_tensors(weights: Weights, model: nn.Module) -> Weights:
-    """A C4 model has res5 in its heads, and a deformable block has its 3x3 one level down."""
+    """Rename the tensors and norms that the model keeps elsewhere than a plain ResNet does.
+
+    A C4 model has res5 in its RoI heads. A deformable block has its 3x3 kernel in a child module.
+    """
+    # A res5 that the two heads share is listed once, under the box head.
     modules = {name for name, _ in model.named_modules()}
-    heads = [f"roi_heads.{x}.{_RES5}" for x in ("box", "mask")]
-    # A head that shares res5 is listed once. One that the file has trained keeps its own.
-    trained = [x for x in heads if any(name.startswith(x) for name in weights.tensors)]
-    heads = [x for x in heads if x[:-1] in modules and x not in trained]
-    has_res5 = f"{BODY}layer4" in modules or f"{BODY}layer3" not in modules
-
-    def homes(name: str) -> list[str]:
-        if name.startswith(f"{BODY}layer4.") and not has_res5:
-            return [name.replace(f"{BODY}layer4.", head) for head in heads]
-        layer = name.removesuffix(".weight")
-        return [f"{layer}.conv.weight" if f"{layer}.offset" in modules else name]
-
-    def moved(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-        return {home: value for name, value in pairs for home in homes(name)}
-
+    layout = _Layout(modules, res5_heads=_heads_that_need_res5(weights, modules))
+    frozen_norms: list[str] = []
+    for layer in weights.frozen_norms:
+        frozen_norms += layout.destinations(layer)
     return replace(
         weights,
-        tensors=moved(weights.tensors.items()),
-        unused=weights.unused + [name for name in weights.tensors if not homes(name)],
-        norm_eps=moved(weights.norm_eps.items()),
-        frozen_norms=[home for name in weights.frozen_norms for home in homes(name)],
+        tensors=layout.move(weights.tensors),
+        unused=weights.unused + [name for name in weights.tensors if not layout.destinations(name)],
+        norm_eps=layout.move(weights.norm_eps),
+        frozen_norms=frozen_norms,
     )
+
+
+def _heads_that_need_res5(weights: Weights, modules: set[str]) -> list[str]:
+    """Return each res5 in the model's heads for which the file has no tensors of its own."""
+    heads: list[str] = []
+    for head in _HEAD_RES5:
+        is_trained = any(name.startswith(f"{head}.") for name in weights.tensors)
+        if head in modules and not is_trained:
+            heads.append(head)
+    return heads
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where one model keeps the layers of a ResNet."""
+
+    modules: set[str]
+    res5_heads: list[str]  # They start from the body's res5 in the file.
+
+    def destinations(self, name: str) -> list[str]:
+        """Return the model's names for a tensor or a layer of the file: none, one or two."""
+        body_ends_at_res4 = f"{BODY}layer3" in self.modules and _BODY_RES5 not in self.modules
+        if body_ends_at_res4 and name.startswith(f"{_BODY_RES5}."):
+            return [name.replace(f"{_BODY_RES5}.", f"{head}.") for head in self.res5_heads]
+        layer = name.removesuffix(".weight")
+        if f"{layer}.offset" in self.modules:  # a deformable convolution
+            return [f"{layer}.conv.weight"]
+        return [name]
+
+    def move(self, values: Mapping[str, T]) -> dict[str, T]:
+        """Return the values under the model's names."""
+        moved: dict[str, T] = {}
+        for name, value in values.items():
+            for destination in self.destinations(name):
+                moved[destination] = value
+        return moved

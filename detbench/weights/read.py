@@ -8,16 +8,13 @@ from torch import Tensor
 
 from detbench.errors import InputError, some
 from detbench.weights.containers import open_container
-from detbench.weights.formats import (
-    caffe2,
-    detectron2_resnet,
-    imported,
-    native,
-    torchvision_resnet,
-    transformers_resnet,
-)
+from detbench.weights.formats import FORMATS
+from detbench.weights.formats.base import WeightFile
 from detbench.weights.record import Weights
 from detbench.weights.sources import fetch
+
+# The entries under which checkpoints keep their tensors.
+_STATE_ENTRIES = ("model", "state_dict", "blobs")
 
 
 def read_weights(source: str) -> Weights:
@@ -25,37 +22,52 @@ def read_weights(source: str) -> Weights:
     return parse_weights(source, open_container(fetch(source)))
 
 
-def parse_weights(source: str, content: Any) -> Weights:
-    content = content if isinstance(content, dict) else {}
-    wrapped = (content.get(name) for name in ("model", "state_dict", "blobs"))
-    state = next((inner for inner in wrapped if isinstance(inner, dict)), content)
-    arrays = {k: x for k, x in state.items() if isinstance(x, Tensor | np.ndarray)}
-    tensors = {_text(k).removeprefix("module."): _tensor(x) for k, x in arrays.items()}
-    if "format_version" in content:
-        return native.read_ours(source, content, tensors)
-    weights = (
-        caffe2.read(source, tensors)
-        or native.read_state_dict(source, tensors, getattr(state, "_metadata", None))
-        or imported.read_torchvision(source, tensors)
-        or imported.read_detectron2(source, tensors, content.get("__author__"))
-        or torchvision_resnet.read(source, tensors)
-        or transformers_resnet.read(source, tensors)
-        or detectron2_resnet.read(source, tensors, content.get("__author__"))
+def parse_weights(source: str, content: object) -> Weights:
+    """Read the content of an opened file with the first format that accepts it."""
+    file = _weight_file(source, content if isinstance(content, dict) else {})
+    for read_format in FORMATS:
+        weights = read_format(file)
+        if weights is not None:
+            return weights
+    if file.tensors:
+        description = f"Its tensors are {some(file.tensors, 3)}"
+    else:
+        description = "It has no named tensors"
+    raise InputError(
+        f"{source} holds no ResNet backbone that detbench knows. {description}. Use a ResNet from "
+        "torchvision, timm, transformers or Caffe2, or a detector of detbench, "
+        "maskrcnn-benchmark, torchvision or detectron2."
     )
-    if weights is None:
-        found = f"Its tensors are {some(tensors, 3)}" if tensors else "It has no named tensors"
-        raise InputError(
-            f"{source} holds no ResNet backbone that detbench knows. {found}. Use a ResNet from "
-            "torchvision, timm, transformers or Caffe2, or a detector of detbench, "
-            "maskrcnn-benchmark, torchvision or detectron2."
-        )
-    return weights
 
 
-def _text(name: object) -> str:
+def _weight_file(source: str, content: dict[Any, Any]) -> WeightFile:
+    state = _find_state_dict(content)
+    tensors = {
+        _as_text(name).removeprefix("module."): _as_tensor(value)
+        for name, value in state.items()
+        if isinstance(value, Tensor | np.ndarray)
+    }
+    metadata = getattr(state, "_metadata", None)
+    return WeightFile(
+        source=source,
+        tensors=tensors,
+        content=content,
+        metadata=metadata if isinstance(metadata, dict) else {},
+    )
+
+
+def _find_state_dict(content: dict[Any, Any]) -> dict[Any, Any]:
+    """Return the state dict inside a checkpoint. Any other file is taken to be one itself."""
+    for entry in _STATE_ENTRIES:
+        if isinstance(content.get(entry), dict):
+            return content[entry]
+    return content
+
+
+def _as_text(name: object) -> str:
     return name.decode("latin1") if isinstance(name, bytes) else str(name)
 
 
-def _tensor(value: Any) -> Tensor:
+def _as_tensor(value: Tensor | np.ndarray) -> Tensor:
     tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
     return tensor.float() if tensor.is_floating_point() else tensor

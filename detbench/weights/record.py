@@ -1,4 +1,4 @@
-"""What every loader returns: tensors under our names, and what they expect of the model."""
+"""What every format returns: tensors under our names, and the settings that go with them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -6,54 +6,61 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
-from detbench.norms.kinds import is_folded
+from detbench.norms.kinds import BATCH_NORM_FIELDS, DEFAULT_EPS, is_folded
 
+# The prefix of the backbone's body, and tensors that show which heads a model has.
 BODY = "backbone.body."
 CLASSIFIER = "roi_heads.box.predictor.cls_score.weight"
 KEYPOINTS = "roi_heads.keypoint.predictor.kps_score_lowres.bias"
 RETINA_TOWER = "rpn.head.cls_tower.0.weight"
 
-# Weights compute something else under any other value of these keys.
-CONVENTIONS = (
-    "INPUT.TO_BGR255",
-    "INPUT.PIXEL_MEAN",
-    "INPUT.PIXEL_STD",
-    "MODEL.RESNETS.STRIDE_IN_1X1",
-    "MODEL.GEOMETRY",
-)
-# Our checkpoints remember these too, but a new run may well change them.
+PREPROCESSING_KEYS = ("INPUT.TO_BGR255", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
 ANCHOR_KEYS = (
-    *(f"MODEL.RPN.{x}" for x in ("ANCHOR_SIZES", "ASPECT_RATIOS")),
-    *(
-        f"MODEL.RETINANET.{x}"
-        for x in ("ANCHOR_SIZES", "ASPECT_RATIOS", "OCTAVE", "SCALES_PER_OCTAVE")
-    ),
+    "MODEL.RPN.ANCHOR_SIZES",
+    "MODEL.RPN.ASPECT_RATIOS",
+    "MODEL.RETINANET.ANCHOR_SIZES",
+    "MODEL.RETINANET.ASPECT_RATIOS",
+    "MODEL.RETINANET.OCTAVE",
+    "MODEL.RETINANET.SCALES_PER_OCTAVE",
 )
-NORM_KEYS = tuple(
-    f"MODEL.{x}.NORM_FUNC" for x in ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
+NORM_KEYS: tuple[str, ...] = (
+    "MODEL.RESNETS.NORM_FUNC",
+    "MODEL.FPN.NORM_FUNC",
+    "MODEL.ROI_BOX_HEAD.NORM_FUNC",
+    "MODEL.ROI_MASK_HEAD.NORM_FUNC",
 )
+
+# CONVENTIONS and PREFERENCES are the config keys that are read back from our checkpoints.
+# formats/native.py refuses a checkpoint that lacks one of them. So before adding a key to either,
+# make that module fall back to the key's default, or existing checkpoints will no longer load.
+
+# Weights compute something else under any other value of these keys.
+CONVENTIONS = (*PREPROCESSING_KEYS, "MODEL.RESNETS.STRIDE_IN_1X1", "MODEL.GEOMETRY")
+# A new run takes these from the checkpoint unless it sets them itself.
 PREFERENCES = (
     *ANCHOR_KEYS,
     *NORM_KEYS,
-    *(f"MODEL.GROUP_NORM.{name}" for name in ("NUM_GROUPS", "DIM_PER_GP", "EPSILON")),
-    *(
-        f"MODEL.ROI_{head}_HEAD.POOLER_{name}"
-        for head in ("BOX", "MASK", "KEYPOINT")
-        for name in ("RESOLUTION", "SAMPLING_RATIO", "SCALES")
-    ),
-    *(f"MODEL.{x}DILATION" for x in ("ROI_BOX_HEAD.", "ROI_MASK_HEAD.", "RESNETS.RES5_")),
+    "MODEL.GROUP_NORM.NUM_GROUPS",
+    "MODEL.GROUP_NORM.DIM_PER_GP",
+    "MODEL.GROUP_NORM.EPSILON",
+    "MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION",
+    "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO",
+    "MODEL.ROI_BOX_HEAD.POOLER_SCALES",
+    "MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION",
+    "MODEL.ROI_MASK_HEAD.POOLER_SAMPLING_RATIO",
+    "MODEL.ROI_MASK_HEAD.POOLER_SCALES",
+    "MODEL.ROI_KEYPOINT_HEAD.POOLER_RESOLUTION",
+    "MODEL.ROI_KEYPOINT_HEAD.POOLER_SAMPLING_RATIO",
+    "MODEL.ROI_KEYPOINT_HEAD.POOLER_SCALES",
+    "MODEL.ROI_BOX_HEAD.DILATION",
+    "MODEL.ROI_MASK_HEAD.DILATION",
+    "MODEL.RESNETS.RES5_DILATION",
     "MODEL.BATCH_NORM.EPSILON",
     "MODEL.CLS_AGNOSTIC_BBOX_REG",
     "MODEL.FPN.USE_RELU",
     "MODEL.RESNETS.CONTEXT_FUSION",
     "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS",
 )
-
-IMAGENET_RGB = {
-    "INPUT.TO_BGR255": False,
-    "INPUT.PIXEL_MEAN": (0.485, 0.456, 0.406),
-    "INPUT.PIXEL_STD": (0.229, 0.224, 0.225),
-}
 
 
 class StoredSettings(TypedDict):
@@ -66,21 +73,37 @@ class StoredSettings(TypedDict):
 
 @dataclass(frozen=True)
 class Weights:
-    """Claims only what the file can tell."""
+    """A file's tensors, and what it says about the model. What it does not say is left empty.
+
+    Attributes:
+        source: the path, URL or name that the user gave.
+        format: what messages call the file, such as "a torchvision detector".
+        tensors: the tensors, under the names that detbench's models use.
+        expects: values of config keys that the weights need. Another value is an error.
+        suggests: values of config keys that apply where the user has set none.
+        unused: the file's names for the tensors that map to none of ours.
+        classes: the names of labels 1, 2, ...
+        norm_eps: the epsilon of each batch norm for which it is known.
+        frozen_norms: the batch norms whose statistics were not updated in training.
+        stored: the settings of the run, which only detbench's own files have.
+        recipe: the overrides that turn base/rcnn_fpn.yaml into an imported detector's config.
+        doubt: why the preprocessing is uncertain, or "". It becomes a warning if the config does
+            not set the preprocessing either.
+    """
 
     source: str
     format: str
     tensors: dict[str, Tensor]
-    expects: dict[str, Any] = field(default_factory=dict)  # config keys; another value is an error
-    suggests: dict[str, Any] = field(default_factory=dict)  # config keys, used where unset
-    unused: list[str] = field(default_factory=list)  # the file's names that map to none of ours
+    expects: dict[str, Any] = field(default_factory=dict)
+    suggests: dict[str, Any] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
     _: KW_ONLY
-    classes: list[str] | None = None  # the names of labels 1, 2, ...
-    norm_eps: dict[str, float] = field(default_factory=dict)  # of the batch norms where it is known
-    frozen_norms: Collection[str] = ()  # batch norms whose statistics stood still in training
-    stored: StoredSettings | None = None  # only in detbench's own files
-    recipe: dict[str, Any] | None = None  # what makes base/rcnn_fpn.yaml an imported detector
-    doubt: str = ""  # what the file leaves open, for a warning if the config does too
+    classes: list[str] | None = None
+    norm_eps: dict[str, float] = field(default_factory=dict)
+    frozen_norms: Collection[str] = ()
+    stored: StoredSettings | None = None
+    recipe: dict[str, Any] | None = None
+    doubt: str = ""
 
     @property
     def class_count(self) -> int | None:
@@ -89,6 +112,7 @@ class Weights:
 
     @property
     def is_detector(self) -> bool:
+        """Tell whether it has a trained RPN or RetinaNet head, and so is more than a backbone."""
         return "rpn.head.cls_logits.weight" in self.tensors
 
     def uncalibrated_norms(self) -> set[str]:
@@ -97,36 +121,49 @@ class Weights:
 
 
 def class_count(tensors: Mapping[str, Tensor]) -> int | None:
+    """Return the number of classes without the background, or None if there is no classifier."""
     if RETINA_TOWER in tensors:
-        per_cell = len(tensors["rpn.head.bbox_pred.bias"]) // 4
-        return len(tensors["rpn.head.cls_logits.bias"]) // per_cell
-    return len(tensors[CLASSIFIER]) - 1 if CLASSIFIER in tensors else None
+        anchors_per_cell = len(tensors["rpn.head.bbox_pred.bias"]) // 4
+        return len(tensors["rpn.head.cls_logits.bias"]) // anchors_per_cell
+    if CLASSIFIER in tensors:
+        return len(tensors[CLASSIFIER]) - 1
+    return None
 
 
-def resnet_depth(body: Mapping[str, Tensor]) -> int:
-    """Tell the depth by the third stage, which every ResNet body has; or return 0."""
-    blocks = sum(x.startswith(f"{BODY}layer3.") and x.endswith("conv1.weight") for x in body)
-    bottlenecks = f"{BODY}layer3.0.conv3.weight" in body
-    return {2: 18, 6: 50 if bottlenecks else 34, 23: 101, 36: 152}.get(blocks, 0)
+def resnet_depth(tensors: Mapping[str, Tensor]) -> int:
+    """Return a ResNet's depth, or 0 if the body is none of the usual five.
+
+    It counts the blocks of res4, which a C4 body has too.
+    """
+    res4 = f"{BODY}layer3."
+    num_blocks = sum(name.startswith(res4) and name.endswith("conv1.weight") for name in tensors)
+    has_bottlenecks = f"{res4}0.conv3.weight" in tensors
+    depth_by_blocks = {2: 18, 6: 50 if has_bottlenecks else 34, 23: 101, 36: 152}
+    return depth_by_blocks.get(num_blocks, 0)
 
 
 def batch_norms(tensors: Mapping[str, Tensor]) -> list[str]:
-    return [name.rpartition(".")[0] for name in tensors if name.endswith(".running_var")]
+    """Return the names of the layers that have running statistics."""
+    return [name.removesuffix(".running_var") for name in tensors if name.endswith(".running_var")]
 
 
 def untracked_norms(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Live batch norm counts its batches, and frozen batch norm does not."""
-    return [x for x in batch_norms(tensors) if f"{x}.num_batches_tracked" not in tensors]
-
-
-def folded_norms(tensors: Mapping[str, Tensor]) -> list[str]:
-    fields = ("weight", "bias", "running_mean", "running_var")
+    """Return the batch norms without `num_batches_tracked`, which only live batch norm saves."""
     return [
-        layer
-        for layer in batch_norms(tensors)
-        if is_folded({x: tensors[f"{layer}.{x}"] for x in fields if f"{layer}.{x}" in tensors})
+        layer for layer in batch_norms(tensors) if f"{layer}.num_batches_tracked" not in tensors
     ]
 
 
-def usual_eps(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    return dict.fromkeys(batch_norms(tensors), 1e-5)
+def folded_norms(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Return the batch norms whose statistics were folded into their weight and bias."""
+    folded: list[str] = []
+    for layer in batch_norms(tensors):
+        present = [name for name in BATCH_NORM_FIELDS if f"{layer}.{name}" in tensors]
+        if is_folded({name: tensors[f"{layer}.{name}"] for name in present}):
+            folded.append(layer)
+    return folded
+
+
+def default_norm_eps(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """Return a `Weights.norm_eps` that gives every batch norm torch's default epsilon."""
+    return dict.fromkeys(batch_norms(tensors), DEFAULT_EPS)

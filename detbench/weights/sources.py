@@ -16,25 +16,20 @@ from detbench.files import atomic_write, missing_file
 from detbench.registry import LEGACY_CATALOG
 from detbench.weights.catalog import MODEL_URLS
 
+_TIMEOUT_SECONDS = 60
+_CHUNK_BYTES = 1 << 20
+_MAX_NAME_LENGTH = 100  # of the part of a cached file's name that comes from its URL
+
 
 def fetch(source: str) -> Path:
-    scheme, found, name = source.partition("://")
-    if not found:
-        path = Path(source).expanduser()
-        if path.is_dir():
-            raise InputError(f"The weights {path} are a folder. Name one file in it.")
-        if not path.exists():
-            raise missing_file(path, "weights file")
-        return path
+    """Return the local file for a path, a URL, or a catalog://, hf:// or torchvision:// name."""
+    if "://" not in source:
+        return _local_file(source)
+    scheme, _, name = source.partition("://")
     if scheme == "hf":
         return _from_hub(source, name)
     if scheme == "catalog":
-        if own := LEGACY_CATALOG.get("ModelCatalog", name):
-            return fetch(own)
-        if name not in MODEL_URLS:
-            near = suggest(source, (f"catalog://{known}" for known in MODEL_URLS))
-            raise InputError(f"{source} is not in the catalog.{near or ' Give a path or a URL.'}")
-        return download(MODEL_URLS[name])
+        return _from_catalog(source, name)
     if scheme == "torchvision":
         return download(_torchvision_url(name))
     if scheme in ("http", "https"):
@@ -52,17 +47,22 @@ def cache_folder() -> Path:
 
 
 def cache_path(url: str) -> Path:
+    """Return where a URL's file is kept. The catalog's files have maskrcnn-benchmark's names."""
     path = urlparse(url).path
     name = path.rpartition("/")[2]
     if url in MODEL_URLS.values():
-        return cache_folder() / (path.replace("/", "_") if name == "model_final.pkl" else name)
-    if _hash_in(name):
+        if name == "model_final.pkl":  # Every detector in the catalog is called this.
+            name = path.replace("/", "_")
         return cache_folder() / name
-    # Different files are published under one name, R-50.pkl for one.
-    return cache_folder() / f"{hashlib.sha256(url.encode()).hexdigest()[:12]}_{name[-100:]}"
+    if _hash_in_name(name) is not None:
+        return cache_folder() / name
+    # Different files are published under one name, such as R-50.pkl.
+    url_hash = hashlib.sha256(url.encode()).hexdigest()[:12]
+    return cache_folder() / f"{url_hash}_{name[-_MAX_NAME_LENGTH:]}"
 
 
 def download(url: str) -> Path:
+    """Return a URL's file from the cache, downloading it first if it is not there."""
     target = cache_path(url)
     if target.is_file():
         return target
@@ -81,42 +81,69 @@ def download(url: str) -> Path:
 
 
 def _transfer(url: str, target: Path) -> None:
+    """Download a file. Nothing is kept if it is a web page, is cut short or has a wrong hash."""
     log.info(f"Downloading {url} to {target}")
     digest = hashlib.sha256()
-    with urllib.request.urlopen(url, timeout=60) as response, atomic_write(target) as file:
+    with (
+        urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
+        atomic_write(target) as file,
+    ):
         size = int(response.headers.get("Content-Length") or 0)
         with ProgressBar(target.name, size or None, bytes=True) as bar:
-            while chunk := response.read(1 << 20):
-                # Cached, a proxy's login page would fail every later run too.
-                if not file.tell() and chunk.lstrip().startswith(b"<"):
+            while chunk := response.read(_CHUNK_BYTES):
+                # A proxy's login page in the cache would make every later run fail too.
+                if file.tell() == 0 and chunk.lstrip().startswith(b"<"):
                     raise ValueError("the server sent an HTML page, not weights")
                 file.write(chunk)
                 digest.update(chunk)
                 bar.advance(len(chunk))
         if file.tell() < max(size, 1):
             raise ValueError(f"the connection ended after {file.tell()} of {size} bytes")
-        expected = _hash_in(urlparse(url).path)
-        if not digest.hexdigest().startswith(expected):
+        expected = _hash_in_name(urlparse(url).path)
+        if expected is not None and not digest.hexdigest().startswith(expected):
             raise ValueError(f"its SHA-256 hash starts {digest.hexdigest()[:8]}, not {expected}")
 
 
-def _hash_in(name: str) -> str:
-    """Return the start of the SHA-256 that ends a name like resnet50-19c8e357.pth, or ""."""
+def _hash_in_name(name: str) -> str | None:
+    """Return the start of the SHA-256 hash that ends a name like resnet50-19c8e357.pth."""
     match = re.search(r"-([0-9a-f]{8,64})\.\w+$", name)
-    return match[1] if match and not match[1].isdigit() else ""  # All digits: a date.
+    if match is None or match[1].isdigit():  # Digits alone are taken for a date.
+        return None
+    return match[1]
+
+
+def _local_file(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise InputError(f"The weights {path} are a folder. Name one file in it.")
+    if not path.exists():
+        raise missing_file(path, "weights file")
+    return path
+
+
+def _from_catalog(source: str, name: str) -> Path:
+    """Fetch a name from the user's `PATHS_CATALOG` file or, failing that, from our catalog."""
+    if users_source := LEGACY_CATALOG.get("ModelCatalog", name):
+        return fetch(users_source)
+    if name not in MODEL_URLS:
+        suggestion = suggest(source, (f"catalog://{known}" for known in MODEL_URLS))
+        raise InputError(f"{source} is not in the catalog.{suggestion or ' Give a path or a URL.'}")
+    return download(MODEL_URLS[name])
 
 
 def _torchvision_url(name: str) -> str:
-    """Read `resnet50`, which means its first weights, or `resnet50/IMAGENET1K_V2`."""
+    """Return the URL of `resnet50/IMAGENET1K_V2`, or of the first version for `resnet50`."""
     from torchvision import models
 
+    urls: dict[str, str] = {}
+    for model in models.list_models(include=["resne*", "wide_resnet*", "*rcnn_resnet50_fpn"]):
+        for weights in models.get_model_weights(model):
+            urls[f"{model}/{weights.name}"] = weights.url
+
     architecture, _, version = name.partition("/")
-    urls = {
-        f"{model}/{weights.name}": weights.url
-        for model in models.list_models(include=["resne*", "wide_resnet*", "*rcnn_resnet50_fpn"])
-        for weights in models.get_model_weights(model)
-    }
-    wanted = f"{architecture}/{version or ('COCO_V1' if 'rcnn' in name else 'IMAGENET1K_V1')}"
+    if not version:
+        version = "COCO_V1" if "rcnn" in name else "IMAGENET1K_V1"
+    wanted = f"{architecture}/{version}"
     if wanted not in urls:
         raise InputError(
             f"torchvision has no ResNet or R-CNN weights called {name}.{suggest(wanted, urls)}"
@@ -125,14 +152,15 @@ def _torchvision_url(name: str) -> str:
 
 
 def _from_hub(source: str, name: str) -> Path:
-    """Read `owner/model`, or `owner/model/file`."""
+    """Fetch `owner/model/file` from Hugging Face, or model.safetensors for `owner/model`."""
     from huggingface_hub import hf_hub_download
 
-    parts = name.split("/")
-    repository, file = "/".join(parts[:2]), "/".join(parts[2:]) or "model.safetensors"
+    segments = name.split("/")
+    repository = "/".join(segments[:2])
+    file = "/".join(segments[2:]) or "model.safetensors"
     try:
         return Path(hf_hub_download(repository, file))
-    except Exception as error:  # Its HTTP client's errors share no base with its own.
+    except Exception as error:  # Its own errors and its HTTP client's have no common base class.
         raise InputError(
             f"Cannot get {source}: {first_line(error).rstrip('.')}. Check the name. Offline, fetch "
             f"https://huggingface.co/{repository}/resolve/main/{file} elsewhere, and set "

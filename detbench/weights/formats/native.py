@@ -1,18 +1,17 @@
-"""detbench's checkpoints and maskrcnn-benchmark's, which name their tensors alike."""
+"""detbench's own checkpoints, and the bare state dicts of its models."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 from torch import Tensor, nn
 
 from detbench.errors import InputError
 from detbench.norms.frozen import FrozenBatchNorm
-from detbench.norms.kinds import has_statistics
-from detbench.weights.formats.keymap import rename
+from detbench.norms.kinds import eps_of, has_statistics
+from detbench.weights.formats import maskrcnn_benchmark
+from detbench.weights.formats.base import WeightFile
 from detbench.weights.record import (
-    BODY,
     CONVENTIONS,
     PREFERENCES,
     RETINA_TOWER,
@@ -22,14 +21,20 @@ from detbench.weights.record import (
 )
 
 FORMAT_VERSION = 1
-# A section's settings mean something only if the file has a tensor with this start.
-_READERS = {
+
+# The keys in these sections of MODEL matter only to a file that has a tensor with this prefix.
+_SECTION_PREFIXES = {
     "RPN": "rpn.head.conv.",
     "RETINANET": RETINA_TOWER,
     "FPN": "backbone.fpn.",
     "ROI_HEADS": "roi_heads.",
-    **{f"ROI_{x.upper()}_HEAD": f"roi_heads.{x}." for x in ("box", "mask", "keypoint")},
+    "ROI_BOX_HEAD": "roi_heads.box.",
+    "ROI_MASK_HEAD": "roi_heads.mask.",
+    "ROI_KEYPOINT_HEAD": "roi_heads.keypoint.",
 }
+
+# With a smaller variance than this, no network can have run without an epsilon.
+_MIN_VARIANCE_WITHOUT_EPS = 1e-20
 
 
 def portable_state(
@@ -37,9 +42,13 @@ def portable_state(
 ) -> dict[str, Any]:
     """Return the entries of a checkpoint that prediction needs."""
     state = model.state_dict()
-    for name, tensor in state.items():
+    for name, tensor in state.items():  # In place, which keeps the state dict's metadata.
         state[name] = tensor.cpu().contiguous()
-    norms = {name: x for name, x in model.named_modules() if has_statistics(x)}
+    norm_eps = {
+        name: float(eps_of(module))
+        for name, module in model.named_modules()
+        if has_statistics(module)
+    }
     return {
         "format_version": FORMAT_VERSION,
         "model": state,
@@ -47,24 +56,26 @@ def portable_state(
         "derived": settings["derived"],
         "classes": classes,
         "plugins": settings["plugins"],
-        "norm_eps": {name: float(getattr(x, "eps", 1e-5)) for name, x in norms.items()},
+        "norm_eps": norm_eps,
     }
 
 
-def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor]) -> Weights:
+def read_checkpoint(file: WeightFile) -> Weights | None:
+    """Read a file with the entries of `portable_state`. Refuse one that is newer or incomplete."""
+    checkpoint = file.content
+    if "format_version" not in checkpoint:
+        return None
     if checkpoint["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{source} has checkpoint format {checkpoint['format_version']}, but this detbench "
-            f"reads up to {FORMAT_VERSION}. Upgrade detbench."
+            f"{file.source} has checkpoint format {checkpoint['format_version']}, but this "
+            f"detbench reads up to {FORMAT_VERSION}. Upgrade detbench."
         )
-    starts = {name: _READERS.get(name.split(".")[1], "") for name in PREFERENCES}
-    used = [name for name, start in starts.items() if any(x.startswith(start) for x in tensors)]
+    preferences = [key for key in PREFERENCES if _applies_to(key, file.tensors)]
     try:
-        expects, suggests = (
-            {name: reduce(getitem, name.split("."), checkpoint["config"]) for name in names}
-            for names in (CONVENTIONS, used)
-        )
-        classes, norm_eps = list(checkpoint["classes"]), dict(checkpoint["norm_eps"])
+        expects = _look_up(checkpoint["config"], CONVENTIONS)
+        suggests = _look_up(checkpoint["config"], preferences)
+        classes = list(checkpoint["classes"])
+        norm_eps = dict(checkpoint["norm_eps"])
         stored = StoredSettings(
             config=checkpoint["config"],
             derived=checkpoint["derived"],
@@ -72,31 +83,60 @@ def read_ours(source: str, checkpoint: dict[str, Any], tensors: dict[str, Tensor
         )
     except (KeyError, TypeError) as error:
         raise InputError(
-            f"{source} is a detbench checkpoint without its {error}. Use the file that training "
-            "wrote, or save its `model` entry by itself."
+            f"{file.source} is a detbench checkpoint without its {error}. Use the file that "
+            "training wrote, or save its `model` entry by itself."
         ) from None
-    frozen = untracked_norms(tensors)
-    weights = Weights(source, "a detbench checkpoint", tensors, expects, suggests, stored=stored)
-    return replace(weights, classes=classes, norm_eps=norm_eps, frozen_norms=frozen)
+    return Weights(
+        source=file.source,
+        format="a detbench checkpoint",
+        tensors=file.tensors,
+        expects=expects,
+        suggests=suggests,
+        classes=classes,
+        norm_eps=norm_eps,
+        frozen_norms=untracked_norms(file.tensors),
+        stored=stored,
+    )
 
 
-def read_state_dict(source: str, tensors: dict[str, Tensor], metadata: Any) -> Weights | None:
-    """Read a model's state, or its body's. It tells nothing of preprocessing or classes."""
-    if not any(name.endswith("stem.bn1.weight") for name in tensors):
+def read_state_dict(file: WeightFile) -> Weights | None:
+    """Read the state of one of our models, or of its body. It holds no preprocessing or classes.
+
+    Its names are maskrcnn-benchmark's, so only its frozen batch norms can show that it is ours:
+    they save a version number, and they add an epsilon.
+    """
+    weights = maskrcnn_benchmark.read(file)
+    if weights is None:
         return None
-    rules = [
-        (r"(?:(?:backbone\.)?body\.)?((stem|layer\d)\..+)", BODY + r"\1"),
-        (r"(?:backbone\.)?(fpn\..+)", r"backbone.\1"),
-        (r"(rpn|roi_heads)\..+", r"\g<0>"),
-    ]
-    renamed, unused = rename(tensors, rules)
-    modules = metadata.values() if isinstance(metadata, dict) else ()
-    frozen = untracked_norms(renamed)
-    weights = Weights(source, "maskrcnn-benchmark", renamed, unused=unused, frozen_norms=frozen)
-    # Without an epsilon, no network could have run with a variance of practically 0.
-    needs_eps = any(renamed[f"{layer}.running_var"].min() < 1e-20 for layer in frozen)
-    if needs_eps or {"version": FrozenBatchNorm._version} in modules:
-        doubt = "Unlike a checkpoint, a state dict does not hold its preprocessing"
-        return replace(weights, format="a detbench state dict", doubt=doubt)
-    geometry = {"MODEL.GEOMETRY": "legacy"} if "rpn.head.cls_logits.weight" in renamed else {}
-    return replace(weights, expects=geometry, norm_eps=dict.fromkeys(frozen, 0.0))
+    needs_eps = any(
+        weights.tensors[f"{layer}.running_var"].min() < _MIN_VARIANCE_WITHOUT_EPS
+        for layer in weights.frozen_norms
+    )
+    has_our_version = {"version": FrozenBatchNorm._version} in file.metadata.values()
+    if not (needs_eps or has_our_version):
+        return None
+    return replace(
+        weights,
+        format="a detbench state dict",
+        expects={},
+        norm_eps={},
+        doubt="Unlike a checkpoint, a state dict does not hold its preprocessing",
+    )
+
+
+def _applies_to(key: str, tensors: dict[str, Tensor]) -> bool:
+    """Tell whether the file has the component that a config key is about."""
+    section = key.split(".")[1]
+    prefix = _SECTION_PREFIXES.get(section, "")
+    return any(name.startswith(prefix) for name in tensors)
+
+
+def _look_up(config: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Return the values of dotted keys in nested dicts."""
+    values: dict[str, Any] = {}
+    for key in keys:
+        node = config
+        for name in key.split("."):
+            node = node[name]
+        values[key] = node
+    return values
