@@ -16,32 +16,38 @@ _FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s")
 
 
 class Transcript(logging.Handler):
-    """Prints the log, and holds it until a file may be written: bad input must leave no trace."""
+    """Prints the log and, once `path` is set, appends it to that file.
+
+    Earlier lines wait in memory, so that a command that refuses its input writes no file.
+    A record with `file_only` set is not printed.
+    """
 
     def __init__(self, *, to_stderr: bool) -> None:
         super().__init__()
         self.to_stderr = to_stderr
-        self.held: list[str] = []
         self.path: Path | None = None
+        self._unsaved_lines: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         if distributed.rank() > 0:
             return
         line = _FORMAT.format(record)
-        self.held.append(line)
+        self._unsaved_lines.append(line)
         if not getattr(record, "file_only", False):
-            urgent = self.to_stderr or record.levelno >= logging.WARNING
-            print(line, file=sys.stderr if urgent else sys.stdout, flush=True)
+            use_stderr = self.to_stderr or record.levelno >= logging.WARNING
+            print(line, file=sys.stderr if use_stderr else sys.stdout, flush=True)
         if self.path:
             with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(line + "\n" for line in self.held)
-            self.held.clear()
+                file.writelines(unsaved + "\n" for unsaved in self._unsaved_lines)
+            self._unsaved_lines.clear()
 
 
 @contextmanager
 def transcript(*, to_stderr: bool = False) -> Iterator[Transcript]:
     """Show the log while a command runs. Set the result's `path` to append it to a file too."""
-    handler, before = Transcript(to_stderr=to_stderr), (log.level, log.propagate)
+    handler = Transcript(to_stderr=to_stderr)
+    previous_level = log.level
+    previous_propagate = log.propagate
     log.addHandler(handler)
     log.setLevel(log.level or logging.INFO)
     log.propagate = False
@@ -49,12 +55,18 @@ def transcript(*, to_stderr: bool = False) -> Iterator[Transcript]:
         yield handler
     finally:
         log.removeHandler(handler)
-        log.setLevel(before[0])
-        log.propagate = before[1]
+        log.setLevel(previous_level)
+        log.propagate = previous_propagate
 
 
 class ProgressBar:
-    """A bar with an ETA on a terminal, and nothing in a pipe."""
+    """Shows progress and an ETA on a terminal. Prints nothing when the output is piped.
+
+    Args:
+        total: the number of steps, or None if it is unknown.
+        done: the steps already taken.
+        bytes: show the steps as the size of a download.
+    """
 
     def __init__(
         self, title: str, total: int | None, *, done: int = 0, bytes: bool = False
@@ -86,4 +98,5 @@ class ProgressBar:
         self._bar.advance(self._task, steps)
 
     def note(self, text: str) -> None:
+        """Set the text to the right of the bar."""
         self._bar.update(self._task, note=text)

@@ -1,4 +1,4 @@
-"""Talking to the other ranks. Every function here also works in a single process."""
+"""Communication between ranks. Every function here also works in a single process."""
 
 import os
 from datetime import timedelta
@@ -12,15 +12,17 @@ from detbench.errors import InputError, first_line
 
 T = TypeVar("T")
 
-# For each NCCL world, a gloo group: through it hosts can agree without waiting for their GPUs.
+# The gloo group beside each NCCL world. It exchanges CPU values without waiting for the GPUs.
 _host_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}
 
 
 def is_active() -> bool:
+    """Return whether a process group exists."""
     return dist.is_available() and dist.is_initialized()
 
 
 def rank() -> int:
+    """Return this process's rank. Before the process group exists, the launcher's is used."""
     return dist.get_rank() if is_active() else int(os.environ.get("RANK", 0))
 
 
@@ -33,29 +35,41 @@ def local_rank() -> int:
 
 
 def open_host_group(timeout: timedelta) -> None:
-    """Call on all ranks together, once the process group exists."""
+    """Create a gloo group for CPU values, unless the process group can already carry them.
+
+    Call on all ranks, once the process group exists.
+    """
     world = dist.group.WORLD
-    if world is not None and world not in _host_groups and "gloo" not in dist.get_backend():
-        try:
-            group = dist.new_group(backend="gloo", timeout=timeout)
-        except RuntimeError as error:
-            raise InputError(
-                f"The ranks cannot reach each other over gloo: {first_line(error)} Set "
-                "GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
-            ) from None
-        assert isinstance(group, dist.ProcessGroup)
-        _host_groups[world] = group
+    if world is None or world in _host_groups or "gloo" in dist.get_backend():
+        return
+    try:
+        group = dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise InputError(
+            f"The ranks cannot reach each other over gloo: {first_line(error)} Set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+        ) from None
+    assert isinstance(group, dist.ProcessGroup)
+    _host_groups[world] = group
 
 
 def _host_group() -> dist.ProcessGroup | None:
+    """Return the group that carries CPU values, or None without a process group."""
     world = dist.group.WORLD
-    return world and _host_groups.get(world, world)
+    if world is None:
+        return None
+    return _host_groups.get(world, world)
 
 
 def collectives_begun() -> int:
     """Count this rank's collective calls, DDP's and SyncBN's too. A late rank has begun fewer."""
-    groups = {dist.group.WORLD, _host_group()} if is_active() else set()
-    return sum(1 + group._get_sequence_number_for_group() for group in groups if group)  # type: ignore[attr-defined]
+    if not is_active():
+        return 0
+    count = 0
+    for group in {dist.group.WORLD, _host_group()}:
+        if group is not None:
+            count += 1 + group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
 
 
 def all_reduce_sum(tensor: Tensor) -> Tensor:
@@ -70,7 +84,7 @@ def from_first_rank(tensor: Tensor) -> Tensor:
     """Return rank 0's tensor on every rank."""
     result = tensor.detach().clone()
     if world_size() > 1:
-        dist.broadcast(result, 0)
+        dist.broadcast(result, src=0)
     return result
 
 
@@ -78,7 +92,7 @@ def all_reduce_max(numbers: list[int]) -> list[int]:
     """Return the largest of each number over all ranks, without waiting for a GPU."""
     result = torch.tensor(numbers)
     if world_size() > 1:
-        dist.all_reduce(result, dist.ReduceOp.MAX, _host_group())
+        dist.all_reduce(result, op=dist.ReduceOp.MAX, group=_host_group())
     return result.tolist()
 
 
@@ -86,9 +100,10 @@ def gather(value: T) -> list[T]:
     """Return every rank's value, in rank order, on every rank."""
     values = [value] * world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value, _host_group())
+        dist.all_gather_object(values, value, group=_host_group())
     return values
 
 
 def barrier() -> None:
+    """Wait until every rank has arrived, without waiting for a GPU."""
     all_reduce_max([0])

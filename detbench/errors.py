@@ -6,6 +6,9 @@ import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_SIGNAL_STATUS_BASE = 128  # By the shells' convention, signal n gives the exit status 128 + n.
+_MIN_SIMILARITY = 0.6  # of a suggestion to the misspelt name
+
 
 class DetbenchError(Exception):
     """A failure whose message gives the cause and the fix."""
@@ -34,39 +37,45 @@ class PeerError(DetbenchError):
 
 
 class Mismatch(Exception):
-    """The fast way computes something else than the plain way. Its caller falls back."""
+    """The fast mode's results differ from the plain mode's. Whoever catches it falls back."""
 
 
 class Stopped(DetbenchError):
-    """A signal asked the run to stop, and it has."""
+    """The run has stopped cleanly on the signal with this number."""
 
     def __init__(self, number: int) -> None:
         name = signal.Signals(number).name
         super().__init__(f"Stopped by {name}. The same command resumes from the last checkpoint.")
-        self.exit_status = 128 + number
+        self.exit_status = _SIGNAL_STATUS_BASE + number
 
 
 def show(error: DetbenchError) -> None:
-    """Print in one write, so that the lines of several ranks do not mix."""
-    rank = f"[rank {os.environ.get('RANK')}] " if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
-    sys.stderr.write(f"{rank}detbench: {'' if error.exit_status > 128 else 'error: '}{error}\n")
+    """Print an error to stderr. It takes one write, so that several ranks' lines do not mix."""
+    stopped_by_signal = error.exit_status > _SIGNAL_STATUS_BASE
+    line = f"detbench: {error}" if stopped_by_signal else f"detbench: error: {error}"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        line = f"[rank {os.environ.get('RANK')}] {line}"
+    sys.stderr.write(line + "\n")
     sys.stderr.flush()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the nearest known name, or "" if none is near."""
-    by_upper = {k.upper(): k for k in known}
-    nearest = get_close_matches(name.upper(), by_upper, n=1, cutoff=0.6)
+    by_upper = {candidate.upper(): candidate for candidate in known}
+    nearest = get_close_matches(name.upper(), by_upper, n=1, cutoff=_MIN_SIMILARITY)
     return f" Did you mean {by_upper[nearest[0]]}?" if nearest else ""
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items, and count the rest."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + rest
+    listed = ", ".join(texts[:limit])
+    if len(texts) > limit:
+        return f"{listed} and {len(texts) - limit} more"
+    return listed
 
 
 def first_line(error: BaseException) -> str:
-    """Return a library's exception as one line, to quote as the cause in ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Return the first line of an exception's message, or its type's name if it has none."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,4 +1,7 @@
-"""Reading users' text files, and writing ours whole or not at all."""
+"""Reads text and JSON files with helpful errors, and writes files atomically.
+
+`what` names the kind of file in an error message: "config", for example.
+"""
 
 import json
 import math
@@ -34,6 +37,7 @@ def read_json(path: Path, what: str) -> Any:
 
 
 def parse_json(text: str, path: Path, what: str, hook: Callable[[Any], Any] | None = None) -> Any:
+    """Parse the text of the file at `path`. `hook` is `json.loads`' `object_hook`."""
     try:
         return json.loads(text, object_hook=hook)
     except json.JSONDecodeError as error:
@@ -51,9 +55,12 @@ def parse_json(text: str, path: Path, what: str, hook: Callable[[Any], Any] | No
 
 
 def missing_file(path: Path, what: str) -> InputError:
-    near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
-    start = "" if path.is_absolute() else f" A relative path starts from {Path.cwd()}."
-    return InputError(f"The {what} {path} does not exist.{near or ' Check the path.'}{start}")
+    """Return the error for a missing file. It suggests a similar name from the same folder."""
+    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+    advice = suggest(path.name, siblings) or " Check the path."
+    if not path.is_absolute():
+        advice += f" A relative path starts from {Path.cwd()}."
+    return InputError(f"The {what} {path} does not exist.{advice}")
 
 
 @contextmanager
@@ -68,13 +75,18 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # The rename is durable once its folder is synced.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            with suppress(OSError):  # Some file systems cannot sync a folder.
-                os.fsync(folder)
-        finally:
-            os.close(folder)
+    if os.name == "posix":
+        _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to the disk, so that a rename in it survives a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some file systems cannot sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -87,17 +99,21 @@ def write_json(path: Path, value: Any, *, indent: int | None = None) -> None:
 
 
 def append_json(path: Path, record: dict[str, Any]) -> None:
-    """Add a line to a JSON Lines file. JSON has no NaN, so that becomes null."""
-    lost = [k for k, x in record.items() if isinstance(x, float) and not math.isfinite(x)]
-    plain = record | dict.fromkeys(lost)
+    """Add a line to a JSON Lines file. NaN and infinity, which JSON lacks, become null."""
+    cleaned = dict(record)
+    for key, value in record.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            cleaned[key] = None
     with path.open("a") as file:
-        file.write(json.dumps(plain) + "\n")
+        file.write(json.dumps(cleaned) + "\n")
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """Read the whole lines of a file that need not exist."""
+    """Read a JSON Lines file, skipping broken lines. A missing file has no records."""
+    if not path.is_file():
+        return []
     records = []
-    for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
+    for line in path.read_text(errors="replace").splitlines():
         with suppress(ValueError):
             records.append(json.loads(line))
     return records
@@ -105,7 +121,7 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
 
 @contextmanager
 def writing_to(output: Path) -> Iterator[None]:
-    """Explain a failure to write a command's `--output`."""
+    """Turn a failure to write a command's `--output` into an `InputError`."""
     try:
         yield
     except BrokenPipeError:

@@ -10,8 +10,18 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
 class Registry(Mapping[str, Callable[..., Any]]):
+    """Maps the names that configs use to classes or functions.
+
+    Args:
+        title: the name under which users import this registry, for messages.
+        kind: what its factories make, for messages.
+        factories: the built-in entries.
+    """
+
     def __init__(self, title: str, kind: str, **factories: Callable[..., Any]) -> None:
-        self._title, self._kind, self._factories = title, kind, factories
+        self._title = title
+        self._kind = kind
+        self._factories = factories
 
     def register(self, name: str) -> Callable[[Factory], Factory]:
         """Decorate a class or a function, so that configs can name it."""
@@ -19,7 +29,8 @@ class Registry(Mapping[str, Callable[..., Any]]):
             raise InputError(f'A {self._kind} needs a name: write @{self._title}.register("Mine").')
 
         def add(factory: Factory) -> Factory:
-            if self._factories.setdefault(name, factory) is not factory:
+            registered = self._factories.setdefault(name, factory)
+            if registered is not factory:
                 raise InputError(
                     f"A {self._kind} named {name!r} is registered already. Pick another name."
                 )
@@ -28,13 +39,13 @@ class Registry(Mapping[str, Callable[..., Any]]):
         return add
 
     def lookup(self, name: str, *, key: str) -> Callable[..., Any]:
-        """Return the factory that the setting `key` names."""
+        """Return the factory called `name`. An error blames the config key `key`."""
         if name not in self:
-            choose = f"Choose from {', '.join(self)}, or register" if self else "Register"
+            advice = f"Choose from {', '.join(self)}, or register" if self else "Register"
             raise InputError(
                 f"{key} is {name!r}, but no {self._kind} has that name.{suggest(name, self)} "
-                f"{choose} "
-                f"yours with @{self._title}.register({name!r}) in a file that PLUGINS lists."
+                f"{advice} yours with @{self._title}.register({name!r}) in a file that PLUGINS "
+                "lists."
             )
         return self[name]
 
@@ -61,12 +72,15 @@ DATASETS = Registry("DATASETS", "data set")
 
 
 class LegacyCatalog:
-    """The `PATHS_CATALOG` file of the config that was resolved last. It comes before our names."""
+    """Holds the `PATHS_CATALOG` file of the config that was resolved last.
+
+    Its names for data sets and weights take precedence over the built-in ones.
+    """
 
     module: ModuleType | None = None
 
     def get(self, catalog: str, name: str) -> Any:
-        """Ask its `DatasetCatalog` or `ModelCatalog`, which raise for a name that they lack."""
+        """Look a name up in the file's "DatasetCatalog" or "ModelCatalog". None if it is absent."""
         try:
             return getattr(self.module, catalog).get(name)
         except (AttributeError, KeyError, RuntimeError):

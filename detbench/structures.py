@@ -1,4 +1,4 @@
-"""The records that pass between the loader, the model and the engine.
+"""The records that pass between the loader, the model and the training loop.
 
 B: images. G: ground-truth slots. P: proposal slots. S: sampled RoI slots. D: detections.
 Boxes are continuous xyxy, in pixels of the resized image. Padded slots hold finite values.
@@ -37,10 +37,14 @@ class Pyramid(NamedTuple):
 
     @staticmethod
     def of(levels: list[Tensor]) -> "Pyramid":
-        return Pyramid(levels, torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels], 1))
+        """Build the table of pixels from the feature maps."""
+        flattened = [level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels]
+        return Pyramid(levels, torch.cat(flattened, dim=1))
 
 
 class Proposals(NamedTuple):
+    """The RPN's boxes after NMS, padded to a fixed number per image."""
+
     boxes: Tensor  # [B, P, 4], best first
     logits: Tensor  # [B, P]
     ids: Tensor  # [B, P] identity of the anchor that each came from
@@ -57,7 +61,7 @@ class SampledRoIs(NamedTuple):
 
 
 class PooledRoIs(NamedTuple):
-    """What a plug-in's head gets: R sampled RoIs in training, and else the detections."""
+    """The input of a plug-in's head: R sampled RoIs in training, or R detections in inference."""
 
     features: Tensor  # [R, C, size, size], pooled as for the box head
     boxes: Tensor  # [R, 4]
@@ -67,16 +71,16 @@ class PooledRoIs(NamedTuple):
 
 
 class SumAndCount(NamedTuple):
-    """A mean before its division, so that the engine can divide by the count of all ranks."""
+    """A mean's numerator and denominator, so that training can divide by all ranks' count."""
 
     total: Tensor
     count: Tensor  # type: ignore[assignment]  # It hides `tuple.count`.
 
 
 class Detections(NamedTuple):
-    """What the model finds in a batch: image by image, and in each the best first."""
+    """The objects detected in a batch, sorted by image and then by falling score."""
 
-    images: Tensor  # [D] place in the batch
+    images: Tensor  # [D] index of the image in the batch
     boxes: Tensor  # [D, 4]
     scores: Tensor  # [D]
     labels: Tensor  # [D] from 1
@@ -84,12 +88,24 @@ class Detections(NamedTuple):
     extras: dict[str, Tensor]
 
     def rows(self, index: Tensor | slice) -> "Detections":
-        extras = {name: x[index] for name, x in self.extras.items()}
-        images, boxes, scores, labels = (x[index] for x in self[:4])
-        return Detections(images, boxes, scores, labels, extras)
+        """Select detections by indices, a boolean mask or a slice."""
+        extras = {name: values[index] for name, values in self.extras.items()}
+        return Detections(
+            images=self.images[index],
+            boxes=self.boxes[index],
+            scores=self.scores[index],
+            labels=self.labels[index],
+            extras=extras,
+        )
 
     @staticmethod
     def joined(parts: "Sequence[Detections]") -> "Detections":
-        images, boxes, scores, labels = map(torch.cat, zip(*(x[:4] for x in parts), strict=True))
-        extras = {name: torch.cat([x.extras[name] for x in parts]) for name in parts[0].extras}
+        """Concatenate detections in the order given, without sorting them again."""
+        images = torch.cat([part.images for part in parts])
+        boxes = torch.cat([part.boxes for part in parts])
+        scores = torch.cat([part.scores for part in parts])
+        labels = torch.cat([part.labels for part in parts])
+        extras = {}
+        for name in parts[0].extras:
+            extras[name] = torch.cat([part.extras[name] for part in parts])
         return Detections(images, boxes, scores, labels, extras)

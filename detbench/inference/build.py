@@ -1,12 +1,14 @@
-"""Builds a detector's surroundings from a config."""
+"""Builds the inference pipeline from a config."""
+
+from dataclasses import replace
 
 import torch
 
 from detbench.acceleration.obstacles import fixed_shape_obstacle
 from detbench.config.node import Config
-from detbench.inference.augmented import AugmentedPipeline, Unresized
+from detbench.inference.augmented import AugmentedPipeline, IdentityResizer, ImageView
 from detbench.inference.pipeline import InferencePipeline, Resizer
-from detbench.inference.selfcheck import fast_if_sound
+from detbench.inference.selfcheck import try_fast_mode
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.ops.modes import PLAIN
 from detbench.runtime.device import policy_for
@@ -14,24 +16,46 @@ from detbench.runtime.precision import inference_dtype
 
 
 def build_resizer(cfg: Config) -> Resizer:
-    sides = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-    return Resizer(*sides, cfg.DATALOADER.SIZE_DIVISIBILITY)
+    return Resizer(
+        short_side=cfg.INPUT.MIN_SIZE_TEST,
+        max_side=cfg.INPUT.MAX_SIZE_TEST,
+        size_divisibility=cfg.DATALOADER.SIZE_DIVISIBILITY,
+    )
 
 
 def build_pipeline(
     cfg: Config, model: GeneralizedRCNN, dtype: torch.dtype | None = None
 ) -> InferencePipeline:
-    """Unless a `dtype` is given, it follows what the user set, not what training derived."""
-    dtype = dtype or inference_dtype(cfg.chosen().get("DTYPE", "auto"), model.device)
-    threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
-    resizer = build_resizer(cfg)
-    node = cfg.TEST.BBOX_AUG
-    if not node.ENABLED:
-        plain = InferencePipeline(model, resizer, dtype, threshold, PLAIN)
-        wanted = cfg.ACCELERATE != "off" and policy_for(model.device).supports_graphs
-        return fast_if_sound(plain) if wanted and not fixed_shape_obstacle(model) else plain
-    scales = [(resizer, node.H_FLIP)]
-    others = (Resizer(side, node.MAX_SIZE, resizer.multiple) for side in node.SCALES)
-    scales += [(other, node.SCALE_H_FLIP) for other in others]
-    views = [(own, mirrored) for own, both in scales for mirrored in (False, True)[: 1 + both]]
-    return AugmentedPipeline(model, Unresized(0, 0, 1), dtype, threshold, PLAIN, views)
+    """Build a model's pipeline, in the fast mode where that is possible and passes its check.
+
+    Without a `dtype`, the precision follows the `DTYPE` that the user set, not the one that
+    training derived.
+    """
+    if dtype is None:
+        dtype = inference_dtype(cfg.chosen().get("DTYPE", "auto"), model.device)
+    mask_threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
+    if cfg.TEST.BBOX_AUG.ENABLED:
+        views = _build_views(cfg)
+        return AugmentedPipeline(model, IdentityResizer(), dtype, mask_threshold, PLAIN, views)
+    pipeline = InferencePipeline(model, build_resizer(cfg), dtype, mask_threshold, PLAIN)
+    wants_fast_mode = cfg.ACCELERATE != "off" and policy_for(model.device).supports_graphs
+    if wants_fast_mode and not fixed_shape_obstacle(model):
+        return try_fast_mode(pipeline)
+    return pipeline
+
+
+def _build_views(cfg: Config) -> list[ImageView]:
+    """List the views of test-time augmentation, starting with the ordinary test size."""
+    augmentation = cfg.TEST.BBOX_AUG
+    test_resizer = build_resizer(cfg)
+    scales = [(test_resizer, augmentation.H_FLIP)]
+    for short_side in augmentation.SCALES:
+        resizer = replace(test_resizer, short_side=short_side, max_side=augmentation.MAX_SIZE)
+        scales.append((resizer, augmentation.SCALE_H_FLIP))
+
+    views = []
+    for resizer, add_flipped in scales:
+        views.append(ImageView(resizer, flipped=False))
+        if add_flipped:
+            views.append(ImageView(resizer, flipped=True))
+    return views

@@ -1,4 +1,4 @@
-"""Turns the head's small masks into RLEs of their images, without making a mask of any size.
+"""Turns the mask head's small masks into RLEs of their images, without a full-size bitmap.
 
 An RLE lists where each column of pixels enters and leaves the mask. Bilinear resampling is linear
 between the rows of the small mask, so these edges can be solved for. The cost follows the boxes'
@@ -7,6 +7,7 @@ widths, not their areas.
 D: masks. M: cells along a side of a small mask. N: columns of pixels, over all masks.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from detbench.ops.geometry import Geometry
 from detbench.ops.masks import paste_windows
 
 _COLUMNS_AT_ONCE = 2**18  # A batch of ordinary images needs one pass.
+_MIN_WINDOW_SIDE = 1e-6  # in pixels. It keeps an empty box from dividing by zero.
 
 
 def encode_masks(
@@ -30,18 +32,24 @@ def encode_masks(
     Boxes and sizes are on the host. The masks may be on a GPU, and only their edges leave it.
     """
     windows = paste_windows(boxes, masks.shape[-1], geometry).numpy()
+    # The range of pixels, as x and y, that each window touches within its image.
     limits = sizes.flip(1).numpy()
     first = np.floor(windows[:, :2]).clip(0, limits).astype(np.int64)
     end = (np.floor(windows[:, 2:]) + 1).clip(first, limits).astype(np.int64)
-    passes = np.cumsum(end[:, 0] - first[:, 0]) // _COLUMNS_AT_ONCE
-    starts = np.flatnonzero(np.diff(passes, prepend=-1))
     encoded = []
-    for start, stop in zip(starts, [*starts[1:], len(masks)], strict=False):
-        own = slice(start, stop)
-        owner, x, y = _edges(masks[own], windows[own], first[own], end[own], threshold)
-        image_sizes = sizes[own].numpy()
-        encoded += rle.compress_edges(owner, x * image_sizes[owner, 0] + y, image_sizes)
+    for chunk in _chunks(widths=end[:, 0] - first[:, 0]):
+        mask_index, x, y = _edges(masks[chunk], windows[chunk], first[chunk], end[chunk], threshold)
+        image_sizes = sizes[chunk].numpy()
+        offsets = x * image_sizes[mask_index, 0] + y  # An RLE counts pixels column by column.
+        encoded += rle.compress_edges(mask_index, offsets, image_sizes)
     return encoded
+
+
+def _chunks(widths: NDArray[np.int64]) -> list[slice]:
+    """Split the masks into runs of about `_COLUMNS_AT_ONCE` columns, which bounds the memory."""
+    chunk_of_mask = np.cumsum(widths) // _COLUMNS_AT_ONCE
+    starts = np.flatnonzero(np.diff(chunk_of_mask, prepend=-1))
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(widths)])]
 
 
 def _edges(
@@ -56,20 +64,24 @@ def _edges(
     Only the pixels from the [D, 2] `first` to before `end` can be set.
     """
     side = masks.shape[-1] + 2  # A window has a blank cell on each side.
-    cell_size = np.maximum(windows[:, 2:] - windows[:, :2], 1e-6) / side
+    cell_size = np.maximum(windows[:, 2:] - windows[:, :2], _MIN_WINDOW_SIDE) / side
     widths = end[:, 0] - first[:, 0]
-    owner = np.repeat(np.arange(len(masks)), widths)
-    x = np.arange(len(owner)) + np.repeat(first[:, 0] + widths - widths.cumsum(), widths)
+
+    # List the N columns of pixels: the mask that each belongs to, and its x in the image.
+    mask_index = np.repeat(np.arange(len(masks)), widths)
+    x = np.arange(len(mask_index)) + np.repeat(first[:, 0] + widths - widths.cumsum(), widths)
 
     # Each column of pixels lies between two columns of cells.
-    across = ((x + 0.5 - windows[owner, 0]) / cell_size[owner, 0] - 0.5).clip(0, side - 1)
-    left = np.minimum(across.astype(np.int64), side - 2)
-    column, cell, share = _crossings(masks, owner * side + left, across - left, threshold)
+    x_in_cells = (x + 0.5 - windows[mask_index, 0]) / cell_size[mask_index, 0] - 0.5
+    x_in_cells = x_in_cells.clip(0, side - 1)
+    left = np.minimum(x_in_cells.astype(np.int64), side - 2)
+    column, cell, share = _crossings(masks, mask_index * side + left, x_in_cells - left, threshold)
 
-    owner = owner[column]
-    y = np.ceil((cell + share + 0.5) * cell_size[owner, 1] + windows[owner, 1] - 0.5)
-    y = y.clip(first[owner, 1], end[owner, 1]).astype(np.int64)
-    return owner, x[column], y
+    # An edge is the first pixel whose centre is at or below a crossing.
+    mask_index = mask_index[column]
+    y = np.ceil((cell + share + 0.5) * cell_size[mask_index, 1] + windows[mask_index, 1] - 0.5)
+    y = y.clip(first[mask_index, 1], end[mask_index, 1]).astype(np.int64)
+    return mask_index, x[column], y
 
 
 def _crossings(
@@ -92,10 +104,11 @@ def _crossings(
     values = values.lerp_(cell_columns.index_select(0, index + 1), weight[:, None]).flatten()
     # Every column starts and ends in a blank cell, so they can be searched as one.
     inside = values > threshold
-    (place,) = (inside[1:] ^ inside[:-1]).nonzero(as_tuple=True)
-    above = values.index_select(0, place)
-    below = values.index_select(0, place + 1)
+    (crossing,) = (inside[1:] ^ inside[:-1]).nonzero(as_tuple=True)
+    above = values.index_select(0, crossing)
+    below = values.index_select(0, crossing + 1)
     share = ((threshold - above) / (below - above)).clamp(0, 1)
-    places, shares = torch.stack([place.double(), share.double()]).cpu().numpy()
-    column, cell = np.divmod(places.astype(np.int64), side)
+    # Stacked, both reach the host in one copy.
+    crossings, shares = torch.stack([crossing.double(), share.double()]).cpu().numpy()
+    column, cell = np.divmod(crossings.astype(np.int64), side)
     return column, cell, shares

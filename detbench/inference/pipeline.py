@@ -1,17 +1,21 @@
-"""Runs a model on images, for evaluation and prediction alike."""
+"""Runs a model on images, for evaluation and prediction alike.
 
+B: images. D: detections. K: keypoints. Sizes are height and width.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.ops import box_convert
 
 from detbench.data.images.resize import Pixels, Size, padded_size, resize, resized_size, stack
 from detbench.inference.masks import encode_masks
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.state import in_mode
-from detbench.ops.boxes import sides
 from detbench.ops.modes import PLAIN, ExecutionMode
 from detbench.report.drawing import Mark
 from detbench.structures import Detections
@@ -24,14 +28,17 @@ class Instance(NamedTuple):
     score: float
     bbox: list[float]  # xywh
     segmentation: dict[str, Any] | None  # compressed RLE
-    extras: dict[str, Any]  # `keypoints`, as x, y, 1, x, y, 1, ...; and what plug-ins' heads say
+    extras: dict[str, Any]  # `keypoints`, as x, y, 1, x, y, 1, ...; and plug-in heads' outputs
 
-    def mark(self, name: str) -> Mark:
-        points = self.extras.get("keypoints", ())
-        return Mark(self.label, name, self.score, self.bbox, self.segmentation, points)
+    def to_mark(self, name: str) -> Mark:
+        """Return what `draw` needs to show this object under the given class name."""
+        keypoints = self.extras.get("keypoints", ())
+        return Mark(self.label, name, self.score, self.bbox, self.segmentation, keypoints)
 
 
 class ImageBatch(NamedTuple):
+    """Resized and padded images, on the host."""
+
     images: Tensor  # [B, H, W, 3] uint8
     sizes: Tensor  # [B, 2] after resizing
     original_sizes: Tensor  # [B, 2]
@@ -39,27 +46,37 @@ class ImageBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Resizer:
+    """Resizes images for inference, pads them and stacks them into a batch."""
+
     short_side: int
-    longest_side: int
-    multiple: int
+    max_side: int
+    size_divisibility: int
 
     def size(self, original: Size) -> Size:
-        return resized_size(original, self.short_side, self.longest_side)
+        """Return an image's size after resizing."""
+        return resized_size(original, self.short_side, self.max_side)
 
     def canvas(self, original: Size) -> Size:
-        return padded_size(self.size(original), self.multiple)
+        """Return an image's size after resizing and padding."""
+        return padded_size(self.size(original), self.size_divisibility)
 
     def __call__(self, images: list[Pixels]) -> ImageBatch:
-        """Batch images that have one canvas. More padding would change their detections."""
-        originals = [(image.shape[0], image.shape[1]) for image in images]
-        (canvas,) = {self.canvas(size) for size in originals}
-        sizes = [self.size(size) for size in originals]
-        pixels = stack([resize(*pair) for pair in zip(images, sizes, strict=True)], canvas)
-        return ImageBatch(torch.from_numpy(pixels), torch.tensor(sizes), torch.tensor(originals))
+        """Batch images that share one canvas. More padding would change their detections."""
+        original_sizes = [(image.shape[0], image.shape[1]) for image in images]
+        (canvas,) = {self.canvas(size) for size in original_sizes}
+        sizes = [self.size(size) for size in original_sizes]
+        resized = [resize(image, size) for image, size in zip(images, sizes, strict=True)]
+        return ImageBatch(
+            images=torch.from_numpy(stack(resized, canvas)),
+            sizes=torch.tensor(sizes),
+            original_sizes=torch.tensor(original_sizes),
+        )
 
 
 @dataclass(frozen=True)
 class InferencePipeline:
+    """Runs a model on a batch from `resizer`, and maps its output back to the original images."""
+
     model: GeneralizedRCNN
     resizer: Resizer
     dtype: torch.dtype
@@ -68,44 +85,81 @@ class InferencePipeline:
 
     def __call__(self, batch: ImageBatch) -> list[list[Instance]]:
         """Return each image's objects, best first."""
-        device, geometry = self.model.device, self.model.geometry
-        autocast = torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
+        use_autocast = self.dtype != torch.float32
+        autocast = torch.autocast(self.model.device.type, self.dtype, enabled=use_autocast)
         with in_mode(self.model, training=False), autocast, torch.no_grad():
-            found, sizes = self._find(batch)
-        extras = dict(found.extras)
-        small_masks = extras.pop("masks", None)
-        found = _on_host(found._replace(extras=extras))
-        extras = found.extras
-        sizes, originals = sizes[found.images], batch.original_sizes[found.images]
-        boxes = geometry.rescale(found.boxes, sizes, originals)
-        masks: Any = [None] * len(boxes)
-        if small_masks is not None:
-            if self.mode is PLAIN:  # Pasting on a GPU belongs to the fast way and its self-check.
-                small_masks = small_masks.cpu()
-            masks = encode_masks(
-                small_masks.float(), boxes, originals, geometry, self.mask_threshold
-            )
-        if "keypoints" in extras:
-            zoom = F.pad((originals / sizes).flip(1), (0, 1), value=1)
-            extras["keypoints"] = (extras["keypoints"] * zoom[:, None]).flatten(1)
-        lists = {name: x.tolist() for name, x in extras.items()}
-        xywh = torch.cat([boxes[:, :2], sides(boxes)], 1)
-        columns = (x.tolist() for x in (found.images, found.labels, found.scores, xywh))
-        instances: list[list[Instance]] = [[] for _ in batch.images]
-        for i, (image, label, score, bbox) in enumerate(zip(*columns, strict=True)):
-            own = {name: values[i] for name, values in lists.items()}
-            instances[image].append(Instance(label, score, bbox, masks[i], own))
-        return instances
+            detections, image_sizes = self._detect(batch)
 
-    def _find(self, batch: ImageBatch) -> tuple[Detections, Tensor]:
+        extras = dict(detections.extras)
+        small_masks = extras.pop("masks", None)  # They can be pasted on their device.
+        detections = _to_host(detections._replace(extras=extras))
+        sizes = image_sizes[detections.images]
+        original_sizes = batch.original_sizes[detections.images]
+        detections = self._rescale(detections, sizes, original_sizes)
+        segmentations = self._encode_masks(small_masks, detections.boxes, original_sizes)
+        return _group_by_image(detections, segmentations, image_count=len(batch.images))
+
+    def _detect(self, batch: ImageBatch) -> tuple[Detections, Tensor]:
         """Return the detections, and on the host the [B, 2] sizes of the images they refer to."""
-        images, sizes = (x.to(self.model.device, non_blocking=True) for x in batch[:2])
+        images = batch.images.to(self.model.device, non_blocking=True)
+        sizes = batch.sizes.to(self.model.device, non_blocking=True)
         return self.model.detect(images, sizes, self.mode), batch.sizes
 
+    def _rescale(self, detections: Detections, sizes: Tensor, original_sizes: Tensor) -> Detections:
+        """Scale boxes and keypoints between [D, 2] sizes. Keypoints come out flat, [D, 3 * K]."""
+        boxes = self.model.geometry.rescale(detections.boxes, sizes, original_sizes)
+        extras = dict(detections.extras)
+        if "keypoints" in extras:
+            scale_xy = (original_sizes / sizes).flip(1)
+            scale = F.pad(scale_xy, (0, 1), value=1)  # A keypoint's third value stays as it is.
+            extras["keypoints"] = (extras["keypoints"] * scale[:, None]).flatten(1)
+        return detections._replace(boxes=boxes, extras=extras)
 
-def _on_host(found: Detections) -> Detections:
-    """Bring the four standard fields over in one copy. fp32 holds their integers exactly."""
-    columns = [found.images[:, None], found.scores[:, None], found.labels[:, None], found.boxes]
-    table = torch.cat([column.float() for column in columns], 1).cpu()
-    extras = {name: x.cpu() for name, x in found.extras.items()}
-    return Detections(table[:, 0].long(), table[:, 3:], table[:, 1], table[:, 2].long(), extras)
+    def _encode_masks(
+        self, small_masks: Tensor | None, boxes: Tensor, image_sizes: Tensor
+    ) -> Sequence[dict[str, Any] | None]:
+        """Return each detection's RLE, or None for each if the model has no mask head."""
+        if small_masks is None:
+            return [None] * len(boxes)
+        if self.mode is PLAIN:  # Only the fast mode, whose self-check covers it, pastes on a GPU.
+            small_masks = small_masks.cpu()
+        return encode_masks(
+            small_masks.float(), boxes, image_sizes, self.model.geometry, self.mask_threshold
+        )
+
+
+def _to_host(detections: Detections) -> Detections:
+    """Copy detections to the CPU.
+
+    The four standard fields travel as one fp32 table, which holds their integers exactly.
+    """
+    columns = [
+        detections.images[:, None],
+        detections.scores[:, None],
+        detections.labels[:, None],
+        detections.boxes,
+    ]
+    table = torch.cat([column.float() for column in columns], dim=1).cpu()
+    return Detections(
+        images=table[:, 0].long(),
+        scores=table[:, 1],
+        labels=table[:, 2].long(),
+        boxes=table[:, 3:],
+        extras={name: values.cpu() for name, values in detections.extras.items()},
+    )
+
+
+def _group_by_image(
+    detections: Detections, segmentations: Sequence[dict[str, Any] | None], *, image_count: int
+) -> list[list[Instance]]:
+    """Convert detections to Python values, with one list for each image."""
+    labels = detections.labels.tolist()
+    scores = detections.scores.tolist()
+    boxes = box_convert(detections.boxes, "xyxy", "xywh").tolist()
+    extra_columns = {name: values.tolist() for name, values in detections.extras.items()}
+    instances: list[list[Instance]] = [[] for _ in range(image_count)]
+    for row, image in enumerate(detections.images.tolist()):
+        extras = {name: column[row] for name, column in extra_columns.items()}
+        instance = Instance(labels[row], scores[row], boxes[row], segmentations[row], extras)
+        instances[image].append(instance)
+    return instances

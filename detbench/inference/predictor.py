@@ -1,7 +1,7 @@
 """`Predictor`: from a checkpoint alone to the objects in files, folders and arrays."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +40,33 @@ class Predictor:
 
     def __call__(self, *sources: Source | Iterable[Source]) -> list[Prediction]:
         """Predict on files, folders, PIL images and [H, W, 3] uint8 RGB arrays: one result each."""
-        return [self._predict(source) for source in list_images(sources)]
+        return list(self.stream(*sources))
 
-    def _predict(self, source: str | Pixels) -> Prediction:
-        if isinstance(source, str):
-            examine_image(Path(source), None, decode=False)
-            file, pixels = source, read_image(Path(source))
+    def stream(self, *sources: Source | Iterable[Source]) -> Iterator[Prediction]:
+        """Yield the predictions that a call would return, one at a time.
+
+        An image is read only when its prediction is asked for, so a source may be endless, as a
+        camera's frames are. A bad source raises its error when the stream reaches it.
+        """
+        for image in list_images(sources):
+            yield self._predict(image)
+
+    def _predict(self, image: str | Pixels) -> Prediction:
+        if isinstance(image, str):
+            file = image
+            examine_image(Path(file), None, decode=False)
+            pixels = read_image(Path(file))
         else:
-            file, pixels = None, source
-        (found,) = self._detector(self._detector.resizer([pixels]))
-        found = [x for x in found if x.label <= len(self.classes)]
-        names, size = [self.classes[x.label - 1] for x in found], pixels.shape[:2]
-        return Prediction(file, size, names, found, None if file else pixels)
+            file = None
+            pixels = image
+        batch = self._detector.resizer([pixels])
+        (instances,) = self._detector(batch)
+        # A model can have more outputs than there are class names.
+        instances = [instance for instance in instances if instance.label <= len(self.classes)]
+        return Prediction(
+            file=file,
+            size=pixels.shape[:2],
+            names=[self.classes[instance.label - 1] for instance in instances],
+            _instances=instances,
+            _pixels=pixels if file is None else None,
+        )

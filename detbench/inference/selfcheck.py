@@ -1,4 +1,4 @@
-"""Tries the fast way of detecting on a GPU, before anything relies on it."""
+"""Checks the fast mode of inference against the plain mode, before anything relies on it."""
 
 from dataclasses import replace
 
@@ -14,12 +14,17 @@ from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.kernels.check import check_kernels
 from detbench.ops.modes import FAST
 
-_SIDE = 256  # of the trial image
+_IMAGE_SIDE = 256  # of the trial image
+_NOISE_SIDE = 32  # of the noise that is enlarged to make it
 _SCORES_COMPARED = 5
+# In bf16, the two modes round their pooled features differently.
+_SCORE_RTOL = 0.25
+_SCORE_ATOL = 1e-4
+_MAX_DIFFERING_PIXELS = 2  # in a pasted mask
 
 
-def fast_if_sound(plain: InferencePipeline) -> InferencePipeline:
-    """Return a detector's fast form or, with a warning if that fails, the detector itself."""
+def try_fast_mode(plain: InferencePipeline) -> InferencePipeline:
+    """Return the pipeline in the fast mode. If a check fails, warn and return it unchanged."""
     fast = replace(plain, mode=FAST)
     try:
         check_kernels(plain.model.device, training=False)
@@ -32,31 +37,45 @@ def fast_if_sound(plain: InferencePipeline) -> InferencePipeline:
 
 
 def _check_detections(fast: InferencePipeline, plain: InferencePipeline) -> None:
-    """A trained model finds nothing in noise, so its faintest detections are compared."""
-    noise = np.random.default_rng(0).integers(0, 256, (_SIDE // 8, _SIDE // 8, 3), np.uint8)
-    batch = Resizer(_SIDE, _SIDE, plain.resizer.multiple)([noise])
+    """Compare the two modes' best scores on an image of noise.
+
+    A trained model finds nothing in noise, so the score threshold is lifted for the check.
+    """
+    noise = np.random.default_rng(0).integers(0, 256, (_NOISE_SIDE, _NOISE_SIDE, 3), np.uint8)
+    resizer = Resizer(
+        short_side=_IMAGE_SIDE,
+        max_side=_IMAGE_SIDE,
+        size_divisibility=plain.resizer.size_divisibility,
+    )
+    batch = resizer([noise])
     model = plain.model
-    keep = model.postprocessor
-    model.postprocessor = replace(keep, min_score=0)
+    postprocessor = model.postprocessor
+    model.postprocessor = replace(postprocessor, min_score=0)
     try:
-        (found,) = fast(batch)
-        (expected,) = plain(batch)
+        (fast_instances,) = fast(batch)
+        (plain_instances,) = plain(batch)
     finally:
-        model.postprocessor = keep
-    ours = [x.score for x in found[:_SCORES_COMPARED]]
-    theirs = [x.score for x in expected[:_SCORES_COMPARED]]
-    # In bf16, the two ways round their pooled features differently.
-    if len(ours) != len(theirs) or not np.allclose(ours, theirs, rtol=0.25, atol=1e-4):
-        raise Mismatch(f"its best scores are {ours}, but {theirs} in the plain way")
+        model.postprocessor = postprocessor
+    fast_scores = [instance.score for instance in fast_instances[:_SCORES_COMPARED]]
+    plain_scores = [instance.score for instance in plain_instances[:_SCORES_COMPARED]]
+    agree = len(fast_scores) == len(plain_scores) and np.allclose(
+        fast_scores, plain_scores, rtol=_SCORE_RTOL, atol=_SCORE_ATOL
+    )
+    if not agree:
+        raise Mismatch(f"its best scores are {fast_scores}, but {plain_scores} in the plain way")
 
 
 def _check_pasting(device: torch.device) -> None:
-    random = torch.Generator().manual_seed(0)
-    masks = torch.rand(4, 14, 14, generator=random)
-    boxes = (torch.rand(4, 2, 2, generator=random) * 30).cumsum(1).flatten(1)
-    places = boxes, torch.full((4, 2), 64), GEOMETRIES["aligned"]
-    found = encode_masks(masks.to(device), *places, 0.5)
-    expected = encode_masks(masks, *places, 0.5)
-    for ours, theirs in zip(found, expected, strict=True):
-        if (rle.decode(ours) != rle.decode(theirs)).sum() > 2:
+    """Compare random masks that are pasted on the device with the same masks on the CPU."""
+    generator = torch.Generator().manual_seed(0)
+    masks = torch.rand(4, 14, 14, generator=generator)
+    corners_and_sides = torch.rand(4, 2, 2, generator=generator) * 30
+    boxes = corners_and_sides.cumsum(1).flatten(1)
+    image_sizes = torch.full((4, 2), 64)
+    geometry = GEOMETRIES["aligned"]
+    device_rles = encode_masks(masks.to(device), boxes, image_sizes, geometry, threshold=0.5)
+    cpu_rles = encode_masks(masks, boxes, image_sizes, geometry, threshold=0.5)
+    for device_rle, cpu_rle in zip(device_rles, cpu_rles, strict=True):
+        differing_pixels = (rle.decode(device_rle) != rle.decode(cpu_rle)).sum()
+        if differing_pixels > _MAX_DIFFERING_PIXELS:
             raise Mismatch("masks are pasted otherwise than on the CPU")

@@ -18,53 +18,76 @@ from detbench.files import missing_file
 Source = str | os.PathLike[str] | NDArray[np.uint8] | Image.Image
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".gif"}
-
-_UNREADABLE = {".heic", ".heif", ".avif", ".jxl", ".dng", ".dcm"}
+_UNREADABLE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl", ".dng", ".dcm"}
 
 
 def list_images(source: Any) -> Iterator[str | Pixels]:
     """Yield each image's path or pixels. A folder gives all images in and below it."""
     if isinstance(source, Image.Image):
-        image, deep = ImageOps.exif_transpose(source), source.mode.startswith(("I", "F"))
-        pixels = np.array(image if deep else image.convert("RGB"))
-        yield from _arrays(to_8_bits(pixels, "An image", []))
+        yield from _rgb_images(_pil_to_array(source))
     elif isinstance(source, str | os.PathLike):
-        yield from _files(os.fspath(source))
-    elif hasattr(source, "shape"):
-        yield from _arrays(np.asarray(source).copy())
+        yield from _image_files(os.fspath(source))
+    elif hasattr(source, "shape"):  # an array or a tensor
+        yield from _rgb_images(np.asarray(source).copy())
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
-        for inner in source:
-            yield from list_images(inner)
+        for item in source:
+            yield from list_images(item)
     else:
         raise InputError(f"A {type(source).__name__} is no image. Give a path or an RGB array.")
 
 
-def _files(given: str) -> list[str]:
-    given = os.path.expanduser(given)
-    if not os.path.exists(given):
-        raise missing_file(Path(given), "image or folder")
-    if not os.path.isdir(given):
-        return [given]
-    paths = (Path(x, name) for x, _, names in os.walk(given, followlinks=True) for name in names)
-    inner = sorted(x.relative_to(given) for x in paths)
-    shown = [x for x in inner if not any(part.startswith(".") for part in x.parts)]
-    if others := [x for x in shown if x.suffix.lower() in _UNREADABLE]:
-        log.warning(f"{len(others)} images in {given} are skipped: {some(others)}. Convert them.")
-    if images := [x for x in shown if x.suffix.lower() in _SUFFIXES]:
-        return [os.path.join(given, x) for x in images]
-    raise InputError(f"The folder {given} has no images ({', '.join(sorted(_SUFFIXES))}).")
+def _pil_to_array(image: Image.Image) -> NDArray[Any]:
+    """Return a PIL image's pixels in 8 bits, turned upright as its EXIF data says."""
+    upright = ImageOps.exif_transpose(image)
+    # Pillow's integer and float modes have over 8 bits, which its conversion to RGB would clip.
+    is_high_depth = image.mode.startswith(("I", "F"))
+    if not is_high_depth:
+        upright = upright.convert("RGB")
+    return to_8_bits(np.array(upright), "An image", [])
 
 
-def _arrays(array: NDArray[Any]) -> list[Pixels]:
-    images = array if array.ndim == 4 else np.atleast_3d(array)[None]
+def _image_files(path: str) -> list[str]:
+    """Return a file itself, or a folder's images. Each result starts with the path as given."""
+    path = os.path.expanduser(path)
+    if not os.path.exists(path):
+        raise missing_file(Path(path), "image or folder")
+    if not os.path.isdir(path):
+        return [path]
+    files = _visible_files(path)
+    skipped = [file for file in files if file.suffix.lower() in _UNREADABLE_SUFFIXES]
+    if skipped:
+        log.warning(f"{len(skipped)} images in {path} are skipped: {some(skipped)}. Convert them.")
+    images = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    if not images:
+        raise InputError(f"The folder {path} has no images ({', '.join(sorted(_SUFFIXES))}).")
+    return [os.path.join(path, image) for image in images]
+
+
+def _visible_files(folder: str) -> list[Path]:
+    """List the files in and below a folder, sorted and relative to it, without hidden ones."""
+    files = []
+    for parent, _, names in os.walk(folder, followlinks=True):
+        for name in names:
+            file = Path(parent, name).relative_to(folder)
+            if not any(part.startswith(".") for part in file.parts):
+                files.append(file)
+    return sorted(files)
+
+
+def _rgb_images(array: NDArray[Any]) -> list[Pixels]:
+    """Convert a grey, RGB or RGBA image, or a [B, H, W, C] batch of them, to RGB images."""
+    batch = array if array.ndim == 4 else np.atleast_3d(array)[None]
+    channels = batch.shape[3]
     if (
         array.dtype != np.uint8
         or array.ndim not in (2, 3, 4)
-        or images.shape[3] not in (1, 3, 4)
-        or not array.size
+        or channels not in (1, 3, 4)
+        or array.size == 0
     ):
         raise InputError(
             f"An image array must be [H, W, 3] uint8 RGB, or grey or RGBA, but this one is "
             f"{list(array.shape)} {array.dtype}. Put the channels last, and scale to 0-255."
         )
-    return list(images.repeat(3, -1) if images.shape[3] == 1 else images[..., :3])
+    if channels == 1:
+        return list(batch.repeat(3, axis=-1))
+    return list(batch[..., :3])

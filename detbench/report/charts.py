@@ -2,55 +2,98 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 Points = Sequence[tuple[float, float | None]]
-WIDTH, HEIGHT, _MOST_POINTS = 360, 170, 400
+
+# The size of the plot, in the SVG's units.
+WIDTH = 360
+HEIGHT = 170
+
+_MAX_POINTS = 400  # in one line
+_MAX_TICK_INTERVALS = 5
+_OUTLIER_FACTOR = 4  # Values above this multiple of the 90th percentile are cut off.
+_ROUNDING_SLACK = 0.001  # keeps rounding errors from adding or dropping a tick
 
 
 class Chart(NamedTuple):
-    """Places are in the SVG's units, from the top left of the plot."""
+    """A chart that is ready to draw. Positions are in the SVG's units, from the plot's top left."""
 
     title: str
     x_title: str
-    x_ticks: list[tuple[float, str]]
+    x_ticks: list[tuple[float, str]]  # position and label
     y_ticks: list[tuple[float, str]]
     lines: dict[str, list[tuple[float, float, str]]]  # x, y and a tooltip
 
 
-def chart(title: str, x_title: str, series: Mapping[str, Points], top: float = 0) -> Chart | None:
-    """Both axes start at 0. Unless `top` is given, y ends a little above all but the outliers."""
-    known = {k: [(x, y) for x, y in xy if y is not None and y >= 0] for k, xy in series.items()}
-    lines = {name: _thinned(points) for name, points in known.items()}
-    points = [point for line in lines.values() for point in line]
-    if not points:
+def line_chart(
+    title: str, x_title: str, series: Mapping[str, Points], *, max_y: float | None = None
+) -> Chart | None:
+    """Lay out one line for each series, or return None if there is nothing to show.
+
+    Both axes start at 0, and missing or negative values are skipped. Unless `max_y` is given, the
+    y axis ends a little above all values but the outliers.
+    """
+    lines = {}
+    for name, points in series.items():
+        known = [(x, y) for x, y in points if y is not None and y >= 0]
+        if known:
+            lines[name] = _downsample(known)
+    if not lines:
         return None
-    values = sorted(y for _, y in points)
-    top = top or min(values[-1], 4 * values[len(values) * 9 // 10])
-    right = max(x for x, _ in points) or 1
-    xs, ys = [x for x in _ticks(right) if x <= right * 1.001], _ticks(top or 1)
 
-    def place(x: float, y: float) -> tuple[float, float, str]:
-        down = max(1 - y / ys[-1], 0) * HEIGHT
-        return round(x / right * WIDTH, 1), round(down, 1), f"{y:.4g} at {x:g}"
+    all_points = list(chain.from_iterable(lines.values()))
+    max_x = max(x for x, _ in all_points) or 1
+    if max_y is None:
+        max_y = _max_without_outliers([y for _, y in all_points]) or 1
+    x_ticks = [x for x in _ticks(max_x) if x <= max_x * (1 + _ROUNDING_SLACK)]
+    y_ticks = _ticks(max_y)
 
+    def svg_x(x: float) -> float:
+        return round(x / max_x * WIDTH, 1)
+
+    def svg_y(y: float) -> float:
+        return round(max(1 - y / y_ticks[-1], 0) * HEIGHT, 1)
+
+    svg_lines = {}
+    for name, line in lines.items():
+        svg_lines[name] = [(svg_x(x), svg_y(y), f"{y:.4g} at {x:g}") for x, y in line]
     return Chart(
-        title,
-        x_title,
-        [(place(x, 0)[0], f"{x:g}") for x in xs],
-        [(place(0, y)[1], f"{y:g}") for y in ys],
-        {name: [place(*point) for point in line] for name, line in lines.items() if line},
+        title=title,
+        x_title=x_title,
+        x_ticks=[(svg_x(x), f"{x:g}") for x in x_ticks],
+        y_ticks=[(svg_y(y), f"{y:g}") for y in y_ticks],
+        lines=svg_lines,
     )
 
 
+def _max_without_outliers(values: list[float]) -> float:
+    ordered = sorted(values)
+    percentile_90 = ordered[len(ordered) * 9 // 10]
+    return min(ordered[-1], _OUTLIER_FACTOR * percentile_90)
+
+
 def _ticks(end: float) -> list[float]:
-    unit = 10 ** math.floor(math.log10(end / 5))
-    step = next(unit * x for x in (1, 2, 5, 10) if unit * x * 5.001 >= end)
-    return [step * i for i in range(math.ceil(end / step - 1e-6) + 1)]
+    """Return evenly spaced round numbers, from 0 to `end` or just beyond it."""
+    power_of_ten = 10 ** math.floor(math.log10(end / _MAX_TICK_INTERVALS))
+    round_steps = [power_of_ten * factor for factor in (1, 2, 5, 10)]
+    step = next(
+        candidate
+        for candidate in round_steps
+        if candidate * (_MAX_TICK_INTERVALS + _ROUNDING_SLACK) >= end
+    )
+    intervals = math.ceil(end / step - 1e-6)
+    return [step * index for index in range(intervals + 1)]
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Average neighbours, so that a long run makes no larger page than a short one."""
-    size = -(-len(points) // _MOST_POINTS) or 1
-    groups = (points[i : i + size] for i in range(0, len(points), size))
-    return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]
+def _downsample(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Average neighbouring points, so that a long run makes no larger page than a short one."""
+    group_size = math.ceil(len(points) / _MAX_POINTS)
+    averaged = []
+    for start in range(0, len(points), group_size):
+        group = points[start : start + group_size]
+        last_x, _ = group[-1]
+        mean_y = sum(y for _, y in group) / len(group)
+        averaged.append((last_x, mean_y))
+    return averaged

@@ -1,6 +1,7 @@
 """Draws objects on images."""
 
 import colorsys
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -12,73 +13,125 @@ from PIL import Image, ImageDraw, ImageFont
 from detbench.data import rle
 from detbench.data.images.resize import Pixels
 
-_LEAST_SIDE = 480  # Smaller images are enlarged, so that captions do not hide them.
+_Colour = tuple[int, ...]  # RGB
+_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+_MIN_LONG_SIDE = 480  # Smaller images are enlarged, so that captions do not hide them.
+_MASK_OPACITY = 115  # of 255
+_MAX_NAME_LENGTH = 40
+_CAPTION_MARGIN = 2  # in pixels
+_GOLDEN_RATIO = 0.618
 # Pillow's own font is Latin only. These come with Linux, macOS or Windows.
 _FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc")
 
 
 class Mark(NamedTuple):
+    """One object to draw, in the pixels of its image."""
+
     label: int  # decides the colour
     name: str
     score: float | None
     bbox: Sequence[float]  # xywh
     segmentation: dict[str, Any] | None  # RLE
-    keypoints: Sequence[float] = ()  # x, y, and above 0 if there is one; and so on
+    keypoints: Sequence[float] = ()  # for each: x, y, and a value above 0 if it is present
 
 
-def draw(pixels: Pixels, marks: Sequence[Mark], *, longest: int | None = None) -> Image.Image:
-    """Draw masks, boxes and captions, the first on top, in a picture of at most `longest` px."""
+def draw(pixels: Pixels, marks: Sequence[Mark], *, max_side: int | None = None) -> Image.Image:
+    """Return a picture of an image with masks, boxes and captions. The first mark is on top."""
     height, width = pixels.shape[:2]
-    zoom: float = -(-_LEAST_SIDE // max(height, width))
-    zoom = min(zoom, longest / max(height, width)) if longest else zoom
-    size = max(1, round(width * zoom)), max(1, round(height * zoom))
+    zoom = _choose_zoom(max(height, width), max_side)
+    size = (max(1, round(width * zoom)), max(1, round(height * zoom)))
     picture = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
-    several = len({mark.label for mark in marks}) > 1  # Else colour tells the objects apart.
-    painted = [(x, _colour(x.label + (0 if several else i))) for i, x in enumerate(marks)][::-1]
-    for mark, colour in painted:
+
+    back_to_front = list(zip(marks, _choose_colours(marks), strict=True))[::-1]
+    for mark, colour in back_to_front:
         if mark.segmentation is not None:
-            _shade(picture, mark.segmentation, zoom, colour)
-    pen, unit = ImageDraw.Draw(picture), max(size) / _LEAST_SIDE
-    for mark, colour in painted:
-        x, y, w, h = (value * zoom for value in mark.bbox)
-        outline = (x, y, x + max(w, 0), y + max(h, 0))
-        pen.rectangle(outline, outline=colour, width=round(1.5 * unit))
-        for x, y, present in np.reshape(mark.keypoints, (-1, 3)).tolist():
-            if present > 0:
-                pen.circle((x * zoom, y * zoom), 2.5 * unit, fill=colour, outline="black")
-    for mark, colour in painted:
-        name, font = _lettering(" ".join(mark.name.split())[:40], mark.label, round(9 * unit) + 3)
-        caption = name if mark.score is None else f"{name} {mark.score:.2f}"
-        _, _, right, bottom = pen.textbbox((0, 0), caption, font)
-        x = max(min(mark.bbox[0] * zoom, picture.width - right - 4), 0)
-        y = max(mark.bbox[1] * zoom - bottom - 2, 0)
-        pen.rectangle((x, y, x + right + 4, y + bottom + 2), fill=colour)
-        pen.text((x + 2, y), caption, "black", font)
+            _draw_mask(picture, mark.segmentation, zoom, colour)
+    for mark, colour in back_to_front:
+        _draw_box_and_keypoints(picture, mark, zoom, colour)
+    for mark, colour in back_to_front:
+        _draw_caption(picture, mark, zoom, colour)
     return picture
 
 
-def _shade(picture: Image.Image, mask: dict[str, Any], zoom: float, colour: Any) -> None:
+def _choose_zoom(long_side: int, max_side: int | None) -> float:
+    """Enlarge a small image by a whole factor, but never let a picture exceed `max_side`."""
+    zoom = math.ceil(_MIN_LONG_SIDE / long_side)
+    if max_side is None:
+        return zoom
+    return min(zoom, max_side / long_side)
+
+
+def _choose_colours(marks: Sequence[Mark]) -> list[_Colour]:
+    """Give each class a colour or, if there is only one class, each object."""
+    if len({mark.label for mark in marks}) > 1:
+        return [_colour(mark.label) for mark in marks]
+    return [_colour(mark.label + index) for index, mark in enumerate(marks)]
+
+
+def _colour(number: int) -> _Colour:
+    """Step round the hues by the golden ratio, which keeps neighbouring numbers apart."""
+    hue = number * _GOLDEN_RATIO % 1
+    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, s=0.6, v=1))
+
+
+def _pen_scale(picture: Image.Image) -> float:
+    """Return the factor by which lines and letters grow with the picture."""
+    return max(picture.size) / _MIN_LONG_SIDE
+
+
+def _draw_mask(picture: Image.Image, mask: dict[str, Any], zoom: float, colour: _Colour) -> None:
+    """Tint a mask's pixels. The RLE is sampled within its extent, and never decoded in full."""
     runs, (height, width) = rle.parse_runs(mask)
     left, top, right, bottom = (rle.extent(runs, height) * zoom).round().astype(int).tolist()
     rows = ((np.arange(top, bottom) + 0.5) / zoom).astype(int).clip(max=height - 1)
     columns = ((np.arange(left, right) + 0.5) / zoom).astype(int).clip(max=width - 1)
     if len(rows) and len(columns):
-        opacity = rle.sample(runs, height, rows, columns) * np.uint8(115)
+        opacity = rle.sample(runs, height, rows, columns) * np.uint8(_MASK_OPACITY)
         picture.paste(colour, (left, top, right, bottom), Image.fromarray(opacity))
 
 
+def _draw_box_and_keypoints(picture: Image.Image, mark: Mark, zoom: float, colour: _Colour) -> None:
+    pen = ImageDraw.Draw(picture)
+    line_width = round(1.5 * _pen_scale(picture))
+    dot_radius = 2.5 * _pen_scale(picture)
+    left, top, width, height = (value * zoom for value in mark.bbox)
+    corners = (left, top, left + max(width, 0), top + max(height, 0))
+    pen.rectangle(corners, outline=colour, width=line_width)
+    for x, y, present in np.reshape(mark.keypoints, (-1, 3)).tolist():
+        if present > 0:
+            pen.circle((x * zoom, y * zoom), dot_radius, fill=colour, outline="black")
+
+
+def _draw_caption(picture: Image.Image, mark: Mark, zoom: float, colour: _Colour) -> None:
+    """Write the name and the score above the box, moved into the picture where necessary."""
+    font_size = round(9 * _pen_scale(picture)) + 3
+    caption = " ".join(mark.name.split())[:_MAX_NAME_LENGTH]
+    font = _font_for(caption, font_size)
+    if font is None:
+        caption = f"class {mark.label}"
+        font = ImageFont.load_default(font_size)
+    if mark.score is not None:
+        caption += f" {mark.score:.2f}"
+
+    pen = ImageDraw.Draw(picture)
+    _, _, text_width, text_height = pen.textbbox((0, 0), caption, font)
+    left = max(min(mark.bbox[0] * zoom, picture.width - text_width - 2 * _CAPTION_MARGIN), 0)
+    top = max(mark.bbox[1] * zoom - text_height - _CAPTION_MARGIN, 0)
+    right = left + text_width + 2 * _CAPTION_MARGIN
+    bottom = top + text_height + _CAPTION_MARGIN
+    pen.rectangle((left, top, right, bottom), fill=colour)
+    pen.text((left + _CAPTION_MARGIN, top), caption, fill="black", font=font)
+
+
 @lru_cache(1024)
-def _lettering(name: str, label: int, size: int) -> tuple[str, Any]:
-    """Return a name and a font that has all its letters or, failing that, the label's number."""
+def _font_for(text: str, size: int) -> _Font | None:
+    """Return the first installed font that has all of a text's letters, if there is one."""
     for file in (None, *_FONTS):
         with suppress(OSError):
-            font: Any = ImageFont.truetype(file, size) if file else ImageFont.load_default(size)
-            blank = bytes(font.getmask("\uffff"))
-            if all(x.isascii() or bytes(font.getmask(x)) != blank for x in name):
-                return name, font
-    return f"class {label}", ImageFont.load_default(size)
-
-
-def _colour(label: int) -> tuple[int, ...]:
-    """Step round the hues by the golden ratio, which keeps neighbouring labels apart."""
-    return tuple(round(255 * x) for x in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1))
+            font = ImageFont.load_default(size) if file is None else ImageFont.truetype(file, size)
+            missing_glyph = bytes(font.getmask("\uffff"))  # No font has this character.
+            non_ascii = [letter for letter in text if not letter.isascii()]
+            if all(bytes(font.getmask(letter)) != missing_glyph for letter in non_ascii):
+                return font
+    return None

@@ -1,7 +1,7 @@
 """Writes `report.html` from the files in a run's folder. It has no script, and loads nothing."""
 
 import base64
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,97 +10,156 @@ import jinja2
 
 from detbench.console import log
 from detbench.files import read_json, read_json_lines, read_text, write_text
-from detbench.report import charts
-from detbench.report.charts import Chart, Points, chart
+from detbench.report.charts import HEIGHT, WIDTH, Chart, Points, line_chart
 from detbench.report.tables import percent
 
-_MOST_CONFUSED = 30  # classes in the matrix
+_Record = dict[str, Any]  # a line of `metrics.jsonl` or `validation.jsonl`
+
+_OUR_TITLE = b"detbench</title>"  # marks a report as ours to overwrite
+_PLOTTED_METRICS = ("_AP", "_AP50", "_AR@100", "_AR@1000")  # endings of keys in `validation.jsonl`
+_MAX_CONFUSION_CLASSES = 30
+_NO_CLASS = -1  # in the confusions of `analysis.json`
 
 
 def write_report(folder: Path, tested: list[str], model: str) -> None:
     """Show the curves so far, and what `model` has just scored on the data sets named `tested`."""
     file = folder / "report.html"
-    if file.exists() and b"detbench</title>" not in file.read_bytes():
+    if file.exists() and _OUR_TITLE not in file.read_bytes():
         log.warning(f"{file} is not detbench's, so no report is written. Rename it.")
         return
-    # After a resume an iteration can come twice, and the later line counts.
-    steps = {x["iteration"]: x for x in read_json_lines(folder / "metrics.jsonl")}
-    lines = read_json_lines(folder / "validation.jsonl")
-    tests = {(x["iteration"], x["data_set"]): x for x in lines}
+    steps = _read_log(folder / "metrics.jsonl", key_fields=("iteration",))
+    validations = _read_log(folder / "validation.jsonl", key_fields=("iteration", "data_set"))
+    result_folders = [folder / "inference" / name for name in tested]
     config = folder / "config.yml"
     page = _template().render(
         name=folder.resolve().name,
-        steps=max(steps, default=0),
+        steps=steps[-1]["iteration"] if steps else 0,
         model=model,
-        curves=_curves([steps[x] for x in sorted(steps)], [tests[x] for x in sorted(tests)]),
+        curves=_training_charts(steps, validations),
         results=[
-            _results(folder / "inference" / name)
-            for name in tested
-            if (folder / "inference" / name / "analysis.json").is_file()
+            _results_section(result_folder)
+            for result_folder in result_folders
+            if (result_folder / "analysis.json").is_file()
         ],
-        samples=[_inline(x) for x in sorted(folder.glob("samples/sample_*.jpg"))],
+        samples=[_data_url(sample) for sample in sorted(folder.glob("samples/sample_*.jpg"))],
         config=read_text(config, "config") if config.is_file() else "",
     )
     write_text(file, page)
 
 
-def _curves(steps: list[dict[str, Any]], tests: list[dict[str, Any]]) -> list[Chart]:
-    def series(rows: list[dict[str, Any]], name: str, scale: float = 1) -> Points:
-        return [(x["iteration"], x[name] * scale) for x in rows if x.get(name) is not None]
+def _read_log(path: Path, *, key_fields: tuple[str, ...]) -> list[_Record]:
+    """Return one record for each key, sorted by key.
 
-    by_set = {x["data_set"]: [y for y in tests if y["data_set"] == x["data_set"]] for x in tests}
-    terms = [name for name in (steps[-1] if steps else ()) if name.startswith("loss_")]
-    scores = {
-        f"{name} " * (len(by_set) > 1) + key.replace("_", " "): series(rows, key, 100)
-        for name, rows in by_set.items()
-        for key in rows[-1]
-        if key.endswith(("_AP", "_AP50", "_AR@100", "_AR@1000"))
-    }
-    plots = {
-        "Loss": {"training": series(steps, "loss")}
-        | {k: series(x, "loss") for k, x in by_set.items()},
-        "AP": scores,
-        "Loss terms": {name.removeprefix("loss_"): series(steps, name) for name in terms},
-        "Learning rate": {"lr": series(steps, "lr")},
-        "Gradient norm, before clipping": {"grad_norm": series(steps, "grad_norm")},
-    }
-    return list(filter(None, (chart(title, "step", lines) for title, lines in plots.items())))
+    After a resume an iteration can come twice, and the later record counts.
+    """
+    latest = {}
+    for record in read_json_lines(path):
+        key = tuple(record[field] for field in key_fields)
+        latest[key] = record
+    return [latest[key] for key in sorted(latest)]
 
 
-def _results(folder: Path) -> dict[str, Any]:
-    metrics, analysis = (read_json(folder / f"{x}.json", "file") for x in ("metrics", "analysis"))
-    recalls = [step / 100 for step in range(101)]
-    pr = {
-        f"{task}, {iou}": list(zip(recalls, curves[iou], strict=True))
-        for task, curves in analysis["pr_curves"].items()
-        for iou in ("IoU 0.5", "IoU 0.75")
-    }
-    by_threshold = {
-        name: [(x["threshold"], x[name.lower()]) for x in analysis["by_threshold"]]
-        for name in ("F1", "precision", "recall")
-    }
-    errors, seen = Counter[int](), set[int]()
-    for actual, found, count in analysis["confusion"]:
-        errors.update(dict.fromkeys({actual, found} - {-1}, count * (actual != found)))
-        seen |= {actual, found} - {-1}
-    return analysis | {
+def _training_charts(steps: list[_Record], validations: list[_Record]) -> list[Chart]:
+    """Lay out the charts over the training steps, leaving out those without values."""
+    by_data_set: dict[str, list[_Record]] = defaultdict(list)
+    for record in validations:
+        by_data_set[record["data_set"]].append(record)
+    losses = {"training": _series(steps, "loss")}
+    for data_set, records in by_data_set.items():
+        losses[data_set] = _series(records, "loss")
+    charts = [
+        line_chart("Loss", "step", losses),
+        line_chart("AP", "step", _score_series(by_data_set)),
+        line_chart("Loss terms", "step", _loss_term_series(steps)),
+        line_chart("Learning rate", "step", {"lr": _series(steps, "lr")}),
+        line_chart(
+            "Gradient norm, before clipping", "step", {"grad_norm": _series(steps, "grad_norm")}
+        ),
+    ]
+    return [chart for chart in charts if chart is not None]
+
+
+def _series(records: list[_Record], key: str, *, scale: float = 1) -> Points:
+    """Return a field's values by iteration, from the records that have it."""
+    return [
+        (record["iteration"], record[key] * scale)
+        for record in records
+        if record.get(key) is not None
+    ]
+
+
+def _score_series(by_data_set: dict[str, list[_Record]]) -> dict[str, Points]:
+    """Return the main validation scores in percent. Of several data sets, each is named."""
+    series = {}
+    for data_set, records in by_data_set.items():
+        for key in records[-1]:
+            if key.endswith(_PLOTTED_METRICS):
+                name = key.replace("_", " ")
+                if len(by_data_set) > 1:
+                    name = f"{data_set} {name}"
+                series[name] = _series(records, key, scale=100)
+    return series
+
+
+def _loss_term_series(steps: list[_Record]) -> dict[str, Points]:
+    if not steps:
+        return {}
+    keys = [key for key in steps[-1] if key.startswith("loss_")]
+    return {key.removeprefix("loss_"): _series(steps, key) for key in keys}
+
+
+def _results_section(folder: Path) -> dict[str, Any]:
+    """Collect what the template shows for one test set."""
+    metrics = read_json(folder / "metrics.json", "file")
+    analysis = read_json(folder / "analysis.json", "file")
+    return {
+        **analysis,
         "name": folder.name,
         "metrics": metrics,
-        "charts": [
-            chart("Precision against recall", "recall", pr, top=1),
-            chart("Boxes by score threshold", "threshold", by_threshold, top=1),
-        ],
-        "shown": [*sorted(index for index, _ in errors.most_common(_MOST_CONFUSED)), -1],
-        "hidden": max(len(seen) - _MOST_CONFUSED, 0),
-        "cells": {(actual, found): count for actual, found, count in analysis["confusion"]},
+        "charts": [_pr_chart(analysis["pr_curves"]), _threshold_chart(analysis["by_threshold"])],
+        "confusion": _confusion_matrix(analysis["confusion"]),
         "worst": [
-            record | {"picture": _inline(folder / f"worst_{place}.jpg")}
-            for place, record in enumerate(analysis["worst_images"], 1)
+            record | {"picture": _data_url(folder / f"worst_{number}.jpg")}
+            for number, record in enumerate(analysis["worst_images"], 1)
         ],
     }
 
 
-def _inline(picture: Path) -> str:
+def _pr_chart(pr_curves: dict[str, dict[str, Any]]) -> Chart | None:
+    recalls = [step / 100 for step in range(101)]
+    series = {}
+    for task, curves in pr_curves.items():
+        for iou in ("IoU 0.5", "IoU 0.75"):
+            series[f"{task}, {iou}"] = list(zip(recalls, curves[iou], strict=True))
+    return line_chart("Precision against recall", "recall", series, max_y=1)
+
+
+def _threshold_chart(points: list[dict[str, float]]) -> Chart | None:
+    series = {}
+    for name in ("F1", "precision", "recall"):
+        series[name] = [(point["threshold"], point[name.lower()]) for point in points]
+    return line_chart("Boxes by score threshold", "threshold", series, max_y=1)
+
+
+def _confusion_matrix(rows: list[list[int]]) -> dict[str, Any]:
+    """Index the confusions by class, and choose the classes with the most errors to show."""
+    counts = {}
+    errors_by_class: Counter[int] = Counter()
+    for true_class, detected_class, count in rows:
+        counts[true_class, detected_class] = count
+        errors = 0 if true_class == detected_class else count
+        for class_index in {true_class, detected_class} - {_NO_CLASS}:
+            errors_by_class[class_index] += errors
+    shown = sorted(index for index, _ in errors_by_class.most_common(_MAX_CONFUSION_CLASSES))
+    return {
+        "counts": counts,
+        "shown_classes": [*shown, _NO_CLASS],
+        "hidden_count": len(errors_by_class) - len(shown),
+    }
+
+
+def _data_url(picture: Path) -> str:
+    """Embed a JPEG file in a URL. A missing file gives an empty picture."""
     content = picture.read_bytes() if picture.is_file() else b""
     return "data:image/jpeg;base64," + base64.b64encode(content).decode()
 
@@ -115,4 +174,4 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = percent
-    return environment.get_template("page.html", globals={"W": charts.WIDTH, "H": charts.HEIGHT})
+    return environment.get_template("page.html", globals={"W": WIDTH, "H": HEIGHT})

@@ -1,8 +1,9 @@
 """Pictures of a training batch as the model gets it: resized, flipped, jittered and padded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,34 +16,62 @@ from detbench.report.drawing import Mark, draw
 from detbench.structures import Batch
 
 SAMPLES = 8
+_MAX_PICTURE_SIDE = 800
 
 
 def draw_samples(
     make_batch: BatchMaker, plans: Iterable[BatchPlan], folder: Path, count: int = SAMPLES
 ) -> None:
-    """Draw the first images of these batches."""
+    """Save the first `count` images of these batches, with their labels, as `sample_N.jpg`."""
     folder.mkdir(parents=True, exist_ok=True)
-    singles = (plan._replace(samples=[view]) for plan in plans for view in plan.samples)
-    for number, plan in enumerate(islice(singles, count), 1):
-        batch, classes = make_batch(plan), make_batch.dataset.classes
+    classes = make_batch.dataset.classes
+    for number, plan in enumerate(islice(_single_image_plans(plans), count), 1):
+        batch = make_batch(plan)
         labels = batch.labels[batch.valid].tolist()
         marks = [_mark(batch, slot, label, classes[label - 1]) for slot, label in enumerate(labels)]
-        draw(batch.images[0].numpy(), marks, longest=800).save(folder / f"sample_{number}.jpg")
+        picture = draw(batch.images[0].numpy(), marks, max_side=_MAX_PICTURE_SIDE)
+        picture.save(folder / f"sample_{number}.jpg")
+
+
+def _single_image_plans(plans: Iterable[BatchPlan]) -> Iterator[BatchPlan]:
+    for plan in plans:
+        for sample in plan.samples:
+            yield plan._replace(samples=[sample])
 
 
 def _mark(batch: Batch, slot: int, label: int, name: str) -> Mark:
+    """Describe the object in one slot of a batch's first image."""
     x1, y1, x2, y2 = batch.boxes[0, slot].tolist()
-    mask, (height, width) = None, batch.images.shape[1:3]
-    if batch.masks[0, slot].any():  # Through the function that cuts the mask head's targets
-        window = batch.mask_windows[0, slot]
-        left, top = window[:2].floor().clamp(min=0).long().tolist()
-        side = min(int((window[2:] - window[:2]).max()) + 2, max(height, width))
-        square = torch.tensor([[left, top, left + side, top + side]]).float()
-        bitmaps = batch.masks[0], batch.mask_windows[0]
-        (patch,) = crop_masks(*bitmaps, torch.tensor([slot]), square, side)
-        patch = patch[: max(height - top, 0), : max(width - left, 0)].numpy()
-        x, y = np.nonzero(np.diff(patch.T, prepend=False, append=False))
-        edges = (x + left) * height + y + top
-        (mask,) = rle.compress_edges(np.zeros_like(edges), edges, np.array([[height, width]]))
-    points = batch.keypoints[0, slot].tolist()
-    return Mark(label, name, None, (x1, y1, x2 - x1, y2 - y1), mask, points)
+    has_mask = batch.masks[0, slot].any()
+    return Mark(
+        label=label,
+        name=name,
+        score=None,
+        bbox=(x1, y1, x2 - x1, y2 - y1),
+        segmentation=_mask_as_rle(batch, slot) if has_mask else None,
+        keypoints=batch.keypoints[0, slot].tolist(),
+    )
+
+
+def _mask_as_rle(batch: Batch, slot: int) -> dict[str, Any]:
+    """Paste an object's bitmap into the batch's first image, and encode it.
+
+    The function that cuts the mask head's targets does the pasting, so that the picture shows what
+    the head learns from.
+    """
+    height, width = batch.images.shape[1:3]
+    window = batch.mask_windows[0, slot]
+
+    # Sample a square of whole pixels that covers the window, and cut it to the image.
+    left, top = window[:2].floor().clamp(min=0).long().tolist()
+    window_side = int((window[2:] - window[:2]).max())
+    side = min(window_side + 2, max(height, width))
+    square = torch.tensor([[left, top, left + side, top + side]]).float()
+    (patch,) = crop_masks(batch.masks[0], batch.mask_windows[0], torch.tensor([slot]), square, side)
+    visible = patch[: max(height - top, 0), : max(width - left, 0)].numpy()
+
+    # An RLE lists where the mask changes, column by column.
+    x, y = np.nonzero(np.diff(visible.T, prepend=False, append=False))
+    edges = (x + left) * height + y + top
+    (encoded,) = rle.compress_edges(np.zeros_like(edges), edges, np.array([[height, width]]))
+    return encoded

@@ -1,79 +1,119 @@
 """Plain-text tables, which read the same on a terminal, in a pipe and in log.txt."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from rich.cells import cell_len
 
+_MAX_BAR_LENGTH = 20  # in characters
+
 
 def table(rows: Sequence[Sequence[str]], *, left: int = 1) -> str:
-    """Align the first `left` columns to the left, and the others to the right."""
+    """Format rows of text. The first `left` columns are aligned left, and the others right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
-        gaps = [" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
-        cells = [text + gaps[i] if i < left else gaps[i] + text for i, text in enumerate(row)]
+        cells = []
+        for column, text in enumerate(row):
+            padding = " " * (widths[column] - cell_len(text))
+            cells.append(text + padding if column < left else padding + text)
         lines.append("  " + "  ".join(cells).rstrip())
     return "\n".join(lines)
 
 
 def ap_table(metrics: dict[str, dict[str, Any]]) -> str:
     """Show the figures of each task, and then AP for each class, in percent."""
-    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    tables = _summary_tables(metrics)
+    class_aps_by_task = {
+        task: figures["per_class"] for task, figures in metrics.items() if "per_class" in figures
+    }
+    if class_aps_by_task:
+        tables.append(_per_class_table(class_aps_by_task))
+    return "\n\n".join(tables)
+
+
+def _summary_tables(metrics: dict[str, dict[str, Any]]) -> list[str]:
+    """Give each task a row. Tasks that have the same figures share a table."""
+    rows_by_header: dict[tuple[str, ...], list[list[str]]] = {}
     for task, figures in metrics.items():
-        names = tuple(name for name in figures if name != "per_class")
-        row = [task, *(percent(figures[name]) for name in names)]
-        groups.setdefault(names, [["", *names]]).append(row)
-    tables = list(groups.values())
-    classes = {task: x["per_class"] for task, x in metrics.items() if "per_class" in x}
-    if classes:
-        first = next(iter(classes.values()))
-        rows = [[_printable(k), *(percent(x[k]) for x in classes.values())] for k in first]
-        tables.append([["class", *(f"{task} AP" for task in classes)], *rows])
-    return "\n\n".join(map(table, tables))
+        names = [name for name in figures if name != "per_class"]
+        header = ("", *names)
+        values = [percent(figures[name]) for name in names]
+        rows_by_header.setdefault(header, []).append([task, *values])
+    return [table([header, *rows]) for header, rows in rows_by_header.items()]
 
 
-def data_summary(found: dict[str, Any]) -> str:
+def _per_class_table(class_aps_by_task: dict[str, dict[str, float]]) -> str:
+    rows = [["class", *(f"{task} AP" for task in class_aps_by_task)]]
+    columns = list(class_aps_by_task.values())
+    for name in columns[0]:
+        values = [percent(column[name]) for column in columns]
+        rows.append([_printable(name), *values])
+    return table(rows)
+
+
+def data_summary(summary: dict[str, Any]) -> str:
     """Show what `detbench check` found in one data set."""
-    most = max(x["objects"] for x in found["classes"].values()) or 1
-    rows = [
-        [_printable(name), "#" * -(-20 * x["objects"] // most), str(x["objects"]), str(x["images"])]
-        for name, x in found["classes"].items()
-    ]
     lines = [
-        found["data_set"],
-        "  {images} images, {images_without_objects} of them without objects, and up to "
-        "{most_objects} in one\n  {annotations} annotations: {usable_boxes} usable boxes, "
-        "{usable_masks} usable masks, {iscrowd} crowds\n".format_map(found),
-        table([["class", "", "objects", "images"], *rows], left=2) + "\n",
+        summary["data_set"],
+        f"  {summary['images']} images, {summary['images_without_objects']} of them without "
+        f"objects, and up to {summary['most_objects']} in one",
+        f"  {summary['annotations']} annotations: {summary['usable_boxes']} usable boxes, "
+        f"{summary['usable_masks']} usable masks, {summary['iscrowd']} crowds",
+        "",
+        _class_histogram(summary["classes"]),
+        "",
     ]
-    if "object_sizes" in found:
-        sizes, anchors = found["object_sizes"], found["anchor_sizes"]
-        lines += [
-            f"  After resizing, 90% of the objects are {sizes[0]:.0f} to {sizes[4]:.0f} px, and "
-            "half "
-            f"are {sizes[1]:.0f} to {sizes[3]:.0f} px.",
-            f"  The anchors are {anchors[0]} to {anchors[-1]} px, and fit "
-            f"{1 - found['without_anchor']:.0%} of the objects.",
-        ]
-    if "pictures" in found:
-        lines.append(f"  Samples as the model sees them are in {found['pictures']}")
-    lines.append(f"  Problems: {len(found['problems']) or 'none'}")
-    return "\n".join(lines + [f"  - {_printable(problem)}" for problem in found["problems"]])
+    if "object_sizes" in summary:
+        lines += _size_lines(summary)
+    if "pictures" in summary:
+        lines.append(f"  Samples as the model sees them are in {summary['pictures']}")
+    problems = summary["problems"]
+    lines.append(f"  Problems: {len(problems) or 'none'}")
+    lines += [f"  - {_printable(problem)}" for problem in problems]
+    return "\n".join(lines)
+
+
+def _class_histogram(counts_by_class: dict[str, dict[str, int]]) -> str:
+    max_objects = max(counts["objects"] for counts in counts_by_class.values()) or 1
+    rows = [["class", "", "objects", "images"]]
+    for name, counts in counts_by_class.items():
+        bar = "#" * math.ceil(_MAX_BAR_LENGTH * counts["objects"] / max_objects)
+        rows.append([_printable(name), bar, str(counts["objects"]), str(counts["images"])])
+    return table(rows, left=2)
+
+
+def _size_lines(summary: dict[str, Any]) -> list[str]:
+    """Compare the objects' sizes with the anchors'."""
+    p5, p25, _, p75, p95 = summary["object_sizes"]  # percentiles
+    anchors = summary["anchor_sizes"]
+    fitted_share = 1 - summary["without_anchor"]
+    return [
+        f"  After resizing, 90% of the objects are {p5:.0f} to {p95:.0f} px, and half are "
+        f"{p25:.0f} to {p75:.0f} px.",
+        f"  The anchors are {anchors[0]} to {anchors[-1]} px, and fit {fitted_share:.0%} of the "
+        "objects.",
+    ]
 
 
 def legacy_summary(metrics: dict[str, dict[str, Any]]) -> str:
     """Write the three lines for each task that scripts look for in maskrcnn-benchmark's log."""
     lines = []
     for task, figures in metrics.items():
+        # It logs AP and the recall of proposals, such as AR@100, but not COCO's AR.
         names = [name for name in figures if name.startswith("AP") or "@" in name]
-        lines += [f"Task: {task}", ", ".join(names), ", ".join(f"{figures[x]:.4f}" for x in names)]
+        lines.append(f"Task: {task}")
+        lines.append(", ".join(names))
+        lines.append(", ".join(f"{figures[name]:.4f}" for name in names))
     return "\n".join(lines)
 
 
 def percent(value: float) -> str:
+    """Format a share in percent. A negative one is COCO's mark for no ground truth."""
     return "n/a" if value < 0 else f"{100 * value:.1f}"
 
 
-def _printable(name: str) -> str:
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in name)
+def _printable(text: str) -> str:
+    """Replace line breaks and other unprintable characters with their escape sequences."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

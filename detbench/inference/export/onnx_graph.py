@@ -6,7 +6,8 @@ computed from the input are beyond torch's tracer, and pasting needs a loop to b
 
 import logging
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import onnx
 import onnx.compose
@@ -15,14 +16,18 @@ import torch
 from torch import Tensor, nn
 
 from detbench.inference.pipeline import InferencePipeline
+from detbench.modeling.detector import GeneralizedRCNN
 from detbench.ops.masks import paste_weights, paste_windows
 from detbench.ops.modes import PORTABLE
 from detbench.structures import Detections
 
-_OPSET, _IR = 18, 10
-_HEADER = f'<ir_version: {_IR}, opset_import: ["" : {_OPSET}]>'
+_OPSET = 18
+_IR_VERSION = 10
+_HEADER = f'<ir_version: {_IR_VERSION}, opset_import: ["" : {_OPSET}]>'
 
-# `resized_size`, then Pillow's filter, then `padded_size`.
+# Does what `Resizer` does: `resized_size`, Pillow's bilinear filter, then `padded_size`.
+# `min_score` is an initializer, which a runtime can override; `least` passes it to the network.
+# `Cast` names types by number: 11 is double, and 7 is int64.
 _RESIZE = """
 resize (uint8[height, width, 3] image) => (
     uint8[?, ?, 3] canvas, int64[2] size, int64[2] original, uint8[?, ?, 3] pixels, float least
@@ -61,7 +66,7 @@ resize (uint8[height, width, 3] image) => (
     canvas = Pad(last, pads, , axes)
 }}"""
 
-# The last mask is the blank one that `_Network` appends.
+# Pastes and thresholds one mask at a time, and drops the blank one that `_Network` appends.
 _PASTE = """
 paste (float[?, ?, ?] rows, float[?, ?, ?] columns) => (bool[objects, height, width] masks)
 <int64[1] first = {{0}}, int64[1] blank = {{-1}}>
@@ -76,86 +81,126 @@ paste (float[?, ?, ?] rows, float[?, ?, ?] columns) => (bool[objects, height, wi
 
 
 class _Network(nn.Module):
-    def __init__(self, detector: InferencePipeline) -> None:
+    """The part of the graph that torch traces: from the resized image to the detections."""
+
+    def __init__(self, model: GeneralizedRCNN) -> None:
         super().__init__()
-        self.model = detector.model
+        self.model = model
 
     def forward(
-        self, canvas: Tensor, size: Tensor, original: Tensor, pixels: Tensor, least: Tensor
-    ) -> Any:
-        model, pyramid = self.model, self.model.features(canvas[None], size[None])
-        found = model.postprocessor(model.candidates(pyramid, size[None], least, PORTABLE), 1)
-        outputs = model.geometry.rescale(found.boxes, size, original), found.scores, found.labels
+        self, canvas: Tensor, size: Tensor, original_size: Tensor, pixels: Tensor, min_score: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Detect the D objects in one image.
+
+        Args:
+            canvas: the image, resized and padded.
+            size: [2] its height and width before padding.
+            original_size: [2] the height and width of `pixels`.
+            pixels: [H, W, 3] the original image. Only its shape is used.
+
+        Returns:
+            Boxes, scores and labels. A model with masks adds [D + 1, H, M] and [D + 1, M, W]
+            matrices, whose products are the pasted masks.
+        """
+        model = self.model
+        pyramid = model.features(canvas[None], size[None])
+        candidates = model.candidates(pyramid, size[None], min_score, PORTABLE)
+        detections = model.postprocessor(candidates, 1)
+        boxes = model.geometry.rescale(detections.boxes, size, original_size)
         if "mask" not in model.heads:
-            return outputs
-        # Runtimes stumble over empty tensors, so a blank detection goes along until the end.
-        padded = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in found[:4])
-        found = model.predict_heads(pyramid, Detections._make([*padded, {}]), PORTABLE)
-        masks, cells = found.extras["masks"], found.extras["masks"].shape[-1]
-        boxes = model.geometry.rescale(found.boxes, size, original)
-        windows = paste_windows(boxes, cells, model.geometry)
-        along_x, along_y = (
-            paste_weights(windows, torch.arange(pixels.shape[1 - axis])[None], cells, axis=axis)
-            for axis in (0, 1)
-        )
-        return *outputs, along_y @ masks, along_x.mT
+            return boxes, detections.scores, detections.labels
+
+        # Runtimes fail on empty tensors, so a blank detection is carried along until the end.
+        padded = model.predict_heads(pyramid, _with_blank_detection(detections), PORTABLE)
+        masks = padded.extras["masks"]
+        cells = masks.shape[-1]
+        padded_boxes = model.geometry.rescale(padded.boxes, size, original_size)
+        windows = paste_windows(padded_boxes, cells, model.geometry)
+        weights_x = paste_weights(windows, torch.arange(pixels.shape[1])[None], cells, axis=0)
+        weights_y = paste_weights(windows, torch.arange(pixels.shape[0])[None], cells, axis=1)
+        return boxes, detections.scores, detections.labels, weights_y @ masks, weights_x.mT
 
 
-def build_graph(detector: InferencePipeline) -> onnx.ModelProto:
-    resizer, masks = detector.resizer, "mask" in detector.model.heads
-    start = _parse(
-        _RESIZE,
-        short=resizer.short_side,
-        longest=resizer.longest_side,
-        multiple=max(resizer.multiple, 1),
-        min_score=detector.model.postprocessor.min_score,
+def _with_blank_detection(detections: Detections) -> Detections:
+    def append_zeros(values: Tensor) -> Tensor:
+        return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+
+    return Detections(
+        images=append_zeros(detections.images),
+        boxes=append_zeros(detections.boxes),
+        scores=append_zeros(detections.scores),
+        labels=append_zeros(detections.labels),
+        extras={},
     )
-    graph = _join(start, _export(detector, masks))
-    if masks:
-        graph = _join(graph, _parse(_PASTE, threshold=detector.mask_threshold))
+
+
+def build_graph(pipeline: InferencePipeline) -> onnx.ModelProto:
+    """Chain resizing, the network and, for a model with masks, pasting."""
+    model = pipeline.model
+    resizing = _parse(
+        _RESIZE,
+        short=pipeline.resizer.short_side,
+        longest=pipeline.resizer.max_side,
+        multiple=max(pipeline.resizer.size_divisibility, 1),
+        min_score=model.postprocessor.min_score,
+    )
+    graph = _join(resizing, _trace_network(model))
+    if "mask" in model.heads:
+        pasting = _parse(_PASTE, threshold=pipeline.mask_threshold)
+        graph = _join(graph, pasting)
     for output in graph.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "objects"
     return graph
 
 
-def _export(detector: InferencePipeline, masks: bool) -> onnx.ModelProto:
-    any_size = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
-    canvas, pixels = (torch.zeros(*x, 3, dtype=torch.uint8) for x in ((256, 320), (250, 300)))
-    logging.disable(logging.WARNING)  # The exporter warns of much that no user can act on.
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                _Network(detector).eval(),
-                (
-                    canvas,
-                    torch.tensor([250, 300]),
-                    torch.tensor([250, 300]),
-                    pixels,
-                    torch.zeros(()),
-                ),
-                input_names=["canvas", "size", "original", "pixels", "least"],
-                output_names=["boxes", "scores", "labels", *["rows", "columns"] * masks],
-                dynamic_shapes=(any_size, None, None, any_size, None),
-                opset_version=_OPSET,
-                verbose=False,
-            )
-    finally:
-        logging.disable(logging.NOTSET)
+def _trace_network(model: GeneralizedRCNN) -> onnx.ModelProto:
+    """Export `_Network`, naming its inputs as `_RESIZE` does, and its outputs as `_PASTE` does."""
+    example_inputs = {
+        "canvas": torch.zeros(256, 320, 3, dtype=torch.uint8),
+        "size": torch.tensor([250, 300]),
+        "original": torch.tensor([250, 300]),
+        "pixels": torch.zeros(250, 300, 3, dtype=torch.uint8),
+        "least": torch.zeros(()),
+    }
+    output_names = ["boxes", "scores", "labels"]
+    if "mask" in model.heads:
+        output_names += ["rows", "columns"]
+    any_size = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    with _warnings_silenced():  # The exporter warns of much that no user can act on.
+        program = torch.onnx.export(
+            _Network(model).eval(),
+            tuple(example_inputs.values()),
+            input_names=list(example_inputs),
+            output_names=output_names,
+            dynamic_shapes=(any_size, None, None, any_size, None),
+            opset_version=_OPSET,
+            verbose=False,
+        )
     assert program is not None
     graph = program.model_proto
-    graph.ir_version = _IR
+    graph.ir_version = _IR_VERSION
     for node in graph.graph.node:
-        del node.metadata_props[:]  # Stack traces, with this machine's paths
+        del node.metadata_props[:]  # They hold stack traces, with this machine's paths.
     return graph
 
 
-def _parse(text: str, **values: float) -> onnx.ModelProto:
-    return onnx.parser.parse_model(_HEADER + text.format(**values))
+@contextmanager
+def _warnings_silenced() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _parse(template: str, **values: float) -> onnx.ModelProto:
+    return onnx.parser.parse_model(_HEADER + template.format(**values))
 
 
 def _join(first: onnx.ModelProto, second: onnx.ModelProto) -> onnx.ModelProto:
     """Feed the second graph's inputs from the first's outputs of the same names."""
     prefix = f"{second.graph.name}/"
-    links = [(x.name, prefix + x.name) for x in second.graph.input]
+    links = [(value.name, prefix + value.name) for value in second.graph.input]
     second = onnx.compose.add_prefix(second, prefix, rename_outputs=False)
     return onnx.compose.merge_models(first, second, links)

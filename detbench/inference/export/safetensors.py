@@ -13,8 +13,12 @@ from detbench.weights.formats.native import portable_state
 
 
 def export_safetensors(cfg: Config, model: GeneralizedRCNN, classes: list[str], path: Path) -> None:
-    """Its header holds the config and the classes, so it predicts as the checkpoint does."""
+    """Write the model's tensors, with its config and classes in the file's header.
+
+    The file then predicts as the checkpoint does.
+    """
     content = portable_state(model, settings_to_store(cfg), classes)
     tensors = {name: tensor.clone() for name, tensor in content.pop("model").items()}
+    metadata = {"detbench": json.dumps(content)}
     with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, {"detbench": json.dumps(content)}))
+        file.write(safetensors.torch.save(tensors, metadata))

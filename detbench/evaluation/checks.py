@@ -1,0 +1,56 @@
+"""Checks that a test set suits a model, before any time is spent on it."""
+
+import numpy as np
+
+from detbench.console import log
+from detbench.data.annotations.table import Annotations
+from detbench.data.dataset import Dataset
+from detbench.errors import InputError, some, suggest
+from detbench.modeling.detector import GeneralizedRCNN
+from detbench.weights.record import KEYPOINTS
+
+
+def check_test_set(dataset: Dataset, classes: list[str], model: GeneralizedRCNN) -> None:
+    """Refuse a test set that the model cannot be scored on, and warn of what lowers its score."""
+    if model.is_rpn_only:
+        return
+    truth = dataset.annotations
+    if "keypoint" in model.heads:
+        _check_keypoints(truth, model_count=len(model.get_parameter(KEYPOINTS)))
+    _check_classes(truth, classes)
+    _check_object_counts(truth, max_detections=model.postprocessor.per_image)
+
+
+def _check_keypoints(truth: Annotations, *, model_count: int) -> None:
+    count = len(truth.keypoint_names)
+    if count > 0 and count != model_count:
+        raise InputError(
+            f"{truth.path} has {count} keypoints, but the model {model_count}. Test on other data."
+        )
+
+
+def _check_classes(truth: Annotations, classes: list[str]) -> None:
+    """Compare the test set's classes with the model's: by name, never by position or id."""
+    names = truth.names
+    if set(names).isdisjoint(classes):
+        raise InputError(
+            f"No class of {truth.path} ({some(names)}) is one of the model's "
+            f"({some(classes)}). Classes are matched by name: rename them, or test on other data."
+        )
+    labelled = [names[index] for index in np.unique(truth.classes)]
+    unknown = [name for name in labelled if name not in classes]
+    if unknown:
+        log.warning(
+            f"The model has no class named {some(unknown)}, so in {truth.path} they score 0."
+            + suggest(unknown[0], classes)
+        )
+
+
+def _check_object_counts(truth: Annotations, *, max_detections: int) -> None:
+    max_objects = np.diff(truth.first_object).max()
+    if max_objects > max_detections:
+        log.warning(
+            f"An image in {truth.path} has {max_objects} objects, but at most {max_detections} are "
+            "detected and scored. Raise MODEL.ROI_HEADS.DETECTIONS_PER_IMG, and keep MODEL.RPN's "
+            "TOP_N_TEST keys well above it; for RetinaNet, raise TEST.DETECTIONS_PER_IMG."
+        )

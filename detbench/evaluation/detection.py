@@ -1,0 +1,68 @@
+"""Detects the objects in every image of a data set, sharing the work between the ranks."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from detbench import distributed
+from detbench.console import ProgressBar
+from detbench.data.dataset import Dataset
+from detbench.data.images.resize import Size
+from detbench.data.loader.prefetch import prefetch
+from detbench.inference.pipeline import ImageBatch, InferencePipeline, Instance, Resizer
+from detbench.runtime.device import policy_for
+
+InstancesByImage = dict[int, list[Instance]]
+"""Each image's objects, best first, under the image's index in its data set."""
+
+_MAX_CPU_BATCH_PIXELS = 2_000_000  # On a CPU, a larger batch only takes more memory.
+
+
+def detect_dataset(
+    pipeline: InferencePipeline, dataset: Dataset, *, batch_size: int, workers: int
+) -> InstancesByImage:
+    """Detect in this rank's share of the images, and return all ranks' results. Call on all."""
+    policy = policy_for(pipeline.model.device)
+    max_pixels = None if policy.queues_work else _MAX_CPU_BATCH_PIXELS
+    all_batches = _plan_batches(
+        dataset, pipeline.resizer, max_images=batch_size, max_pixels=max_pixels
+    )
+    batches = all_batches[distributed.rank() :: distributed.world_size()]
+    read_batch = _BatchReader(dataset, pipeline.resizer)
+    instances: InstancesByImage = {}
+    with ProgressBar(dataset.name, sum(len(images) for images in batches)) as bar:
+        loaded = prefetch(read_batch, batches, workers=workers, pin=policy.pin_memory)
+        for images, batch in zip(batches, loaded, strict=True):
+            instances.update(zip(images, pipeline(batch), strict=True))
+            bar.advance(len(images))
+    for share in distributed.gather(instances):
+        instances.update(share)
+    return instances
+
+
+def _plan_batches(
+    dataset: Dataset, resizer: Resizer, *, max_images: int, max_pixels: int | None
+) -> list[list[int]]:
+    """Group the images' indices into batches, each of which has a single canvas."""
+    images_by_canvas: dict[Size, list[int]] = defaultdict(list)
+    for image in range(len(dataset)):
+        canvas = resizer.canvas(dataset.annotations.size(image))
+        images_by_canvas[canvas].append(image)
+    batches = []
+    for (height, width), images in images_by_canvas.items():
+        batch_size = max_images
+        if max_pixels is not None:
+            batch_size = min(batch_size, max(1, max_pixels // (height * width)))
+        for start in range(0, len(images), batch_size):
+            batches.append(images[start : start + batch_size])
+    return batches
+
+
+@dataclass(frozen=True)
+class _BatchReader:
+    """Reads and resizes a batch of images. Unlike a closure, it can be pickled for a worker."""
+
+    dataset: Dataset
+    resizer: Resizer
+
+    def __call__(self, images: list[int]) -> ImageBatch:
+        return self.resizer([self.dataset.read(image) for image in images])

@@ -1,0 +1,113 @@
+"""Writes a data set's detections as COCO results files, and as pictures beside the labels."""
+
+from collections.abc import Container
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from detbench.data.annotations.table import Annotations
+from detbench.data.annotations.values import Id
+from detbench.data.dataset import Dataset
+from detbench.data.images.resize import Pixels
+from detbench.evaluation.detection import InstancesByImage
+from detbench.evaluation.normalize import Result
+from detbench.files import write_json
+from detbench.report.drawing import Mark, draw
+
+_MAX_PICTURE_SIDE = 640
+_GAP_WIDTH = 8  # of the white strip between two pictures
+
+
+def coco_results(
+    truth: Annotations, instances: InstancesByImage, classes: list[str], *, heads: Container[str]
+) -> dict[str, list[Result]]:
+    """Convert detections to COCO results, with one list for each IoU type that `heads` predict.
+
+    The ids are those of the annotation file. Detections of a class that it lacks are dropped.
+    """
+    id_of_name = {category.name: category.id for category in truth.categories}
+    id_of_label = {
+        label: id_of_name[name] for label, name in enumerate(classes, 1) if name in id_of_name
+    }
+    results: dict[str, list[Result]] = {"bbox": []}
+    if "mask" in heads:
+        results["segm"] = []
+    if "keypoint" in heads:
+        results["keypoints"] = []
+    for image, image_id in enumerate(truth.image_ids):
+        for instance in instances[image]:
+            if instance.label not in id_of_label:
+                continue
+            common: Result = {
+                "image_id": image_id,
+                "category_id": id_of_label[instance.label],
+                "score": instance.score,
+            }
+            results["bbox"].append(common | {"bbox": instance.bbox})
+            if "segm" in results:
+                results["segm"].append(common | {"segmentation": instance.segmentation})
+            if "keypoints" in results:
+                results["keypoints"].append(common | {"keypoints": instance.extras["keypoints"]})
+    return results
+
+
+def write_results(truth: Annotations, results: dict[str, list[Result]], folder: Path) -> None:
+    """Write a results file for each IoU type, and `images.json`, which names each id's file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for iou_type, rows in results.items():
+        write_json(folder / f"{iou_type}.json", rows)
+    image_ids = [str(image_id) for image_id in truth.image_ids]
+    write_json(folder / "images.json", dict(zip(image_ids, truth.file_names, strict=True)))
+
+
+def draw_worst_images(
+    dataset: Dataset,
+    instances: InstancesByImage,
+    classes: list[str],
+    folder: Path,
+    *,
+    image_ids: list[Id],
+    min_score: float,
+    with_keypoints: bool,
+) -> None:
+    """Replace the folder's `worst_N.jpg`: labels on the left, and detections on the right."""
+    for stale in folder.glob("worst_*.jpg"):
+        stale.unlink()
+    truth = dataset.annotations
+    for number, image_id in enumerate(image_ids, 1):
+        image = truth.image_ids.index(image_id)
+        labelled = _ground_truth_marks(truth, image, classes, with_keypoints=with_keypoints)
+        detected = [
+            instance.to_mark(classes[instance.label - 1])
+            for instance in instances[image]
+            if instance.score >= min_score and instance.label <= len(classes)
+        ]
+        picture = _side_by_side(dataset.read(image), labelled, detected)
+        picture.save(folder / f"worst_{number}.jpg")
+
+
+def _ground_truth_marks(
+    truth: Annotations, image: int, classes: list[str], *, with_keypoints: bool
+) -> list[Mark]:
+    """Describe an image's objects for drawing, under the model's labels so that colours agree."""
+    marks = []
+    for index in truth.objects(image):
+        name = truth.names[truth.classes[index]]
+        mark = Mark(
+            label=classes.index(name) + 1 if name in classes else 0,
+            name=f"{name} (crowd)" if truth.crowd[index] else name,
+            score=None,
+            bbox=truth.boxes[index],
+            segmentation=truth.masks.to_rle(index, truth.size(image)),
+            keypoints=truth.keypoints[index] if with_keypoints else (),
+        )
+        marks.append(mark)
+    return marks
+
+
+def _side_by_side(pixels: Pixels, left_marks: list[Mark], right_marks: list[Mark]) -> Image.Image:
+    left = np.asarray(draw(pixels, left_marks, max_side=_MAX_PICTURE_SIDE))
+    right = np.asarray(draw(pixels, right_marks, max_side=_MAX_PICTURE_SIDE))
+    gap = np.full_like(left[:, :_GAP_WIDTH], 255)
+    return Image.fromarray(np.hstack([left, gap, right]))
