@@ -106,7 +106,7 @@ def main() -> None:
             rate = 128 / (time.process_time() - started)
             print(
                 f"Loading at {name}, batch {batch}: {rate:.0f} images/s; "
-                f"{feed.sampler.padding():.0%} padding"
+                f"{feed.sampler.padding_share():.0%} padding"
             )
 
     for batch in (2, 16):

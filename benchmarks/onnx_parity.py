@@ -52,7 +52,7 @@ def main() -> None:
                 | {"segmentation": coco_mask.encode(np.asfortranarray(mask, np.uint8))}
                 for box, score, label, mask in zip(*run(image), strict=True)
             ]
-        size_of = predictor._detector.resizer.size
+        size_of = predictor._pipeline.resizer.size
         ready = resize(image, size_of(size_of(image.shape[:2])))
         ours, theirs = (run(ready) for run in ways.values())
         unequal += len(ours[0]) != len(theirs[0])

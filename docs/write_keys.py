@@ -29,7 +29,11 @@ def render() -> str:
         ]
         for name in names:
             key = KEYS[name]
-            meaning = f"Only its default is accepted: {key.absent}" if key.absent else key.doc
+            meaning = (
+                f"Only its default is accepted: {key.unsupported_reason}"
+                if key.unsupported_reason
+                else key.doc
+            )
             if len(choices := getattr(key.rule, "choices", ())) > 1:
                 meaning += f" One of {', '.join(f'`{x}`' for x in choices)}."
             lines.append(f"| `{name.rpartition('.')[2]}` | `{key.default!r}` | {meaning} |")

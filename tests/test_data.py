@@ -217,7 +217,7 @@ def test_the_share_of_padding_is_that_of_the_batches_pixels(shapes):
     blank = sum((x.images.amax(-1) == 0).sum() for x in batches) / sum(
         x.images[..., 0].numel() for x in batches
     )
-    assert 0.1 < plan.padding() == pytest.approx(blank.item(), abs=1e-3)
+    assert 0.1 < plan.padding_share() == pytest.approx(blank.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("point", [40.3, 40.3001])

@@ -195,7 +195,7 @@ def break_the_upload_stream(gpu, monkeypatch):
         (replay_no_statistics, "compiled", "is not updated"),
         (lose_the_compiler, "in CUDA graphs", "C++ compiler"),
         (compile_out_of_memory, "in CUDA graphs", "out of memory"),
-        (miscompile, "in CUDA graphs", "in the plain way"),
+        (miscompile, "in CUDA graphs", "on the plain path"),
         (fail_at_both, None, "C++ compiler. Cause, in CUDA graphs: CUDA out of memory"),
         (break_the_kernel, None, "NMS kernel"),
         (lose_one_tensors_gradient, None, "no gradient to rpn.head.conv.bias"),
@@ -221,7 +221,7 @@ def test_auto_steps_down_with_one_warning(
     if reached:
         assert f"plain one: {reached}, ready" in printed.out
     else:
-        assert "Training in the plain way" in printed.err
+        assert "Training on the plain path" in printed.err
     assert replays == [int("graphs" in (reached or ""))] * 3
     losses, expected = ([x["loss"] for x in logged(run)] for run in (folder, plain_run))
     assert losses == pytest.approx(expected, rel=1e-4)
@@ -310,7 +310,7 @@ def test_detection_falls_back_when_the_fast_way_is_wrong(
     expected = results.read_text().count("counts")
     fault(stand_in, monkeypatch)
     printed = cli("test", *arguments({"MODEL.DEVICE": "cuda"}))
-    assert printed.err.count("Detecting in the plain way") == 1
+    assert printed.err.count("Detecting on the plain path") == 1
     assert results.read_text().count("counts") == expected > 0
 
 
@@ -332,7 +332,7 @@ fast_path.choose_options = lambda *_: AccelerationOptions(compile=True, capture=
 
 @pytest.mark.parametrize(
     ("norm", "status", "message"),
-    [("BN", 0, "Training in the plain way"), ("SyncBN", 3, "failed on this rank alone")],
+    [("BN", 0, "Training on the plain path"), ("SyncBN", 3, "failed on this rank alone")],
 )
 def test_when_one_rank_fails_all_step_down_or_stop(norm, status, message, arguments, tmp_path):
     (tmp_path / "fault.py").write_text(ONE_RANK_FAILS)

@@ -1,4 +1,4 @@
-"""The fast way must compute what the plain way does, or not be used."""
+"""The fast path must compute what the plain path does, or not be used."""
 
 import copy
 from functools import partial
@@ -69,7 +69,7 @@ def test_training_fast_and_plain_agree_and_trial_steps_leave_no_trace(train, mon
     printed = train(settings | {"ACCELERATE": "on", "OUTPUT_DIR": tmp_path / "fast"})
 
     assert "fast path agrees" in printed.out
-    assert "the others take the plain way" in printed.err
+    assert "the others take the plain path" in printed.err
     assert_runs_agree(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""The GPU path against the plain way. Without a GPU, all that can runs on the stand-in."""
+"""The GPU path against the plain path. Without a GPU, all that can runs on the stand-in."""
 
 import copy
 from functools import partial
@@ -81,7 +81,7 @@ def assert_trains_as_the_plain_way(train, settings, root):
     settings = settings | STRICT | {"SOLVER.BASE_LR": 0}  # Momentum still gathers every gradient.
     printed = train(settings | {"ACCELERATE": "on", "OUTPUT_DIR": root / "fast"})
     assert "in CUDA graphs, ready" in printed.out
-    assert "plain way" not in printed.err and "Uploads" not in printed.err
+    assert "plain path" not in printed.err and "Uploads" not in printed.err
     train(settings | {"ACCELERATE": "off", "OUTPUT_DIR": root / "plain"})
     assert_runs_agree(root)
     return printed.out
@@ -143,7 +143,7 @@ def test_it_predicts_what_a_cpu_does(family, train, shapes, folder, caplog):
         Predictor(folder, threshold=0.001, overrides=x)(images)
         for x in (STRICT, {"MODEL.DEVICE": "cpu"})
     )
-    assert "plain way" not in caplog.text
+    assert "plain path" not in caplog.text
     for found, expected in zip(ours, theirs, strict=True):
         assert len(expected) > 0
         assert found.scores == pytest.approx(expected.scores, abs=1e-3)
@@ -160,7 +160,7 @@ def test_it_scores_what_a_cpu_does(train, cli, arguments, folder):
     results = {}
     for device in ("cuda", "cpu"):
         printed = cli("test", *arguments({"MODEL.DEVICE": device}))
-        assert "plain way" not in printed.err
+        assert "plain path" not in printed.err
         results[device] = read(folder / "inference/shapes/segm.json")
     assert len(results["cpu"]) == 120
     for key in ("image_id", "score"):

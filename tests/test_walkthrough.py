@@ -17,7 +17,7 @@ from PIL import Image
 from detbench import Predictor
 from detbench.data.shapes import draw_shapes
 from detbench.errors import DetbenchError
-from detbench.inference.export.onnx import _prove
+from detbench.inference.export.onnx_check import check_against_torch
 
 # A file in the working directory comes before the shipped recipe. It has every kind of norm.
 RECIPE = f"""
@@ -79,6 +79,6 @@ def test_from_an_export_to_onnx(cli, tmp_path, monkeypatch):
         assert masks.shape[1:] == size
 
     with torch.no_grad():
-        predictor._detector.model.roi_heads.box.predictor.bbox_pred.bias += 0.5
+        predictor._pipeline.model.roi_heads.box.predictor.bbox_pred.bias += 0.5
     with pytest.raises(DetbenchError, match="on a wide image"):
-        _prove(graph.SerializeToString(), predictor._detector)
+        check_against_torch(graph.SerializeToString(), predictor._pipeline)

@@ -157,7 +157,7 @@ class Stages:
 
 
 def _with_time_limit(shapes: int, work: Callable[[], Any]) -> Any:
-    fix = "Set ACCELERATE off to train in the plain way."
+    fix = "Set ACCELERATE off to train on the plain path."
     with time_limit(CAPTURE_SECONDS * shapes, "Preparing CUDA graphs", fix):
         return work()
 

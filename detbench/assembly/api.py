@@ -9,7 +9,7 @@ from detbench.assembly.resolve import follow_weights, resolve
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.build import build_datasets, build_train_loader, build_training_set
-from detbench.data.catalog import is_absent
+from detbench.data.catalog import is_missing_builtin
 from detbench.data.dataset import class_names
 from detbench.errors import InputError
 from detbench.modeling.backbone.resnet import place_strides
@@ -78,7 +78,7 @@ def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights
         loader = build_train_loader(cfg, training_set, pin=False)
         return loader(0, steps)
 
-    lacks_data = cfg.MODEL.RECALIBRATE_NORMS and all(map(is_absent, cfg.DATASETS.TRAIN))
+    lacks_data = cfg.MODEL.RECALIBRATE_NORMS and all(map(is_missing_builtin, cfg.DATASETS.TRAIN))
     if not lacks_data:
         calibrate(cfg, model, weights, first_batches)
     elif layers := uncalibrated_layers(model, weights):

@@ -29,7 +29,7 @@ from detbench.registry import LEGACY_CATALOG
 from detbench.runtime.cores import share_of_cores
 from detbench.runtime.device import DevicePolicy
 from detbench.runtime.precision import dtype_name, training_dtype
-from detbench.weights.record import CONVENTIONS, KEYPOINTS, NORM_KEYS, Weights
+from detbench.weights.record import CONVENTIONS, KEYPOINTS, NORM_KEYS, PREPROCESSING_KEYS, Weights
 
 _BOX_CLASSES_KEY = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
 _RETINANET_CLASSES_KEY = "MODEL.RETINANET.NUM_CLASSES"
@@ -176,7 +176,7 @@ def _has_legacy_norm_choice(cfg: Config, norm_key: str) -> bool:
 def _warn_of_assumptions(cfg: Config, weights: Weights) -> None:
     """Warn if neither the file nor the user has settled the preprocessing."""
     chosen = cfg.chosen()
-    if weights.doubt and not any(name in chosen for name in CONVENTIONS[:3]):
+    if weights.doubt and not any(name in chosen for name in PREPROCESSING_KEYS):
         assumed = ", ".join(f"{name} {cfg.at(name)}" for name in CONVENTIONS)
         log.warning(
             f"{weights.source}: {weights.doubt}. Assuming {assumed}; set those that are wrong."

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from detbench.assembly.resolve import resolve
     from detbench.console import transcript
-    from detbench.data.catalog import is_absent
+    from detbench.data.catalog import is_missing_builtin
     from detbench.files import writing_to
     from detbench.report.tables import data_summary
     from detbench.workflows.check import check_data
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     with transcript(to_stderr=True), writing_to(args.output):
         cfg = resolve(detbench.load_config(args.config, overrides))
         if not test_specs:
-            test_specs = [spec for spec in cfg.DATASETS.TEST if not is_absent(spec)]
+            test_specs = [spec for spec in cfg.DATASETS.TEST if not is_missing_builtin(spec)]
         pictures = None if args.no_images else args.output
         max_ids = sys.maxsize if args.json else _IDS_PER_PROBLEM
         findings = check_data(cfg, [args.dataset, *test_specs], pictures, max_ids=max_ids)

@@ -24,9 +24,9 @@ def _section(prefix: str, **keys: Key) -> dict[str, Key]:
     return {f"{prefix}.{name}": key for name, key in keys.items()}
 
 
-def _absent(default: Any, reason: str) -> Key:
+def _unsupported(default: Any, reason: str) -> Key:
     """Define a legacy key without a feature. It exists so that a full legacy config.yml loads."""
-    return Key(default, reason, absent=reason)
+    return Key(default, reason, unsupported_reason=reason)
 
 
 def _single_choice(value: str, doc: str) -> Key:
@@ -441,7 +441,7 @@ KEYS: dict[str, Key] = {
         MAX_SIZE=Key(4000, "Limit on the long side of those views.", COUNT),
         SCALE_H_FLIP=Key(False, "Add the mirror image of each of those views."),
     ),
-    "AMP_VERBOSE": _absent(False, "detbench does not use apex's mixed precision; see DTYPE."),
-    "MODEL.ROI_MASK_HEAD.MLP_HEAD_DIM": _absent(1024, "that head has no linear layer."),
-    "MODEL.ROI_KEYPOINT_HEAD.MLP_HEAD_DIM": _absent(1024, "that head has no linear layer."),
+    "AMP_VERBOSE": _unsupported(False, "detbench does not use apex's mixed precision; see DTYPE."),
+    "MODEL.ROI_MASK_HEAD.MLP_HEAD_DIM": _unsupported(1024, "that head has no linear layer."),
+    "MODEL.ROI_KEYPOINT_HEAD.MLP_HEAD_DIM": _unsupported(1024, "that head has no linear layer."),
 }

@@ -161,7 +161,7 @@ def _unknown_key_error(name: str, source: str) -> InputError:
             f"{name} in {source} is a section, not a value. Set its keys, such as {example}; in "
             "YAML, a space must follow each colon."
         )
-    usable_keys = [key for key in KEYS if not KEYS[key].absent]
+    usable_keys = [key for key in KEYS if not KEYS[key].unsupported_reason]
     leaf = name.split(".")[-1].upper()
     same_leaf = [key for key in usable_keys if key.split(".")[-1] == leaf]
     if len(same_leaf) == 1:

@@ -63,7 +63,7 @@ class Config(CfgNode):
         """
         settings: dict[str, Any] = {}
         for name, value in flatten(self):
-            if not KEYS[name].absent:
+            if not KEYS[name].unsupported_reason:
                 _set_nested(settings, name, value, section_type=dict)
         note = "# Left unset: where a value above is still the one below, it is derived again.\n"
         return _dump_yaml(settings) + note + _dump_yaml({DERIVED: self.derived})

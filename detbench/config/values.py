@@ -66,7 +66,7 @@ class Key:
     length: tuple[int, float] = (0, math.inf)  # a tuple's minimum and maximum length
     allow_nested: bool = False  # a tuple's items may be tuples themselves
     allow_infinite: bool = False
-    absent: str | None = None  # for a legacy key without a feature: why only the default is valid
+    unsupported_reason: str | None = None  # for a legacy key of which only the default is valid
     from_plugin: bool = False  # added by `add_config_keys`
 
     def convert(self, value: Any) -> Any:
@@ -81,8 +81,8 @@ class Key:
 
     def problem(self, value: Any) -> str | None:
         """Return what is wrong with a converted value, or None."""
-        if self.absent and value != self.default:
-            return f"{self.absent} Remove the key."
+        if self.unsupported_reason and value != self.default:
+            return f"{self.unsupported_reason} Remove the key."
         min_length, max_length = self.length
         if isinstance(value, tuple) and not min_length <= len(value) <= max_length:
             if min_length == max_length:

@@ -73,20 +73,22 @@ def render(plan: SamplePlan, dataset: TrainingSet, jitter: ColourJitter) -> Exam
     (source,) = plan.sources  # A mosaic or copy-paste would place each source, and combine them.
     example = dataset[source.image]
     example = example._replace(pixels=jitter(example.pixels, plan.seed))
-    return place(example, source, dataset.geometry, dataset.mirror)
+    return place(example, source, dataset.geometry, dataset.flip_order)
 
 
-def place(example: Example, placement: Placement, geometry: Geometry, mirror: list[int]) -> Example:
+def place(
+    example: Example, placement: Placement, geometry: Geometry, flip_order: list[int]
+) -> Example:
     """Resize and flip an image together with its objects.
 
     Args:
-        mirror: the index of each keypoint's counterpart in a flipped image.
+        flip_order: the index of each keypoint's counterpart in a flipped image.
     """
     example = _resize_example(example, placement.size, geometry)
     if placement.flip_y:
-        example = _flip_example(example, _VERTICAL, geometry, mirror)
+        example = _flip_example(example, _VERTICAL, geometry, flip_order)
     if placement.flip_x:
-        example = _flip_example(example, _HORIZONTAL, geometry, mirror)
+        example = _flip_example(example, _HORIZONTAL, geometry, flip_order)
     return example
 
 
@@ -105,10 +107,12 @@ def _resize_example(example: Example, size: Size, geometry: Geometry) -> Example
     )
 
 
-def _flip_example(example: Example, axis: int, geometry: Geometry, mirror: list[int]) -> Example:
+def _flip_example(
+    example: Example, axis: int, geometry: Geometry, flip_order: list[int]
+) -> Example:
     length = example.pixels.shape[axis]
     coordinate = 0 if axis == _HORIZONTAL else 1  # Points are x, y, while images are rows, columns.
-    keypoints = example.keypoints[:, mirror]  # a copy
+    keypoints = example.keypoints[:, flip_order]  # a copy
     keypoints[..., coordinate] = length - geometry.inset - keypoints[..., coordinate]
     return example._replace(
         pixels=mirrored(example.pixels, axis),

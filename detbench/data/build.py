@@ -33,17 +33,19 @@ def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Datase
     train_sets = []
     for dataset in whole_train_sets:
         if holds_out:
-            held_out = dataset.draw(node.VAL_FRACTION, node.SPLIT_SEED)
+            held_out = dataset.choose_fraction(node.VAL_FRACTION, node.SPLIT_SEED)
             if not held_out.all():  # Some image must be left to train on.
                 log.info(
                     f"Holding out {held_out.sum()} of the {len(dataset)} images of {dataset.name}"
                 )
                 if test:
-                    test_sets.append(dataset.only(held_out, suffix="_held_out"))
-                dataset = dataset.only(~held_out)
+                    test_sets.append(dataset.subset(held_out, suffix="_held_out"))
+                dataset = dataset.subset(~held_out)
         if node.TRAIN_FRACTION < 1:
             # Another seed than the hold-out's, so that the two choices are independent.
-            dataset = dataset.only(dataset.draw(node.TRAIN_FRACTION, ("part", node.SPLIT_SEED)))
+            dataset = dataset.subset(
+                dataset.choose_fraction(node.TRAIN_FRACTION, ("part", node.SPLIT_SEED))
+            )
         if train:
             train_sets.append(dataset)
     return train_sets, test_sets

@@ -88,7 +88,7 @@ def locate(spec: str) -> Location:
     )
 
 
-def is_absent(spec: str) -> bool:
+def is_missing_builtin(spec: str) -> bool:
     """Tell whether this is a built-in name whose data is not on this machine."""
     is_user_defined = spec in DATASETS or LEGACY_CATALOG.get("DatasetCatalog", spec)
     if is_user_defined or spec not in CATALOG:
@@ -111,7 +111,7 @@ def _locate_built_in(name: str) -> Location:
     relative_file, relative_image_dir = CATALOG[name]
     file = _data_root() / relative_file
     image_dir = _data_root() / relative_image_dir
-    if is_absent(name):
+    if is_missing_builtin(name):
         top_folder = Path(relative_file).parts[0]
         raise InputError(
             f"The data set {name} needs {file}, which does not exist. Put it there, with the "

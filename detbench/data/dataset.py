@@ -46,11 +46,11 @@ class Dataset:
         """Decode an image, and refuse it unless it has the annotated size."""
         return read_image(self.path(image), self.annotations.size(image))
 
-    def only(self, chosen: NDArray[np.bool_], suffix: str = "") -> "Dataset":
+    def subset(self, chosen: NDArray[np.bool_], suffix: str = "") -> "Dataset":
         """Return the images that an [N] mask chooses, with `suffix` added to the name."""
-        return Dataset(self.name + suffix, self.annotations.only(chosen), self.files[chosen])
+        return Dataset(self.name + suffix, self.annotations.subset(chosen), self.files[chosen])
 
-    def draw(self, fraction: float, seed: object) -> NDArray[np.bool_]:
+    def choose_fraction(self, fraction: float, seed: object) -> NDArray[np.bool_]:
         """Choose a fraction of the images, and at least one. Returns an [N] mask.
 
         The choice goes by a hash of each file's name, so adding images changes it little.
@@ -73,7 +73,7 @@ def open_datasets(
     datasets = []
     for location in _with_distinct_names([locate(spec) for spec in specs]):
         annotations = read_annotations(location, fields)
-        dataset, faults = with_images(location, annotations, decode=False)
+        dataset, faults = attach_images(location, annotations, decode=False)
         if faults:
             raise _unusable_images_error(annotations.path, faults)
         check_boxes(annotations)
@@ -107,7 +107,7 @@ def class_names(datasets: list[Dataset]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def with_images(
+def attach_images(
     location: Location, annotations: Annotations, *, decode: bool
 ) -> tuple[Dataset, list[str]]:
     """Find the images, and fill in missing sizes. Also return what is wrong with any of them.

@@ -67,7 +67,7 @@ class BatchPlan(NamedTuple):
     canvas: Size
     slots: int  # ground-truth slots per image
 
-    def share(self, part: int, parts: int) -> "BatchPlan":
+    def shard(self, part: int, parts: int) -> "BatchPlan":
         """Return one of `parts` equal slices of the batch. It keeps the whole batch's shapes."""
         length = len(self.samples) // parts
         return self._replace(samples=self.samples[part * length : (part + 1) * length])
@@ -98,7 +98,7 @@ class GlobalBatchSampler:
             max_objects = max(sample.max_objects for sample in samples)
             yield BatchPlan(samples, self._canvas_for(samples), max(self.min_slots, max_objects))
 
-    def padding(self) -> float:
+    def padding_share(self) -> float:
         """Return the share of padding in the first batches' pixels."""
         image_pixels = 0
         canvas_pixels = 0

@@ -31,9 +31,9 @@ class AnchorFit(NamedTuple):
     Sizes are square roots of areas, in pixels of the resized images.
     """
 
-    objects: list[float]  # their sizes at the 5th, 25th, 50th, 75th and 95th percentile
-    anchors: list[int]  # their distinct sizes
-    poor: float  # share of the objects that no anchor fits, wherever it is put
+    object_sizes: list[float]  # at the 5th, 25th, 50th, 75th and 95th percentile
+    anchor_sizes: list[int]  # the distinct ones
+    unfit_share: float  # of the objects, which no anchor fits wherever it is put
     advice: str | None
 
 
@@ -62,7 +62,7 @@ def anchor_fit(
             f"{anchor_sizes[0]} to {anchor_sizes[-1]}. Change their ANCHOR_SIZES or ASPECT_RATIOS, "
             "or the images' sizes under INPUT."
         )
-    return AnchorFit(objects=object_sizes, anchors=anchor_sizes, poor=unfit_share, advice=advice)
+    return AnchorFit(object_sizes, anchor_sizes, unfit_share, advice)
 
 
 def _resized_object_sides(

@@ -67,7 +67,7 @@ class TrainingSet:
         self._with_masks = masks
         self._with_keypoints = keypoints
         self.keypoint_names = _common_keypoint_names(datasets) if keypoints else []
-        self.mirror = mirror_order(self.keypoint_names)  # each keypoint's counterpart when flipped
+        self.flip_order = mirror_order(self.keypoint_names)  # each keypoint's counterpart
 
         sources = [
             _build_source(dataset, classes, geometry, len(self.keypoint_names))

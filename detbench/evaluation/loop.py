@@ -9,7 +9,6 @@ from detbench.console import log
 from detbench.data.annotations.table import Annotations
 from detbench.data.dataset import Dataset
 from detbench.evaluation.analysis import analyse
-from detbench.evaluation.checks import check_test_set
 from detbench.evaluation.detection import InstancesByImage, detect_dataset
 from detbench.evaluation.normalize import Result
 from detbench.evaluation.proposals import proposal_recall
@@ -18,8 +17,6 @@ from detbench.evaluation.scoring import Metrics, Scoring, can_score
 from detbench.files import write_json
 from detbench.inference.pipeline import InferencePipeline
 from detbench.report.tables import ap_table, legacy_summary
-
-__all__ = ["Evaluator", "check_test_set"]
 
 
 @dataclass(frozen=True)

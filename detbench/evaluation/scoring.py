@@ -80,7 +80,7 @@ class Scoring:
         self._set_parameters(sigmas)
         self.evaluator.evaluate()
         self.evaluator.accumulate()
-        tables = self.evaluator.eval
+        tables: Any = self.evaluator.eval
         self.precision = np.asarray(tables["precision"])
         self.recall = np.asarray(tables["recall"])
 

@@ -36,7 +36,7 @@ class Predictor:
         cfg, model, self.classes = load_standalone(checkpoint, config, overrides, threshold)
         model.to(choose_device(cfg.MODEL.DEVICE))
         pack_weights(model)
-        self._detector = build_pipeline(cfg, model)
+        self._pipeline = build_pipeline(cfg, model)
 
     def __call__(self, *sources: Source | Iterable[Source]) -> list[Prediction]:
         """Predict on files, folders, PIL images and [H, W, 3] uint8 RGB arrays: one result each."""
@@ -59,8 +59,8 @@ class Predictor:
         else:
             file = None
             pixels = image
-        batch = self._detector.resizer([pixels])
-        (instances,) = self._detector(batch)
+        batch = self._pipeline.resizer([pixels])
+        (instances,) = self._pipeline(batch)
         # A model can have more outputs than there are class names.
         instances = [instance for instance in instances if instance.label <= len(self.classes)]
         return Prediction(

@@ -31,7 +31,7 @@ def try_fast_mode(plain: InferencePipeline) -> InferencePipeline:
         _check_pasting(plain.model.device)
         _check_detections(fast, plain)
     except Exception as error:  # Compilers, drivers and kernels fail in many ways.
-        log.warning(f"Detecting in the plain way, since the fast one fails: {first_line(error)}")
+        log.warning(f"Detecting on the plain path, since the fast one fails: {first_line(error)}")
         return plain
     return fast
 
@@ -62,7 +62,7 @@ def _check_detections(fast: InferencePipeline, plain: InferencePipeline) -> None
         fast_scores, plain_scores, rtol=_SCORE_RTOL, atol=_SCORE_ATOL
     )
     if not agree:
-        raise Mismatch(f"its best scores are {fast_scores}, but {plain_scores} in the plain way")
+        raise Mismatch(f"its best scores are {fast_scores}, but {plain_scores} on the plain path")
 
 
 def _check_pasting(device: torch.device) -> None:

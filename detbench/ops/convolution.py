@@ -25,7 +25,7 @@ _direct_only = ContextVar("direct_only", default=False)
 
 
 class ConvOptions(NamedTuple):
-    """The last arguments of `F.conv2d`."""
+    """The keyword arguments of `F.conv2d`."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...] | str
@@ -41,7 +41,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions)
     if _suits_winograd(x, weight, options):
         kernel = winograd.transform_kernel(weight, compute_dtype(x))
         return winograd.conv3x3(x, kernel, bias)
-    return F.conv2d(x, weight, bias, *options)
+    return F.conv2d(x, weight, bias, **options._asdict())
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -127,7 +127,7 @@ class PackedConv:
         if _suits_winograd(x, self._weight, self._options):
             return winograd.conv3x3(x, self._winograd_kernel, self._bias)
         if not _suits_onednn(x):
-            return F.conv2d(x, self._cast_weight, self._bias, *self._options)
+            return F.conv2d(x, self._cast_weight, self._bias, **self._options._asdict())
         stride, padding, dilation, groups = self._options
         if self._blocked_weight is None:
             # The input's shape only guides the layout, which serves inputs of any shape.

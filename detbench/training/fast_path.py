@@ -77,7 +77,7 @@ def prepare_fast_path(
     if fitting < _MIN_SHARE_THAT_FITS:
         log.warning(
             f"Only {fitting:.0%} of the batches have one of those shapes; the others take the "
-            "plain way. DATALOADER.CANVASES 3 pads all to a few."
+            "plain path. DATALOADER.CANVASES 3 pads all to a few."
         )
     return replace(loader, sampler=sampler)
 
@@ -233,7 +233,7 @@ def _refuse_if_on(setting: str, failure: Failure) -> None:
         raise torch.OutOfMemoryError(f"ACCELERATE auto would step down. {failure.reason}")
     raise InputError(
         f"ACCELERATE is on, but the fast path cannot run: {failure.reason}. Set ACCELERATE auto "
-        "to leave out only what fails, or off to train in the plain way."
+        "to leave out only what fails, or off to train on the plain path."
     )
 
 
@@ -245,4 +245,4 @@ def _warn_of(failures: list[Failure], reached: AccelerationOptions) -> None:
     if reached:
         log.warning(f"The fast path steps down: it runs {reached} only. {causes}")
     else:
-        log.warning(f"Training in the plain way, since the fast path cannot run. {causes}")
+        log.warning(f"Training on the plain path, since the fast path cannot run. {causes}")

@@ -33,7 +33,7 @@ class _Tolerance(NamedTuple):
 
 # bf16 replaces a few proposals in a hundred. A lost gradient must still fail.
 _AGAINST_PLAIN = _Tolerance(
-    loss_share=0.25, loss_offset=0.02, gradient_factor=3.0, baseline="in the plain way"
+    loss_share=0.25, loss_offset=0.02, gradient_factor=3.0, baseline="on the plain path"
 )
 # A graph runs the very kernels that it recorded. One that reads a stale batch must fail, although
 # an untrained model's losses are nearly the same on any.

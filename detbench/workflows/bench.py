@@ -15,7 +15,7 @@ import torch
 from detbench import distributed
 from detbench.acceleration.flops import convolution_flop_rate, count_flops
 from detbench.config.node import Config
-from detbench.data.catalog import is_absent
+from detbench.data.catalog import is_missing_builtin
 from detbench.data.shapes import draw_shapes
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.device import device_name, peak_memory_mib
@@ -57,7 +57,7 @@ def bench(cfg: Config, steps: int | None) -> Benchmark:
     # Nothing is evaluated, and early stopping cannot be on without evaluations.
     settings = cfg.chosen() | {"SOLVER.TEST_PERIOD": 0, "SOLVER.EARLY_STOP": 0}
     with tempfile.TemporaryDirectory() as scratch:
-        if all(map(is_absent, cfg.DATASETS.TRAIN)):
+        if all(map(is_missing_builtin, cfg.DATASETS.TRAIN)):
             settings |= _stand_in_data(cfg, Path(scratch))
         with open_session(Config.of(settings), log_to_stderr=True) as session:
             default_steps = 100 if session.policy.queues_work else 5

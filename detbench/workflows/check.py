@@ -11,7 +11,7 @@ from detbench.data.annotations.box_checks import check_boxes, check_crowds, usab
 from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_batch_maker, build_sampler, build_training_set
 from detbench.data.catalog import locate
-from detbench.data.dataset import Dataset, with_images
+from detbench.data.dataset import Dataset, attach_images
 from detbench.data.readers import read_annotations
 from detbench.data.survey import anchor_fit, note_shared_images, usable_masks
 from detbench.errors import InputError, some
@@ -54,7 +54,7 @@ def _open(cfg: Config, spec: str, *, with_pixels: bool) -> _OpenedSet:
         raise InputError(f"{data.path} has no annotations. Export it again, with its labels.")
     faults: list[str] = []
     if with_pixels:
-        dataset, faults = with_images(location, data, decode=True)
+        dataset, faults = attach_images(location, data, decode=True)
     else:
         no_files = np.zeros(len(data.sizes), "S1")
         dataset = Dataset(location.name, data, no_files)
@@ -107,7 +107,7 @@ def _count(opened: _OpenedSet) -> Findings:
     objects_per_image = np.diff(data.first_object)
     return {
         "data_set": opened.spec,
-        **data.listed,
+        **data.listed_counts,
         "usable_boxes": int(usable_boxes(data).sum()),
         "usable_masks": int(usable_masks(data).sum()),
         "iscrowd": int(data.crowd.sum()),
@@ -160,9 +160,9 @@ def _view_as_trained(
     if fit.advice:
         advice.append(fit.advice)
     findings: Findings = {
-        "object_sizes": fit.objects,
-        "anchor_sizes": fit.anchors,
-        "without_anchor": fit.poor,
+        "object_sizes": fit.object_sizes,
+        "anchor_sizes": fit.anchor_sizes,
+        "without_anchor": fit.unfit_share,
     }
     if pictures:
         one_by_one = replace(sampler, batch_size=1, canvases=())

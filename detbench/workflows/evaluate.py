@@ -12,7 +12,7 @@ from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_datasets
 from detbench.errors import InputError
 from detbench.evaluation.build import Scores, evaluate_model
-from detbench.evaluation.loop import check_test_set
+from detbench.evaluation.checks import check_test_set
 from detbench.report.page import write_report
 from detbench.runs.checkpoint import POINTER, last_checkpoint
 from detbench.runs.folder import make_output_dir

@@ -18,7 +18,7 @@ from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader.batches import TrainLoader
 from detbench.data.survey import anchor_fit, note_shared_images
 from detbench.errors import InputError
-from detbench.evaluation.loop import check_test_set
+from detbench.evaluation.checks import check_test_set
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.runs.checkpoint import Checkpoint
 from detbench.runs.resume import resumed_config
@@ -134,7 +134,7 @@ def _log_data(loader: TrainLoader) -> None:
     canvases = ", ".join(f"{height}x{width}" for height, width in loader.sampler.canvases)
     log.info(
         f"Batches are padded to {canvases or 'their largest image'}: "
-        f"{loader.sampler.padding():.0%} of their pixels"
+        f"{loader.sampler.padding_share():.0%} of their pixels"
     )
 
 

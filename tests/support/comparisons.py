@@ -1,4 +1,4 @@
-"""Compares the fast way with the plain one: in one pass, and over a run."""
+"""Compares the fast path with the plain one: in one pass, and over a run."""
 
 from dataclasses import replace
 

@@ -25,7 +25,7 @@ class Annotations:
     """N images, sorted by id, and their M objects, sorted by image."""
 
     path: Path
-    listed: dict[str, int]  # how many images and annotations the file has, usable or not
+    listed_counts: dict[str, int]  # how many images and annotations the file has, usable or not
     categories: list[Category]  # in the file's order, one for each name, without a placeholder
     class_of_id: dict[Id, int]  # index into `categories`
     # One name for each category entry in the file, "" for a placeholder. Legacy labels count these.
@@ -67,7 +67,7 @@ class Annotations:
         """Return the indices of an image's objects."""
         return np.arange(self.first_object[image], self.first_object[image + 1])
 
-    def only(self, chosen: NDArray[np.bool_]) -> "Annotations":
+    def subset(self, chosen: NDArray[np.bool_]) -> "Annotations":
         """Return the images that an [N] mask chooses. The result shares `problems` with this."""
         images = np.flatnonzero(chosen)
         return replace(

@@ -78,8 +78,8 @@ class TrainLoader:
 
         The batch is cut into micro-batches first, so that each is the same on any number of ranks.
         """
-        global_micro_batch = plan.share(micro_batch, self.micro_batches)
-        return global_micro_batch.share(distributed.rank(), distributed.world_size())
+        global_micro_batch = plan.shard(micro_batch, self.micro_batches)
+        return global_micro_batch.shard(distributed.rank(), distributed.world_size())
 
 
 def _pad(arrays: list[NDArray[Any]], slots: int) -> Tensor:

@@ -11,7 +11,7 @@ from detbench.console import log
 from detbench.errors import InputError, first_line
 from detbench.files import atomic_write
 from detbench.inference.build import build_pipeline
-from detbench.inference.export.onnx_check import check_against_torch as _prove
+from detbench.inference.export.onnx_check import check_against_torch
 from detbench.modeling.detector import GeneralizedRCNN
 
 _REQUIRED_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
@@ -41,7 +41,7 @@ def export_onnx(cfg: Config, model: GeneralizedRCNN, classes: list[str], path: P
         ) from error
     graph.metadata_props.add(key="classes", value=json.dumps(classes))
     serialized = graph.SerializeToString()
-    _prove(serialized, pipeline)
+    check_against_torch(serialized, pipeline)
     with atomic_write(path) as file:
         file.write(serialized)
 

@@ -74,7 +74,7 @@ class BoxPredictor(nn.Module):
     def __init__(self, in_channels: int, num_classes: int, *, class_agnostic: bool) -> None:
         super().__init__()
         self.class_agnostic = class_agnostic
-        # Class-agnostic checkpoints hold two boxes: an unused one for background, then the real one.
+        # Class-agnostic checkpoints hold two boxes: one for background, then the one in use.
         num_boxes = 2 if class_agnostic else num_classes
         self.cls_score = linear(in_channels, num_classes, init=gaussian(0.01))
         self.bbox_pred = linear(in_channels, 4 * num_boxes, init=gaussian(0.001))
