@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The oldest supported torch, and the tests that lean on torch's internals or its compilers.
 OLDEST := torch==2.11.* torchvision==0.26.*
-OLDEST_TESTS := $(addprefix tests/test_,convolution.py fast_way.py gpu_waits.py kernels.py)
+OLDEST_TESTS := tests/acceleration/test_fast_path.py tests/integration/test_gpu_waits.py \
+	tests/modeling/test_packing.py tests/ops/test_convolution.py tests/ops/test_kernels.py
 
 .PHONY: demo test test-oldest lint gpu-check
 

@@ -120,7 +120,7 @@ def main() -> int:
         scratch = Path(name)
         data = draw_shapes(scratch / "shapes.json", 64, seed=0, size=(384, 640), max_objects=13)
         print("Running the GPU tests, and compiling meanwhile", file=sys.stderr)
-        pytest = ["-m", "pytest", "tests/test_gpu.py", "-q", "--tb=short", "-rf"]
+        pytest = ["-m", "pytest", "tests/integration/test_gpu.py", "-q", "--tb=short", "-rf"]
         processes = min(4, len(usable_cores()))
         tests = Job([*pytest, "-n", processes], scratch / "tests.txt")
         warm_ups = [] if dry_run else [warm_up(data, x, scratch) for x in batches]

@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import sys
 from tempfile import gettempdir
 from typing import NamedTuple
@@ -11,9 +12,9 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" el
 
 import pytest
 import torch
-from helpers import TINY, words
 from hypothesis import settings
 from support import driverless
+from support.helpers import TINY, read, words, write
 from support.standin_gpu import stand_in_gpu
 
 from detbench.cli import main
@@ -42,6 +43,13 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     return draw_shapes(tmp_path_factory.mktemp("data") / "shapes.json", 12, seed=0, size=(64, 96))
+
+
+@pytest.fixture
+def shapes_copy(shapes, tmp_path):
+    """Return a copy of `shapes` that a test may damage."""
+    shutil.copytree(shapes.with_suffix(""), tmp_path / "copy")
+    return write(tmp_path / "copy.json", read(shapes))
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from itertools import count, islice
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
 from PIL import Image
+from support.helpers import ROOT
 
 from detbench import Predictor
 from detbench.errors import InputError

@@ -6,8 +6,8 @@ import pickle
 
 import pytest
 import torch
-from helpers import TINY, everywhere, tiny_model
 from support.families import C4, FAMILIES
+from support.helpers import TINY, everywhere, tiny_model
 from torch import nn
 
 from detbench import BACKBONES, NORM_FUNC, ROI_HEADS, load_config

@@ -1,13 +1,13 @@
-"""Compares the fast path with the plain one: in one pass, and over a run."""
+"""Compares tensors, passes through a model, and whole runs."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import logged, saved
 
 from detbench.ops import roi_align
 from detbench.ops.modes import PLAIN
+from support.helpers import logged, saved
 
 TORCHVISION = replace(PLAIN, roi_align=roi_align.roi_align_by_level)
 
@@ -32,3 +32,13 @@ def assert_runs_agree(root):
     torch.testing.assert_close(fast["model"], plain["model"], rtol=1e-4, atol=1e-4)
     for name, momentum in plain["optimizer"]["momentum"].items():
         assert (fast["optimizer"]["momentum"][name] - momentum).norm() <= 2e-3 * momentum.norm()
+
+
+def assert_near(found, expected, error):
+    assert found.shape == expected.shape
+    assert (found - expected).norm() <= error * expected.norm()
+
+
+def assert_identical(ours, theirs):
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(saved(ours)[part], saved(theirs)[part], atol=0, rtol=0)

@@ -1,0 +1,48 @@
+"""The analysis of errors behind the report."""
+
+import pytest
+from support.helpers import write
+
+from detbench.data.catalog import Location
+from detbench.data.readers import read_annotations
+from detbench.evaluation.analysis import analyse
+from detbench.evaluation.scoring import Scoring
+
+
+def test_threshold_confusions_and_worst_images_of_a_worked_example(tmp_path):
+    def box(image, category, x, **more):
+        return {"image_id": image, "category_id": category, "bbox": [x, 0, 10, 10], **more}
+
+    truth = {
+        "images": [
+            {"id": i, "file_name": f"{i}.jpg", "width": 99, "height": 99} for i in (1, 2, 3)
+        ],
+        "categories": [{"id": 5, "name": "cat"}, {"id": 6, "name": "dog"}],
+        "annotations": [
+            box(1, 5, 0),
+            box(1, 6, 20),
+            box(2, 5, 0),
+            box(2, 6, 20),
+            box(2, 6, 40),
+            box(3, 5, 0, iscrowd=1),
+        ],
+    }
+    results = [
+        box(3, 5, 0, score=0.95),  # on the crowd, so neither right nor wrong
+        box(1, 5, 0, score=0.9),
+        box(2, 5, 20, score=0.8),  # a dog taken for a cat
+        box(1, 6, 20, score=0.7),
+        box(2, 5, 0, score=0.605),
+        box(1, 6, 70, score=0.395),
+        box(3, 6, 70, score=0.3),
+    ]
+    scoring = Scoring(
+        read_annotations(Location.of(write(tmp_path / "a.json", truth))), results, "bbox", 100
+    )
+    found = analyse({"bbox": scoring})
+    assert found["best_f1"] == pytest.approx(
+        {"threshold": 0.5, "precision": 3 / 4, "recall": 3 / 5, "f1": 2 / 3}
+    )
+    assert found["confusion"] == [[0, 0, 2], [1, -1, 1], [1, 0, 1], [1, 1, 1]]
+    assert found["worst_images"] == [{"image_id": 2, "file_name": "2.jpg", "missed": 2, "false": 1}]
+    assert found["pr_curves"]["bbox"]["per_class"]["cat"] == [1] * 51 + [0.6667] * 50

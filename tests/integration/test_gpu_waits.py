@@ -1,0 +1,97 @@
+"""On the stand-in GPU: where the host waits for the device, and what it launches."""
+
+import pytest
+import torch
+from support.helpers import first_batch, tiny_model
+from support.standin_streams import Race
+
+from detbench.ops.modes import FAST
+from detbench.runtime.uploads import Uploader
+from detbench.training.step import Step
+from detbench.workflows import session
+
+ON_GPU = {"MODEL.DEVICE": "cuda", "DTYPE": "auto", "ACCELERATE": "on"}
+CUDA = torch.device("cuda", 0)
+
+
+def test_a_step_never_waits_and_its_graphs_end_before_the_process_group(
+    stand_in, train, monkeypatch
+):
+    take_step, steps = Step.__call__, []
+
+    def watched(step, parts, lr):
+        stand_in.waits.clear()
+        stand_in.launches.clear()
+        stand_in.pageable_uploads = 0
+        take_step(step, parts, lr)
+        steps.append((stand_in.waits.copy(), stand_in.launches.total(), stand_in.pageable_uploads))
+        assert len(stand_in.graphs) == 2
+
+    ranks_joined = session.ranks_joined
+
+    @session.contextmanager
+    def joined(*arguments):
+        with ranks_joined(*arguments):
+            yield
+            assert not stand_in.graphs
+
+    monkeypatch.setattr(Step, "__call__", watched)
+    monkeypatch.setattr(session, "ranks_joined", joined)
+    settings = {"SOLVER.CLIP_GRAD_NORM": 1, "SOLVER.MAX_ITER": 6, "DATALOADER.NUM_WORKERS": 1}
+    printed = train(ON_GPU | settings | {"MODEL.FPN.NORM_FUNC": "BN", "SOLVER.LOG_PERIOD": 20})
+
+    assert "cuda in bfloat16" in printed.out
+    assert len(steps) == 6
+    parameters = len(list(tiny_model().parameters()))
+    for waits, launches, pageable_uploads in steps:
+        assert waits == []
+        assert pageable_uploads == 0
+        assert launches < 100 + parameters / 4  # A copy of each gradient would be more.
+    # The host is held back only behind two steps, of two graphs each.
+    assert stand_in.queued_replays == [4, 4, 4, 4]
+
+
+def test_the_plain_step_does_wait(stand_in, shapes):
+    tiny_model().to(CUDA)(first_batch(shapes).to(CUDA))
+    assert any(wait.startswith("nonzero at ops/") for wait in stand_in.waits)
+
+
+@pytest.mark.parametrize("images", [1, 4])
+def test_detection_waits_once_for_a_batch(images, stand_in):
+    model = tiny_model().eval().to(CUDA)
+    pixels = torch.randint(256, (images, 64, 96, 3), dtype=torch.uint8).to(CUDA)
+    sizes = torch.tensor([[64, 96]] * images).to(CUDA)
+    stand_in.waits.clear()
+    found = model.detect(pixels, sizes, FAST)
+    assert len(stand_in.waits) == 1
+    assert len(found.extras["masks"]) == 10 * images
+
+
+def test_evaluation_waits_four_times_for_a_batch(stand_in, train, cli, arguments):
+    train({"SOLVER.MAX_ITER": 1, "MODEL.RESNETS.NORM_FUNC": "BN"})
+    waits = []
+    for batches in (1, 3):  # The difference leaves out the start-up.
+        stand_in.waits.clear()
+        cli("test", *arguments(ON_GPU | {"TEST.IMS_PER_BATCH": 12 // batches}))
+        waits.append(len(stand_in.waits))
+    assert waits[1] - waits[0] == 2 * 4
+
+
+@pytest.mark.parametrize(
+    ("owner", "skipped", "message"),
+    [("Stream", "wait_stream", "without waiting"), ("Event", "synchronize", "still using")],
+)
+def test_uploads_need_both_of_their_waits(owner, skipped, message, stand_in, shapes, monkeypatch):
+    def upload_and_use(upload):
+        return [upload(batch).boxes.sum() for _ in range(6)]
+
+    batch = first_batch(shapes)
+    assert upload_and_use(Uploader(CUDA))[-1].item() == batch.boxes.sum()
+    monkeypatch.setattr(getattr(torch.cuda, owner), skipped, lambda *_: None)
+    with pytest.raises(Race, match=message):
+        upload_and_use(Uploader(CUDA))
+
+
+def test_the_stand_in_refuses_mixed_devices(stand_in):
+    with pytest.raises(RuntimeError, match="mixes cuda:0 and cpu"):
+        torch.ones(2, device=CUDA) + torch.ones(2)

@@ -1,0 +1,53 @@
+"""`detbench check`, and the part of it that runs before training."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.helpers import read, write
+
+
+def test_check_compares_training_with_validation(shapes_copy, shapes, cli, tmp_path):
+    data = read(shapes_copy)
+    data["categories"][0]["name"] = "Disc"
+    for file in sorted(shapes_copy.with_suffix("").iterdir())[2:]:
+        Image.open(file).transpose(Image.Transpose.ROTATE_180).save(file)
+    found = json.loads(
+        cli("check", shapes, write(shapes_copy, data), "--json", "--output", tmp_path / "seen").out
+    )
+
+    counts = np.bincount([x["category_id"] for x in data["annotations"]])[1:].tolist()
+    assert [x["objects"] for x in found["classes"].values()] == counts
+    sizes = [np.sqrt(x["bbox"][2] * x["bbox"][3]) * 5 for x in data["annotations"]]
+    assert found["object_sizes"][2] == pytest.approx(np.median(sizes), abs=0.1)
+    problems = " ".join(found["validation"][0]["problems"])
+    assert "trained on too, which flatters the scores (2x; id 1, 2)" in problems
+    assert "No training object has these classes: Disc." in problems
+    assert len(list((tmp_path / "seen").glob("sample_*.jpg"))) == 8
+
+
+def test_its_cheap_part_runs_before_training(train):
+    warnings = train(
+        {"MODEL.RPN.ANCHOR_SIZES": "90,91,92,93,94", "SOLVER.MAX_ITER": 1}, test=True
+    ).err
+    assert "No anchor fits 100% of the objects" in warnings
+    assert "trained on too" in warnings
+
+
+def test_samples_show_the_masks_where_the_flipped_objects_are(cli, tmp_path):
+    pixels = np.zeros((100, 200, 3), np.uint8)
+    pixels[20:90, 10:80] = np.tri(70)[..., None] * 255
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    record = {"bbox": [10, 20, 70, 70], "segmentation": [[10, 20, 80, 90, 10, 90]]}
+    data = {
+        "images": [{"id": 1, "file_name": "a.png"}],
+        "categories": [{"id": 1, "name": "ramp"}],
+        "annotations": [{"image_id": 1, "category_id": 1, **record}],
+    }
+    settings = ["INPUT.HORIZONTAL_FLIP_PROB_TRAIN", 1, "INPUT.MIN_SIZE_TRAIN", 250]
+    cli("check", write(tmp_path / "a.json", data), *settings, "--output", tmp_path)
+    picture = np.asarray(Image.open(tmp_path / "sample_1.jpg")).astype(int)
+    tinted, outside, unflipped = picture[200, 450], picture[80, 330], picture[200, 50]
+    assert tinted.max() > 200 and np.ptp(tinted) > 40
+    assert max(outside.max(), unflipped.max()) < 20
