@@ -5,6 +5,7 @@ import re
 from detbench.config.node import Config
 from detbench.config.plugins import plugins_of
 from detbench.errors import InputError, some
+from detbench.modeling.backbone.build import BUILT_IN_BODIES, STRIDES
 from detbench.norms.registry import NORM_FUNC
 from detbench.registry import BACKBONES, ROI_HEADS
 from detbench.weights.record import NORM_KEYS, StoredSettings, Weights
@@ -35,7 +36,7 @@ def _unregistered_components(cfg: Config) -> list[str]:
     for head in dict.fromkeys(cfg.MODEL.ROI_HEADS.PLUGIN_HEADS):
         if head not in ROI_HEADS:
             missing.append(f"the head {head}")
-    network = re.sub("-FPN(-RETINANET)?$", "", cfg.MODEL.BACKBONE.CONV_BODY)
-    if network not in BACKBONES and not network.startswith("R-"):
-        missing.append(f"the backbone {network}")
+    body = re.sub(f"-({'|'.join(STRIDES)})$", "", cfg.MODEL.BACKBONE.CONV_BODY)
+    if body not in BACKBONES and body not in BUILT_IN_BODIES:
+        missing.append(f"the backbone {body}")
     return missing

@@ -43,9 +43,8 @@ def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Datase
                 dataset = dataset.subset(~held_out)
         if node.TRAIN_FRACTION < 1:
             # Another seed than the hold-out's, so that the two choices are independent.
-            dataset = dataset.subset(
-                dataset.choose_fraction(node.TRAIN_FRACTION, ("part", node.SPLIT_SEED))
-            )
+            chosen = dataset.choose_fraction(node.TRAIN_FRACTION, ("part", node.SPLIT_SEED))
+            dataset = dataset.subset(chosen)
         if train:
             train_sets.append(dataset)
     return train_sets, test_sets

@@ -20,9 +20,7 @@ class DevicePolicy:
     backend: str  # of the process group
     pin_memory: bool
     canvases: int  # the default of DATALOADER.CANVASES
-    metrics_period: (
-        int  # steps between two reads of the metrics, each of which waits for the device
-    )
+    metrics_period: int  # steps between two reads of the metrics; each waits for the device
     queues_work: bool  # The host runs ahead of the device, and large batches are faster.
     supports_graphs: bool  # CUDA graphs, and the Triton kernels
     supports_float64: bool
