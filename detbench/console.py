@@ -9,7 +9,8 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from detbench import distributed
+from detbench import distributed, outputs
+from detbench.terminal import encodable, one_line, printable, say
 
 log = logging.getLogger("detbench")
 _FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s")
@@ -35,10 +36,10 @@ class Transcript(logging.Handler):
         self._unsaved_lines.append(line)
         if not getattr(record, "file_only", False):
             use_stderr = self.to_stderr or record.levelno >= logging.WARNING
-            print(line, file=sys.stderr if use_stderr else sys.stdout, flush=True)
+            say(line, to_stderr=use_stderr)
         if self.path:
-            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(unsaved + "\n" for unsaved in self._unsaved_lines)
+            text = "".join(f"{unsaved}\n" for unsaved in self._unsaved_lines)
+            outputs.append(self.path, printable(text).encode())
             self._unsaved_lines.clear()
 
 
@@ -84,6 +85,7 @@ class ProgressBar:
             redirect_stderr=sys.stderr.isatty(),
             disable=distributed.rank() > 0 or not sys.stdout.isatty(),
         )
+        title = encodable(one_line(title), sys.stdout)
         self._task = self._bar.add_task(title, total=total, completed=done, note="")
 
     def __enter__(self) -> "ProgressBar":

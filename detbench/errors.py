@@ -2,9 +2,11 @@
 
 import os
 import signal
-import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Self
+
+from detbench.terminal import one_line, say
 
 _SIGNAL_STATUS_BASE = 128  # By the shells' convention, signal n gives the exit status 128 + n.
 _MIN_SIMILARITY = 0.6  # of a suggestion to the misspelt name
@@ -15,6 +17,16 @@ class DetbenchError(Exception):
 
     exit_status = 1
 
+    def with_notes_of(self, cause: BaseException) -> Self:
+        """Take over the notes of the exception that this one explains."""
+        for note in getattr(cause, "__notes__", ()):
+            self.add_note(note)
+        return self
+
+    def with_notes(self) -> str:
+        """Return the message, followed by what was done about the failure."""
+        return " ".join([str(self), *getattr(self, "__notes__", ())])
+
 
 class InputError(DetbenchError, ValueError):
     """A config, a data set, a weights file or an argument is wrong."""
@@ -23,9 +35,13 @@ class InputError(DetbenchError, ValueError):
 
 
 class TrainingError(DetbenchError):
-    """Training diverged or died."""
+    """Training cannot go on."""
 
     exit_status = 3
+
+
+class RunFailed(TrainingError):
+    """Training diverged or died, so its present weights are worth nothing."""
 
 
 class PeerError(DetbenchError):
@@ -41,22 +57,23 @@ class Mismatch(Exception):
 
 
 class Stopped(DetbenchError):
-    """The run has stopped cleanly on the signal with this number."""
+    """The command has stopped cleanly on the signal with this number."""
 
-    def __init__(self, number: int) -> None:
-        name = signal.Signals(number).name
-        super().__init__(f"Stopped by {name}. The same command resumes from the last checkpoint.")
+    def __init__(
+        self, number: int, advice: str = "The same command resumes from the last checkpoint."
+    ) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {advice}".rstrip())
         self.exit_status = _SIGNAL_STATUS_BASE + number
 
 
 def show(error: DetbenchError) -> None:
-    """Print an error to stderr. It takes one write, so that several ranks' lines do not mix."""
+    """Print an error to stderr."""
     stopped_by_signal = error.exit_status > _SIGNAL_STATUS_BASE
-    line = f"detbench: {error}" if stopped_by_signal else f"detbench: error: {error}"
+    message = error.with_notes()
+    line = f"detbench: {message}" if stopped_by_signal else f"detbench: error: {message}"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         line = f"[rank {os.environ.get('RANK')}] {line}"
-    sys.stderr.write(line + "\n")
-    sys.stderr.flush()
+    say(line, to_stderr=True)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -69,7 +86,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def some(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items, and count the rest."""
     texts = [str(item) for item in items]
-    listed = ", ".join(texts[:limit])
+    listed = one_line(", ".join(texts[:limit]))
     if len(texts) > limit:
         return f"{listed} and {len(texts) - limit} more"
     return listed

@@ -1,15 +1,14 @@
-"""Reads text and JSON files with helpful errors, and writes files atomically.
+"""Reads text and JSON files with helpful errors.
 
 `what` names the kind of file in an error message: "config", for example.
 """
 
 import json
-import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from detbench.errors import InputError, first_line, suggest
 
@@ -63,51 +62,6 @@ def missing_file(path: Path, what: str) -> InputError:
     return InputError(f"The {what} {path} does not exist.{advice}")
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file that takes `path`'s place only once all of it is on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":
-        _sync_folder(path.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Flush a folder's entries to the disk, so that a rename in it survives a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # Some file systems cannot sync a folder.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
-
-
-def write_json(path: Path, value: Any, *, indent: int | None = None) -> None:
-    write_text(path, json.dumps(value, indent=indent) + "\n")
-
-
-def append_json(path: Path, record: dict[str, Any]) -> None:
-    """Add a line to a JSON Lines file. NaN and infinity, which JSON lacks, become null."""
-    cleaned = dict(record)
-    for key, value in record.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            cleaned[key] = None
-    with path.open("a") as file:
-        file.write(json.dumps(cleaned) + "\n")
-
-
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
     """Read a JSON Lines file, skipping broken lines. A missing file has no records."""
     if not path.is_file():
@@ -117,16 +71,3 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):
             records.append(json.loads(line))
     return records
-
-
-@contextmanager
-def writing_to(output: Path) -> Iterator[None]:
-    """Turn a failure to write a command's `--output` into an `InputError`."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {output}: {error.strerror or error}. Choose another --output."
-        ) from None

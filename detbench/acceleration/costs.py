@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch._inductor.runtime.runtime_utils import cache_dir
 
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.console import log
+from detbench.errors import InputError
 
 # These estimates come from a prototype on an H200.
 _COLD_SECONDS_PER_SHAPE = 90  # used until this machine has compiled the model once
@@ -34,7 +35,7 @@ class CompileTime:
         shapes = [[tensor.shape for tensor in example] for example in examples]
         identity = repr((model, shapes, dtype, device.type, torch.__version__))
         name = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        self._file = Path(cache_dir()) / "detbench" / name
+        self._file = Path(cache_dir()) / "detbench" / f"compile_seconds_{name}"
         self._shape_count = len(shapes)
 
     def estimate(self) -> float:
@@ -45,10 +46,9 @@ class CompileTime:
 
     def record(self, seconds: float) -> None:
         """Note a measured time. The first is that of a cold cache, so the next will be shorter."""
-        with suppress(OSError):
-            self._file.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError, InputError):
             expected = seconds if self._file.exists() else seconds * _WARM_SHARE
-            self._file.write_text(str(expected))
+            outputs.write_text(self._file, str(expected))
 
 
 def compiling_pays(compile_seconds: float, plain_seconds: float) -> bool:

@@ -32,6 +32,9 @@ def assemble_model(
         strict: every layer must come from the weights, as for testing or resuming.
     """
     model = build_detector(cfg)
+    names = classes or (weights.classes if weights else None)
+    if names:
+        model.postprocessor = replace(model.postprocessor, max_label=len(names))
     if weights is None:
         return AssembledModel(model, LoadReport())
     return AssembledModel(model, copy_weights(cfg, model, weights, classes, strict=strict))

@@ -45,13 +45,8 @@ def load_standalone(
     if threshold is not None and not 0 <= threshold <= 1:
         raise InputError(f"The threshold is {threshold}, but scores go from 0 to 1.")
     requested = load_config(config, overrides)
-    weights = read_weights(_weights_file(checkpoint))
-    if not weights.is_detector:
-        raise InputError(
-            f"{weights.source} ({weights.format}) is a backbone without trained heads, so it "
-            "cannot find objects. Train from it as MODEL.WEIGHT, and use that run's checkpoint."
-        )
-    cfg = Config.of(_settings_in(weights, has_config_file=bool(config)) | requested.chosen())
+    weights = read_detector(checkpoint)
+    cfg = Config.of(settings_in(weights, has_config_file=bool(config)) | requested.chosen())
     check_plugins(cfg, weights)
     cfg = follow_trained(resolve(cfg), weights)
     model = assemble_model(cfg, weights, classes=None, strict=True).model
@@ -63,16 +58,30 @@ def load_standalone(
     return cfg, model.eval(), classes
 
 
-def _weights_file(checkpoint: str | os.PathLike[str]) -> str:
-    """In a run's folder, take the best checkpoint or else the final one."""
-    for name in ("model_best.pth", "model_final.pth"):
-        file = Path(checkpoint).expanduser() / name
+def read_detector(checkpoint: str | os.PathLike[str]) -> Weights:
+    """Read a trained detector from a file, or from a run's folder."""
+    weights = read_weights(weights_file(checkpoint))
+    if not weights.is_detector:
+        raise InputError(
+            f"{weights.source} ({weights.format}) is a backbone without trained heads, so it "
+            "cannot find objects. Train from it as MODEL.WEIGHT, and use that run's checkpoint."
+        )
+    return weights
+
+
+def weights_file(checkpoint: str | os.PathLike[str]) -> str:
+    """In a run's folder, take the best checkpoint, or else the final one, or else the newest."""
+    folder = Path(os.path.expanduser(checkpoint))
+    if not os.path.isdir(folder):
+        return os.fspath(checkpoint)
+    numbered = sorted(folder.glob(f"model_{'[0-9]' * 7}.pth"), reverse=True)
+    for file in (folder / "model_best.pth", folder / "model_final.pth", *numbered):
         if file.is_file():
             return str(file)
     return os.fspath(checkpoint)
 
 
-def _settings_in(weights: Weights, *, has_config_file: bool) -> dict[str, Any]:
+def settings_in(weights: Weights, *, has_config_file: bool) -> dict[str, Any]:
     """Return the settings that the file stores or, for an imported detector, implies."""
     if weights.stored:
         cfg = stored_config(weights.stored, weights.source)

@@ -23,7 +23,7 @@ def check_plugins(cfg: Config, weights: Weights) -> None:
         raise InputError(
             f"{weights.source} needs {some(missing)}, from its plug-ins: "
             f"{some(weights.stored['plugins'])}. A checkpoint never imports code. If you trust "
-            "them, list them in PLUGINS (for predict and export: --set PLUGINS FILE.py), or "
+            "them, add PLUGINS FILE.py to the command, or "
             "install their package."
         )
 

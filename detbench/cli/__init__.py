@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 import detbench
+from detbench.cli.arguments import Parser
 from detbench.cli.launcher import launch
 from detbench.errors import DetbenchError, show
 
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = _top_level_parser().parse_args(words[:1] or ["--help"]).command
     _choose_compile_cache()
     command = importlib.import_module(f"detbench.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"detbench {name}", description=COMMANDS[name])
+    parser = Parser(prog=f"detbench {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     try:
         args = parser.parse_intermixed_args(words[1:])
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _top_level_parser() -> argparse.ArgumentParser:
     listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="detbench",
         description=detbench.__doc__,
         epilog=f"commands:\n{listing}",

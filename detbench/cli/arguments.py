@@ -1,10 +1,24 @@
 """The arguments that several commands share."""
 
 import argparse
+import os
+import re
+from typing import NoReturn
+
+from detbench.terminal import printable
+
+_KEY = re.compile(r"[A-Z][A-Z_0-9]*(\.[A-Z_0-9]+)*(=.*)?", re.DOTALL)  # KEY, or KEY=VALUE
 
 
-def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:
-    """Add the arguments of a command that runs a config. Without a default, one must be given."""
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may quote a file's name.
+
+
+def add_config_arguments(
+    parser: argparse.ArgumentParser, *, default: str | None = None, required: bool = False
+) -> None:
+    """Add the arguments of a command that runs a config on one process or several."""
     config_help = "a YAML file, or a shipped recipe's path under configs/"
     if default:
         config_help += " (default: %(default)s)"
@@ -13,7 +27,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None
         "--config-file",
         metavar="FILE",
         default=default,
-        required=default is None,
+        required=required,
         help=config_help,
     )
     parser.add_argument(
@@ -28,6 +42,19 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config keys to change"
     )
+
+
+def split_off_overrides(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the paths among some arguments, and the `KEY VALUE` overrides that follow them."""
+    from detbench.config.keys import KEYS
+
+    for position, word in enumerate(words):
+        if not _KEY.fullmatch(word) or os.path.exists(word):
+            continue
+        has_value = "=" in word or position + 1 < len(words)
+        if word in KEYS or has_value:
+            return words[:position], words[position:]
+    return words, []
 
 
 def positive(text: str) -> int:
@@ -46,5 +73,5 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar=("KEY", "VALUE"),
-        help="a config key to change; may be repeated",
+        help="another way to change a config key; may be repeated",
     )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import detbench
 from detbench.cli.arguments import add_config_arguments, positive
+from detbench.terminal import say
 
 if TYPE_CHECKING:
     from detbench.workflows.bench import Benchmark
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
 
     result = bench(detbench.load_config(args.config, args.overrides), args.steps)
     if distributed.rank() == 0:
-        print(_as_json(result) if args.json else _as_text(result))
+        say(_as_json(result) if args.json else _as_text(result))
 
 
 def _as_json(result: "Benchmark") -> str:

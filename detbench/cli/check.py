@@ -2,14 +2,14 @@
 
 import argparse
 import json
-import re
 import sys
 from pathlib import Path
 
 import detbench
+from detbench.cli.arguments import split_off_overrides
 from detbench.errors import InputError
+from detbench.terminal import say
 
-_KEY = r"[A-Z][A-Z_.0-9]*(=.*)?"  # a config key, or KEY=VALUE
 _IDS_PER_PROBLEM = 10
 
 
@@ -43,11 +43,11 @@ def run(args: argparse.Namespace) -> None:
     from detbench.assembly.resolve import resolve
     from detbench.console import transcript
     from detbench.data.catalog import is_missing_builtin
-    from detbench.files import writing_to
+    from detbench.outputs import writing_to
     from detbench.report.tables import data_summary
     from detbench.workflows.check import check_data
 
-    test_specs, overrides = _split_at_first_key(args.rest)
+    test_specs, overrides = split_off_overrides(args.rest)
     with transcript(to_stderr=True), writing_to(args.output):
         cfg = resolve(detbench.load_config(args.config, overrides))
         if not test_specs:
@@ -56,20 +56,12 @@ def run(args: argparse.Namespace) -> None:
         max_ids = sys.maxsize if args.json else _IDS_PER_PROBLEM
         findings = check_data(cfg, [args.dataset, *test_specs], pictures, max_ids=max_ids)
     if args.json:
-        print(json.dumps(findings[0] | {"validation": findings[1:]}, indent=2))
+        say(json.dumps(findings[0] | {"validation": findings[1:]}, indent=2))
     else:
-        print("\n\n".join(map(data_summary, findings)))
+        say("\n\n".join(map(data_summary, findings)))
     for found in findings:
         if not found["usable"]:
             raise InputError(
                 f"Training would refuse {found['data_set']}: repair the images listed above. "
                 "--no-images checks the annotations alone."
             )
-
-
-def _split_at_first_key(words: list[str]) -> tuple[list[str], list[str]]:
-    """Return the data sets, and the `KEY VALUE` overrides that follow them."""
-    for position, word in enumerate(words):
-        if re.fullmatch(_KEY, word):
-            return words[:position], words[position:]
-    return words, []

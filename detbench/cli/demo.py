@@ -3,6 +3,7 @@
 import argparse
 
 from detbench.cli.arguments import add_overrides
+from detbench.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,4 +15,4 @@ def run(args: argparse.Namespace) -> None:
 
     pictures = run_demo(args.overrides)
     report = pictures.parent / "report.html"
-    print(f"Pictures of the predictions are in {pictures}. See {report} too.")
+    say(f"Pictures of the predictions are in {pictures}. See {report} too.")

@@ -4,8 +4,13 @@ import argparse
 import json
 from pathlib import Path
 
-from detbench.cli.arguments import positive
-from detbench.errors import InputError
+import detbench
+from detbench.cli.arguments import add_overrides, positive
+from detbench.errors import InputError, some
+from detbench.terminal import say
+
+_DETECTIONS_KEY = "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"
+_KEYS = ("DATASETS.CROWDS_AS_OBJECTS", "TEST.KEYPOINT_SIGMAS", _DETECTIONS_KEY)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,21 +31,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--crowds-as-objects", action="store_true", help="ignore iscrowd")
     parser.add_argument("--json", action="store_true", help="print JSON, on a scale of 0 to 1")
+    add_overrides(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from detbench.console import transcript
+    from detbench.console import log, transcript
     from detbench.evaluation.results_file import score_results_file
     from detbench.report.tables import ap_table
 
-    if args.max_detections <= 10:
+    cfg = detbench.load_config(None, args.overrides)
+    # As in `detbench test`, COCO's 100 detections count, or more if the model gives more.
+    max_detections = args.max_detections
+    if _DETECTIONS_KEY in cfg.chosen():
+        max_detections = max(max_detections, cfg.at(_DETECTIONS_KEY))
+    if max_detections <= 10:
         raise InputError("--max-detections must be above 10, since AR1 and AR10 are scored too.")
     with transcript(to_stderr=True):
+        if idle := [name for name in cfg.chosen() if name not in _KEYS]:
+            log.warning(f"{some(idle)} has no effect on scoring. Only {some(_KEYS)} have one.")
         metrics = score_results_file(
             args.truth,
             args.results,
             iou_types=args.iou_type,
-            max_detections=args.max_detections,
-            crowds_as_objects=args.crowds_as_objects,
+            max_detections=max_detections,
+            crowds_as_objects=args.crowds_as_objects or cfg.DATASETS.CROWDS_AS_OBJECTS,
+            sigmas=cfg.TEST.KEYPOINT_SIGMAS,
         )
-    print(json.dumps(metrics, indent=2) if args.json else ap_table(metrics))
+    say(json.dumps(metrics, indent=2) if args.json else ap_table(metrics))

@@ -3,11 +3,13 @@
 import argparse
 from pathlib import Path
 
-from detbench.cli.arguments import add_checkpoint_arguments
+from detbench.cli.arguments import add_checkpoint_arguments, add_overrides
+from detbench.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
+    add_overrides(parser)
     parser.add_argument("--output", type=Path, required=True, help="FILE.onnx or FILE.safetensors")
     parser.add_argument(
         "--threshold",
@@ -19,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from detbench.console import transcript
-    from detbench.files import writing_to
+    from detbench.outputs import writing_to
     from detbench.workflows.export import export
 
     with transcript(to_stderr=True), writing_to(args.output):
@@ -27,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
             args.checkpoint,
             args.output,
             config=args.config,
-            overrides=args.set,
+            overrides=args.set + args.overrides,
             threshold=args.threshold,
         )
-    print(f"Saved {args.output}, {args.output.stat().st_size / 2**20:.1f} MiB")
+    say(f"Saved {args.output}, {args.output.stat().st_size / 2**20:.1f} MiB")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 
 from detbench.errors import InputError
+from detbench.terminal import say
 
 _GRACE_SECONDS = 15  # for the other ranks to report and leave, once one has failed
 _POLL_SECONDS = 0.05
@@ -21,7 +22,13 @@ def launch(ranks: int, words: Sequence[str]) -> int:
     import torch.distributed as dist
 
     from detbench import distributed
+    from detbench.runtime.signals import stop_signals
 
+    if sys.platform == "win32":
+        raise InputError(
+            "--nproc does not run on Windows, where torch has no NCCL and signals cannot be passed "
+            "on to the ranks. Leave it out to use one GPU, or run detbench under WSL 2."
+        )
     if distributed.world_size() > 1:
         raise InputError("--nproc starts the processes itself. Use it or a launcher, not both.")
     # The store lives here, on a port that the system picks, and so outlives any rank.
@@ -40,9 +47,7 @@ def launch(ranks: int, words: Sequence[str]) -> int:
         for process in processes:
             process.send_signal(number)
 
-    previous_handlers = {
-        number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGINT)
-    }
+    previous_handlers = {number: signal.signal(number, forward) for number in stop_signals()}
     try:
         return _wait(processes)
     finally:
@@ -92,5 +97,5 @@ def _exit_status(rank: int, return_code: int) -> int:
     if return_code > 0:
         return return_code
     killer = signal.Signals(-return_code)
-    print(f"detbench: rank {rank} was ended by {killer.name}", file=sys.stderr)
+    say(f"detbench: rank {rank} was ended by {killer.name}", to_stderr=True)
     return 128 + killer

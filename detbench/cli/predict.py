@@ -1,17 +1,20 @@
 """`detbench predict`."""
 
 import argparse
-from collections import Counter
 from pathlib import Path
 
-import detbench
-from detbench.cli.arguments import add_checkpoint_arguments
+from detbench.cli.arguments import add_checkpoint_arguments, split_off_overrides
 from detbench.errors import InputError, some
+from detbench.terminal import say
+
+_CLASSES_NAMED = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
-    parser.add_argument("images", nargs="+", metavar="IMAGE_OR_DIR")
+    parser.add_argument(
+        "images", nargs="+", metavar="IMAGE_OR_DIR", help="then, config keys to change: KEY VALUE"
+    )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     parser.add_argument(
         "--threshold", type=float, default=0.5, help="lowest score kept (default: 0.5)"
@@ -20,22 +23,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from detbench.console import transcript
-    from detbench.files import writing_to
-    from detbench.workflows.predict import list_files, predict_files
+    from detbench.outputs import writing_to
+    from detbench.workflows.predict import predict
 
+    sources, overrides = split_off_overrides(args.images)
+    if not sources:
+        raise InputError(f"There is no image or folder called {args.images[0]}.")
     with transcript(to_stderr=True), writing_to(args.output):
-        files = list_files(args.images, args.output)
-        predictor = detbench.Predictor(
-            args.checkpoint, threshold=args.threshold, config=args.config, overrides=args.set
+        summary = predict(
+            args.checkpoint,
+            sources,
+            args.output,
+            config=args.config,
+            overrides=args.set + overrides,
+            threshold=args.threshold,
         )
-        rows, unreadable = predict_files(predictor, files, args.output)
-    counts = Counter(row["category_name"] for row in rows)
-    found = some([f"{count} {name}" for name, count in counts.most_common()], 10)
-    print(
-        f"Found {found or 'nothing'} in {len(files) - len(unreadable)} images, scoring "
-        f"{args.threshold} or more. Pictures and predictions.json are in {args.output}"
+    counts = [f"{count} {name}" for name, count in summary.objects_by_class.most_common()]
+    say(
+        f"Found {some(counts, _CLASSES_NAMED) or 'nothing'} in "
+        f"{summary.image_count - len(summary.skipped)} images, scoring {args.threshold} or more. "
+        f"Pictures and predictions.json are in {args.output}"
     )
-    if unreadable:
-        raise InputError(
-            f"{len(unreadable)} files could not be read, and were skipped: {some(unreadable)}."
-        )
+    failures = []
+    if files := summary.skipped:
+        failures.append(f"{len(files)} files could not be read, and were skipped: {some(files)}.")
+    if files := summary.without_picture:
+        failures.append(f"{len(files)} images have their results, but no picture: {some(files)}.")
+    if failures:
+        raise InputError(" ".join(failures))

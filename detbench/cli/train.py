@@ -7,7 +7,7 @@ from detbench.cli.arguments import add_config_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+    add_config_arguments(parser, required=True)
     parser.add_argument("--skip-test", action="store_true", help="do not test the final model")
 
 

@@ -34,11 +34,11 @@ def load_config(
 
     file_values: dict[str, Any] = {}
     for layer in file_layers:
-        file_values = _merge(file_values, _given_values(layer))
+        file_values = merge_settings(file_values, _given_values(layer))
     override_values = _given_values(override_layer)
 
     recipe = Config.of(file_values)
-    cfg = Config.of(_merge(file_values, override_values))
+    cfg = Config.of(merge_settings(file_values, override_values))
     return apply_reference_batch(recipe, cfg, overridden=override_values)
 
 
@@ -138,7 +138,8 @@ def _given_values(layer: Layer) -> dict[str, Any]:
     }
 
 
-def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+def merge_settings(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Lay later settings over earlier ones."""
     inherited = dict(earlier)
     for name, replaced_name in _REPLACES.items():
         if later.get(name):

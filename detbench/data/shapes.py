@@ -1,5 +1,6 @@
 """Draws a small data set of discs, squares and triangles, in COCO format."""
 
+import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,14 +8,16 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from detbench import outputs
 from detbench.data.annotations.values import Record
 from detbench.data.images.resize import Size
-from detbench.files import write_json
 
 _CORNERS_OF_CLASS = {"disc": 32, "square": 4, "triangle": 3}
 _KEYPOINT_NAMES = ["left", "centre", "right"]
 _VISIBLE = 2  # COCO's flag for a keypoint
 
+_SIZE = (128, 160)
+_MAX_OBJECTS = 4
 _ATTEMPTS_PER_SHAPE = 10
 _RADIUS_RANGE = (0.12, 0.24)  # as shares of the image's short side
 _MAX_TILT = 0.3  # radians
@@ -35,12 +38,20 @@ class _Shape(NamedTuple):
 
 
 def draw_shapes(
-    file: Path, images: int, *, seed: int, size: Size = (128, 160), max_objects: int = 4
+    file: Path, images: int, *, seed: int, size: Size = _SIZE, max_objects: int = _MAX_OBJECTS
 ) -> Path:
     """Write an annotation file, and its JPEGs into a folder of the same name beside it."""
+    files = shape_files(file, images, seed=seed, size=size, max_objects=max_objects)
+    outputs.write_all(files)
+    return file
+
+
+def shape_files(
+    file: Path, images: int, *, seed: int, size: Size = _SIZE, max_objects: int = _MAX_OBJECTS
+) -> dict[Path, bytes]:
+    """Return the content of each file that `draw_shapes` writes."""
     rng = np.random.default_rng(seed)
-    folder = file.with_suffix("")
-    folder.mkdir(parents=True, exist_ok=True)
+    files = {}
     height, width = size
 
     image_records: list[Record] = []
@@ -49,7 +60,7 @@ def draw_shapes(
         pixels, shapes = _draw_image(rng, size, max_objects)
         name = f"{image_id:04d}.jpg"
         _, jpeg = cv2.imencode(".jpg", pixels)
-        (folder / name).write_bytes(jpeg.tobytes())
+        files[file.with_suffix("") / name] = jpeg.tobytes()
         image_records.append({"id": image_id, "file_name": name, "height": height, "width": width})
         for shape in shapes:
             annotations.append(_annotate(shape, object_id=len(annotations) + 1, image_id=image_id))
@@ -58,11 +69,14 @@ def draw_shapes(
         {"id": label, "name": name, "keypoints": _KEYPOINT_NAMES}
         for label, name in enumerate(_CORNERS_OF_CLASS, 1)
     ]
-    write_json(
-        file,
-        {"info": {}, "images": image_records, "annotations": annotations, "categories": categories},
-    )
-    return file
+    tree = {
+        "info": {},
+        "images": image_records,
+        "annotations": annotations,
+        "categories": categories,
+    }
+    files[file] = json.dumps(tree).encode() + b"\n"
+    return files
 
 
 def _draw_image(

@@ -14,7 +14,7 @@ from detbench.evaluation.scoring import ALL_AREAS, IOU_50, IOU_75, Scoring
 
 _MATCH_IOU = 0.5
 _THRESHOLD_STEPS = 100
-_MAX_WORST_IMAGES = 6
+MAX_WORST_IMAGES = 6
 _NO_CLASS = -1  # the true class of a false detection, and the detected class of a missed object
 
 
@@ -160,7 +160,7 @@ def _worst_images(truth: Annotations, errors: _Errors) -> list[dict[str, Any]]:
             "missed": errors.missed[image],
             "false": errors.false[image],
         }
-        for image in ranked[:_MAX_WORST_IMAGES]
+        for image in ranked[:MAX_WORST_IMAGES]
     ]
 
 

@@ -11,6 +11,7 @@ from detbench.data.build import workers_for_one_pass
 from detbench.data.dataset import Dataset
 from detbench.evaluation.loop import Evaluator
 from detbench.evaluation.proposals import one_class
+from detbench.evaluation.results import results_folder
 from detbench.evaluation.scoring import Metrics
 from detbench.inference.build import build_pipeline
 from detbench.modeling.detector import GeneralizedRCNN
@@ -36,7 +37,7 @@ def evaluate_model(
             classes = dataset.annotations.names
         evaluator = build_evaluator(cfg, model, classes, dataset)
         with weights_packed(model):
-            metrics = evaluator(dataset, Path(cfg.OUTPUT_DIR) / "inference" / dataset.name)
+            metrics = evaluator(dataset, results_folder(Path(cfg.OUTPUT_DIR), dataset))
         _log_expected_results(cfg, metrics)
         scores[dataset.name] = metrics
     return scores

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.console import log
 from detbench.data.annotations.table import Annotations
 from detbench.data.dataset import Dataset
@@ -14,7 +14,6 @@ from detbench.evaluation.normalize import Result
 from detbench.evaluation.proposals import proposal_recall
 from detbench.evaluation.results import coco_results, draw_worst_images, write_results
 from detbench.evaluation.scoring import Metrics, Scoring, can_score
-from detbench.files import write_json
 from detbench.inference.pipeline import InferencePipeline
 from detbench.report.tables import ap_table, legacy_summary
 
@@ -62,8 +61,8 @@ class Evaluator:
         else:
             metrics = {iou_type: scoring.metrics() for iou_type, scoring in scorings.items()}
         analysis = analyse(scorings)
-        write_json(folder / "metrics.json", metrics, indent=2)
-        write_json(folder / "analysis.json", analysis)
+        outputs.write_json(folder / "metrics.json", metrics, indent=2)
+        outputs.write_json(folder / "analysis.json", analysis)
 
         log.info(f"Results in {folder}\n{legacy_summary(metrics)}", extra={"file_only": True})
         best = analysis["best_f1"]

@@ -6,17 +6,32 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from detbench import outputs
 from detbench.data.annotations.table import Annotations
 from detbench.data.annotations.values import Id
 from detbench.data.dataset import Dataset
 from detbench.data.images.resize import Pixels
+from detbench.evaluation.analysis import MAX_WORST_IMAGES
 from detbench.evaluation.detection import InstancesByImage
 from detbench.evaluation.normalize import Result
-from detbench.files import write_json
 from detbench.report.drawing import Mark, draw
 
 _MAX_PICTURE_SIDE = 640
 _GAP_WIDTH = 8  # of the white strip between two pictures
+
+
+def results_folder(run_folder: Path, dataset: Dataset) -> Path:
+    return run_folder / "inference" / dataset.name
+
+
+def result_paths(folder: Path) -> list[Path]:
+    """List every file that an evaluation may write into a data set's folder of results."""
+    names = ("bbox", "segm", "keypoints", "images", "metrics", "analysis")
+    return [folder / f"{name}.json" for name in names] + _worst_image_paths(folder)
+
+
+def _worst_image_paths(folder: Path) -> list[Path]:
+    return [folder / f"worst_{number}.jpg" for number in range(1, MAX_WORST_IMAGES + 1)]
 
 
 def coco_results(
@@ -54,11 +69,10 @@ def coco_results(
 
 def write_results(truth: Annotations, results: dict[str, list[Result]], folder: Path) -> None:
     """Write a results file for each IoU type, and `images.json`, which names each id's file."""
-    folder.mkdir(parents=True, exist_ok=True)
     for iou_type, rows in results.items():
-        write_json(folder / f"{iou_type}.json", rows)
+        outputs.write_json(folder / f"{iou_type}.json", rows)
     image_ids = [str(image_id) for image_id in truth.image_ids]
-    write_json(folder / "images.json", dict(zip(image_ids, truth.file_names, strict=True)))
+    outputs.write_json(folder / "images.json", dict(zip(image_ids, truth.file_names, strict=True)))
 
 
 def draw_worst_images(
@@ -72,10 +86,11 @@ def draw_worst_images(
     with_keypoints: bool,
 ) -> None:
     """Replace the folder's `worst_N.jpg`: labels on the left, and detections on the right."""
-    for stale in folder.glob("worst_*.jpg"):
-        stale.unlink()
+    paths = _worst_image_paths(folder)
+    for stale in paths:
+        outputs.delete(stale)
     truth = dataset.annotations
-    for number, image_id in enumerate(image_ids, 1):
+    for path, image_id in zip(paths, image_ids, strict=False):
         image = truth.image_ids.index(image_id)
         labelled = _ground_truth_marks(truth, image, classes, with_keypoints=with_keypoints)
         detected = [
@@ -84,7 +99,7 @@ def draw_worst_images(
             if instance.score >= min_score and instance.label <= len(classes)
         ]
         picture = _side_by_side(dataset.read(image), labelled, detected)
-        picture.save(folder / f"worst_{number}.jpg")
+        outputs.write_picture(path, picture)
 
 
 def _ground_truth_marks(

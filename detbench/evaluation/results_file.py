@@ -20,6 +20,7 @@ def score_results_file(
     iou_types: list[str] | None,
     max_detections: int,
     crowds_as_objects: bool,
+    sigmas: tuple[float, ...] = (),
 ) -> dict[str, Metrics]:
     """Return the metrics of each IoU type. By default, these are all that both files have."""
     truth = read_annotations(Location.of(truth_file))
@@ -29,11 +30,16 @@ def score_results_file(
             f"{results_file} is not a COCO results file, which is a list of detections. "
             "The ground truth comes first, and the results second."
         )
+    if sigmas and len(sigmas) != len(truth.keypoint_names):
+        raise InputError(
+            f"TEST.KEYPOINT_SIGMAS is for {len(sigmas)} keypoints, but {truth_file} has "
+            f"{len(truth.keypoint_names)}. Give one for each."
+        )
     check_boxes(truth)
     check_crowds(truth, as_objects=crowds_as_objects)
     truth.log_problems()
     return {
-        iou_type: Scoring(truth, results, iou_type, max_detections).metrics()
+        iou_type: Scoring(truth, results, iou_type, max_detections, sigmas).metrics()
         for iou_type in iou_types or _default_iou_types(truth, results)
     }
 

@@ -22,13 +22,14 @@ class PostProcessor:
     nms_threshold: float  # 0 turns NMS off
     per_image: int  # the maximum number of detections
     geometry: Geometry
+    max_label: int | None = None  # A model can have more outputs than there are class names.
 
     def __call__(self, candidates: Detections, num_images: int) -> Detections:
         """Choose among candidates without padding.
 
         NMS runs image by image, so that no rounding depends on an image's place in the batch.
         """
-        usable = self._usable(candidates.boxes)
+        usable = self._usable(candidates)
         kept_rows = []
         for image in range(num_images):
             (rows,) = ((candidates.images == image) & usable).nonzero(as_tuple=True)
@@ -48,7 +49,7 @@ class PostProcessor:
         NMS sees only each image's best candidates, since worse ones cannot suppress them. If too
         few of those survive while others were left out, all go through NMS as in the plain mode.
         """
-        usable = self._usable(candidates.boxes)
+        usable = self._usable(candidates)
         scores = candidates.scores.masked_fill(~usable, -1).view(num_images, -1)
         best_scores, rows = scores.topk(min(_NMS_SLOTS, scores.shape[1]))
         rows += torch.arange(num_images, device=rows.device)[:, None] * scores.shape[1]
@@ -71,9 +72,12 @@ class PostProcessor:
         kept_slots = keep.nonzero()[:, 0].to(rows.device, non_blocking=True)
         return candidates.rows(rows.flatten()[kept_slots])
 
-    def _usable(self, boxes: Tensor) -> Tensor:
-        """Tell which of [N, 4] boxes may enter NMS."""
+    def _usable(self, candidates: Detections) -> Tensor:
+        """Tell which candidates may enter NMS."""
+        boxes = candidates.boxes
         usable = boxes.isfinite().all(1)
+        if self.max_label is not None:
+            usable &= candidates.labels <= self.max_label
         if self.geometry.min_side_before_nms is not None:
             usable &= sides(boxes).amin(1) >= self.geometry.min_side_before_nms
         return usable

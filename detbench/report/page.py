@@ -1,50 +1,84 @@
 """Writes `report.html` from the files in a run's folder. It has no script, and loads nothing."""
 
 import base64
+import os
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from detbench import outputs
 from detbench.console import log
-from detbench.files import read_json, read_json_lines, read_text, write_text
+from detbench.files import read_json, read_json_lines, read_text
 from detbench.report.charts import HEIGHT, WIDTH, Chart, Points, line_chart
 from detbench.report.tables import percent
 
 _Record = dict[str, Any]  # a line of `metrics.jsonl` or `validation.jsonl`
+_Result = dict[str, Any]  # what is shown for one test set
 
-_OUR_TITLE = b"detbench</title>"  # marks a report as ours to overwrite
+_KEPT_RESULTS = "validation_results.json"
 _PLOTTED_METRICS = ("_AP", "_AP50", "_AR@100", "_AR@1000")  # endings of keys in `validation.jsonl`
 _MAX_CONFUSION_CLASSES = 30
 _NO_CLASS = -1  # in the confusions of `analysis.json`
 
 
-def write_report(folder: Path, tested: list[str], model: str) -> None:
-    """Show the curves so far, and what `model` has just scored on the data sets named `tested`."""
+def write_report(folder: Path, tested: Sequence[str] = (), model: str = "") -> None:
+    """Show the curves so far and the latest validation.
+
+    Args:
+        tested: the names of data sets on which `model` has just been tested. They are shown too.
+    """
     file = folder / "report.html"
-    if file.exists() and _OUR_TITLE not in file.read_bytes():
+    if os.path.lexists(file) and not outputs.is_ours(file):
         log.warning(f"{file} is not detbench's, so no report is written. Rename it.")
         return
     steps = _read_log(folder / "metrics.jsonl", key_fields=("iteration",))
     validations = _read_log(folder / "validation.jsonl", key_fields=("iteration", "data_set"))
-    result_folders = [folder / "inference" / name for name in tested]
+    results = _validation_results(folder)
+    validation_scores = [result["metrics"] for result in results]
+    for result in _read_results(folder, tested, model):
+        if result["metrics"] not in validation_scores:
+            results.append(result)
     config = folder / "config.yml"
+    samples = sorted(folder.glob("samples/sample_*.jpg"))
     page = _template().render(
         name=folder.resolve().name,
         steps=steps[-1]["iteration"] if steps else 0,
-        model=model,
         curves=_training_charts(steps, validations),
-        results=[
-            _results_section(result_folder)
-            for result_folder in result_folders
-            if (result_folder / "analysis.json").is_file()
-        ],
-        samples=[_data_url(sample) for sample in sorted(folder.glob("samples/sample_*.jpg"))],
-        config=read_text(config, "config") if config.is_file() else "",
+        results=[_with_charts(result) for result in results],
+        samples=[_data_url(sample) for sample in samples if outputs.is_ours(sample)],
+        config=read_text(config, "config") if outputs.is_ours(config) else "",
     )
-    write_text(file, page)
+    outputs.write_text(file, page)
+
+
+def keep_validation_results(folder: Path) -> None:
+    """Copy what the report shows of the latest validation, before a test replaces those files."""
+    results = _validation_results(folder)
+    if results:
+        evaluations = len(_read_lines(folder / "validation.jsonl"))
+        content = {"detbench": "validation", "evaluations": evaluations, "results": results}
+        outputs.write_json(folder / _KEPT_RESULTS, content)
+
+
+def _validation_results(folder: Path) -> list[_Result]:
+    lines = _read_lines(folder / "validation.jsonl")
+    if not lines:
+        return []
+    if outputs.is_ours(folder / _KEPT_RESULTS):
+        kept = read_json(folder / _KEPT_RESULTS, "file")
+        if kept["evaluations"] == len(lines):
+            return kept["results"]
+    latest = lines[-1]["iteration"]
+    names = dict.fromkeys(line["data_set"] for line in lines if line["iteration"] == latest)
+    return _read_results(folder, names, f"step {latest}")
+
+
+def _read_lines(path: Path) -> list[_Record]:
+    return read_json_lines(path) if outputs.is_ours(path) else []
 
 
 def _read_log(path: Path, *, key_fields: tuple[str, ...]) -> list[_Record]:
@@ -53,7 +87,7 @@ def _read_log(path: Path, *, key_fields: tuple[str, ...]) -> list[_Record]:
     After a resume an iteration can come twice, and the later record counts.
     """
     latest = {}
-    for record in read_json_lines(path):
+    for record in _read_lines(path):
         key = tuple(record[field] for field in key_fields)
         latest[key] = record
     return [latest[key] for key in sorted(latest)]
@@ -108,20 +142,29 @@ def _loss_term_series(steps: list[_Record]) -> dict[str, Points]:
     return {key.removeprefix("loss_"): _series(steps, key) for key in keys}
 
 
-def _results_section(folder: Path) -> dict[str, Any]:
-    """Collect what the template shows for one test set."""
-    metrics = read_json(folder / "metrics.json", "file")
-    analysis = read_json(folder / "analysis.json", "file")
-    return {
-        **analysis,
-        "name": folder.name,
-        "metrics": metrics,
-        "charts": [_pr_chart(analysis["pr_curves"]), _threshold_chart(analysis["by_threshold"])],
-        "confusion": _confusion_matrix(analysis["confusion"]),
-        "worst": [
+def _read_results(run_folder: Path, names: Iterable[str], model: str) -> list[_Result]:
+    """Read the scores, the analysis and the worst pictures of these data sets."""
+    results = []
+    for name in names:
+        folder = run_folder / "inference" / name
+        if not all(outputs.is_ours(folder / file) for file in ("metrics.json", "analysis.json")):
+            continue
+        analysis = read_json(folder / "analysis.json", "file")
+        worst = [
             record | {"picture": _data_url(folder / f"worst_{number}.jpg")}
             for number, record in enumerate(analysis["worst_images"], 1)
-        ],
+        ]
+        metrics = read_json(folder / "metrics.json", "file")
+        results.append(
+            analysis | {"name": name, "model": model, "metrics": metrics, "worst": worst}
+        )
+    return results
+
+
+def _with_charts(result: _Result) -> _Result:
+    return result | {
+        "charts": [_pr_chart(result["pr_curves"]), _threshold_chart(result["by_threshold"])],
+        "confusion": _confusion_matrix(result["confusion"]),
     }
 
 

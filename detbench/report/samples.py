@@ -1,13 +1,13 @@
 """Pictures of a training batch as the model gets it: resized, flipped, jittered and padded."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from detbench import outputs
 from detbench.data import rle
 from detbench.data.loader.batches import BatchMaker
 from detbench.data.sampler import BatchPlan
@@ -19,18 +19,21 @@ SAMPLES = 8
 _MAX_PICTURE_SIDE = 800
 
 
+def sample_paths(folder: Path, count: int = SAMPLES) -> list[Path]:
+    return [folder / f"sample_{number}.jpg" for number in range(1, count + 1)]
+
+
 def draw_samples(
     make_batch: BatchMaker, plans: Iterable[BatchPlan], folder: Path, count: int = SAMPLES
 ) -> None:
     """Save the first `count` images of these batches, with their labels, as `sample_N.jpg`."""
-    folder.mkdir(parents=True, exist_ok=True)
     classes = make_batch.dataset.classes
-    for number, plan in enumerate(islice(_single_image_plans(plans), count), 1):
+    for path, plan in zip(sample_paths(folder, count), _single_image_plans(plans), strict=False):
         batch = make_batch(plan)
         labels = batch.labels[batch.valid].tolist()
         marks = [_mark(batch, slot, label, classes[label - 1]) for slot, label in enumerate(labels)]
         picture = draw(batch.images[0].numpy(), marks, max_side=_MAX_PICTURE_SIDE)
-        picture.save(folder / f"sample_{number}.jpg")
+        outputs.write_picture(path, picture)
 
 
 def _single_image_plans(plans: Iterable[BatchPlan]) -> Iterator[BatchPlan]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from detbench.terminal import one_line
+
 _MAX_BAR_LENGTH = 20  # in characters
 
 
@@ -49,7 +51,7 @@ def _per_class_table(class_aps_by_task: dict[str, dict[str, float]]) -> str:
     columns = list(class_aps_by_task.values())
     for name in columns[0]:
         values = [percent(column[name]) for column in columns]
-        rows.append([_printable(name), *values])
+        rows.append([one_line(name), *values])
     return table(rows)
 
 
@@ -71,7 +73,7 @@ def data_summary(summary: dict[str, Any]) -> str:
         lines.append(f"  Samples as the model sees them are in {summary['pictures']}")
     problems = summary["problems"]
     lines.append(f"  Problems: {len(problems) or 'none'}")
-    lines += [f"  - {_printable(problem)}" for problem in problems]
+    lines += [f"  - {one_line(problem)}" for problem in problems]
     return "\n".join(lines)
 
 
@@ -80,7 +82,7 @@ def _class_histogram(counts_by_class: dict[str, dict[str, int]]) -> str:
     rows = [["class", "", "objects", "images"]]
     for name, counts in counts_by_class.items():
         bar = "#" * math.ceil(_MAX_BAR_LENGTH * counts["objects"] / max_objects)
-        rows.append([_printable(name), bar, str(counts["objects"]), str(counts["images"])])
+        rows.append([one_line(name), bar, str(counts["objects"]), str(counts["images"])])
     return table(rows, left=2)
 
 
@@ -112,8 +114,3 @@ def legacy_summary(metrics: dict[str, dict[str, Any]]) -> str:
 def percent(value: float) -> str:
     """Format a share in percent. A negative one is COCO's mark for no ground truth."""
     return "n/a" if value < 0 else f"{100 * value:.1f}"
-
-
-def _printable(text: str) -> str:
-    """Replace line breaks and other unprintable characters with their escape sequences."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -72,19 +72,12 @@ def last_checkpoint(folder: Path) -> Checkpoint | None:
     damaged = []
     for path in newest_first(folder, named):
         try:
-            checkpoint = read_checkpoint(path)
+            return read_checkpoint(path)
         except DamagedFile as error:
             log.warning(
                 f"{path} is damaged or missing ({error.cause}); looking for the one before."
             )
             damaged.append(path.name)
-            continue
-        if named is None and checkpoint.config is None:
-            raise InputError(
-                f"OUTPUT_DIR holds {path}, which is no part of a run there and could be "
-                "overwritten. Choose another OUTPUT_DIR."
-            )
-        return checkpoint
     if damaged:
         raise InputError(
             f"No checkpoint in {folder} can be read ({some(damaged)}). Restore one, or start anew "

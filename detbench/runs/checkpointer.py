@@ -3,15 +3,15 @@
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.console import log
-from detbench.errors import TrainingError, some
-from detbench.files import atomic_write, write_text
+from detbench.errors import RunFailed, some
+from detbench.runs.best import BestScore
 from detbench.runs.checkpoint import (
     BEST,
     FINAL,
@@ -29,14 +29,6 @@ class Checkpointable(Protocol):
         """Return tensors and builtin types only, which `weights_only=True` can load."""
 
 
-class BestScore(NamedTuple):
-    score: float
-    iteration: int
-
-
-NO_SCORE_YET = BestScore(score=-1, iteration=0)
-
-
 class Checkpointer:
     """Keeps a run's last checkpoints and its best. Call it on all ranks; only rank 0 writes."""
 
@@ -49,8 +41,8 @@ class Checkpointer:
         checkpointables: Mapping[str, Checkpointable],
         *,
         max_to_keep: int,
+        best: BestScore,
         history: Sequence[str] = (),
-        best: BestScore = NO_SCORE_YET,
     ) -> None:
         """Prepare to save.
 
@@ -68,6 +60,7 @@ class Checkpointer:
         self._checkpointables = checkpointables
         self._max_to_keep = max_to_keep
         self._history = list(history)
+        self.saved_iteration: int | None = None  # of the newest file that `save` has finished
 
     def save(self, iteration: int, *, final: bool, prune: bool) -> None:
         """Write a numbered or the final checkpoint and, if `prune`, delete the surplus old ones.
@@ -84,16 +77,40 @@ class Checkpointer:
             log.info(f"Saved {self.folder / name}")
             for old in surplus:
                 # The history comes from a file, so only the last part of a path is trusted.
-                (self.folder / Path(old).name).unlink(missing_ok=True)
+                outputs.delete(self.folder / Path(old).name)
         del self._history[: len(surplus)]
         distributed.barrier()
+        self.saved_iteration = iteration
+
+    def save_alone(self, iteration: int) -> Path:
+        """Write a numbered checkpoint from this rank, without the others, and delete nothing."""
+        path = self.folder / numbered_name(iteration)
+        if distributed.rank() > 0 and path.exists():  # Another rank was first.
+            return path
+        if path.name not in self._history:
+            self._history.append(path.name)
+        self._write(path, iteration)
+        self._point_to(path)
+        return path
 
     def save_if_best(self, iteration: int, score: float) -> None:
-        if score > self.best.score:
-            if distributed.rank() == 0:
-                self._write(self.folder / BEST, iteration, score=score)
-            self.best = BestScore(score, iteration)
-            log.info(f"Saved {self.folder / BEST}: its mean AP, {100 * score:.1f}, is the best yet")
+        if score <= self.best.score:
+            return
+        if distributed.rank() == 0:
+            self._keep_outdated_best()
+            self._write(self.folder / BEST, iteration, score=score, test_data=self.best.test_data)
+        self.best = BestScore(score, iteration, self.best.test_data)
+        log.info(f"Saved {self.folder / BEST}: its mean AP, {100 * score:.1f}, is the best yet")
+
+    def _keep_outdated_best(self) -> None:
+        if self.best.outdated_iteration is None:
+            return
+        kept = self.folder / f"model_best_{self.best.outdated_iteration:07d}.pth"
+        outputs.rename(self.folder / BEST, kept)
+        log.warning(
+            "The test data has changed, so the earlier scores do not compare with the new ones. "
+            f"The model that was best on the earlier data is kept as {kept}."
+        )
 
     def set_aside_from(self, iteration: int) -> None:
         """Rename the checkpoints from this iteration on, so that no run resumes ruined weights."""
@@ -102,20 +119,20 @@ class Checkpointer:
             for name in ruined:
                 path = self.folder / name
                 if path.exists():
-                    path.replace(path.with_suffix(".diverged.pth"))
-            (self.folder / POINTER).unlink(missing_ok=True)
+                    outputs.rename(path, path.with_suffix(".diverged.pth"))
+            outputs.delete(self.folder / POINTER)
             if newest := next(newest_first(self.folder), None):
                 self._point_to(newest)
         distributed.barrier()
 
     def _point_to(self, path: Path) -> None:
-        write_text(self.folder / POINTER, str(path.resolve()))
+        outputs.write_text(self.folder / POINTER, str(path.resolve()))
 
     def _write(self, path: Path, iteration: int, **extra: Any) -> None:
         content = portable_state(self._model, self._settings, self._classes)
         broken = [name for name, tensor in content["model"].items() if not tensor.isfinite().all()]
         if broken:
-            raise TrainingError(
+            raise RunFailed(
                 f"Training diverged by step {iteration}: {some(broken, 3)} overflowed, and nothing "
                 "was saved. Lower SOLVER.BASE_LR."
             )
@@ -125,5 +142,5 @@ class Checkpointer:
         # Writing straight to a full disk, torch.save would hide the cause behind its own error.
         serialised = io.BytesIO()
         torch.save(content, serialised)
-        with atomic_write(path) as file:
+        with outputs.replacing(path) as file:
             file.write(serialised.getbuffer())

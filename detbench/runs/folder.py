@@ -1,98 +1,95 @@
-"""Locks a run's folder, and makes sure that training overwrites no one else's files in it."""
+"""Locks a run's folder, and makes sure that a command overwrites no one else's files in it."""
 
-import errno
 import os
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
 
-import filelock
-
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.errors import InputError
+from detbench.runs.checkpoint import POINTER, Checkpoint, read_checkpoint
 
-_JSON_STRING = rb'\s*"(?:[^"\\]|\\.)*"\s*'
-# For each file that training overwrites, a pattern that matches only if a run wrote it. That may
-# be a run of maskrcnn-benchmark.
-_WRITTEN_BY_A_RUN = {
-    "config.yml": rb"(?m)^(_DERIVED_|PATHS_CATALOG):",
-    "validation.jsonl": rb'\A(\{"iteration": |\Z)',
-    "labels.json": rb"\A\{(%b:%b,?)+\}\s*\Z" % (_JSON_STRING, _JSON_STRING),
-}
-_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+LOG = "log.txt"
+_LINE_LOGS = ("metrics.jsonl", "validation.jsonl")
+_CHECKPOINT_NAME = re.compile(r"model_(\d+|final|best)\.pth")
 
 
 class RunFolder:
-    """Holds a folder for one live run. Until `claim`, nothing is written there."""
+    """A folder that one live run holds. Until `begin`, nothing is left there. Use on all ranks."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lock: outputs.FolderLock) -> None:
         self.path = path
-        # A lock that is only a marker file would outlive a run that is killed.
-        self._lock = filelock.FileLock(path / ".lock", fallback_to_soft=False)
+        self._lock = lock
 
-    def __enter__(self) -> Self:
-        ancestors = (self.path, *self.path.resolve().parents)
-        nearest = next(path for path in ancestors if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(
-                f"Cannot write to OUTPUT_DIR {self.path}: {nearest} is not a writable folder. "
-                "Choose another folder."
-            )
-        if (self.path / ".lock").exists():
-            self._take_lock()
-        return self
+    def begin(self, further_outputs: Iterable[Path]) -> None:
+        """Claim the remaining outputs, and clear what a killed run has left half done.
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def claim(self) -> None:
-        """Make the folder and lock it, and clear what a killed run has left half done."""
-        self._refuse_foreign_files()
+        The log is claimed only now. If all output is sent there too, our lines have marked it.
+        """
         if distributed.rank() > 0:
             return
-        make_output_dir(self.path)
-        self._take_lock()
-        for unfinished in self.path.glob(".model_*.partial"):
-            unfinished.unlink()
-        for name in ("metrics.jsonl", "validation.jsonl"):
-            _drop_unfinished_line(self.path / name)
-
-    def _refuse_foreign_files(self) -> None:
-        for name, pattern in _WRITTEN_BY_A_RUN.items():
-            file = self.path / name
-            if file.is_file() and not re.search(pattern, file.read_bytes()):
-                raise InputError(
-                    f"Training would overwrite {file}, which no run wrote. Choose another "
-                    "OUTPUT_DIR, or rename that file."
-                )
-
-    def _take_lock(self) -> None:
-        if self._lock.is_locked or distributed.rank() > 0:
-            return
-        try:
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(
-                f"Another run is training in OUTPUT_DIR {self.path} right now. Wait for it, "
-                "stop it, or choose another OUTPUT_DIR."
-            ) from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS_HERE:
-                raise
+        outputs.claim([self.path / LOG, *further_outputs])
+        self._lock.keep_file()
+        outputs.remove_partial_files(self.path)
+        for name in _LINE_LOGS:
+            outputs.drop_unfinished_line(self.path / name)
 
 
-def make_output_dir(folder: Path) -> Path:
-    """Make the folder with an empty log in it, or explain why that fails."""
+@contextmanager
+def run_folder(path: Path) -> Iterator[RunFolder]:
+    """Lock a folder, and refuse it if it has foreign files under a run's names."""
+    lock = outputs.FolderLock(
+        path / ".lock",
+        busy_message=(
+            f"Another run is training in OUTPUT_DIR {path} right now. Wait for it, stop it, or "
+            "choose another OUTPUT_DIR."
+        ),
+    )
+    with ExitStack() as stack:
+        if distributed.rank() == 0:
+            check_writable(path)
+            stack.enter_context(lock)
+            outputs.claim(run_files(path))
+        distributed.barrier()  # No rank may read the folder before it is locked.
+        yield RunFolder(path, lock)
+
+
+def run_files(folder: Path) -> list[Path]:
+    """List the files that every run writes, but the log, and the checkpoints that are there."""
+    names = ["config.yml", "labels.json", POINTER, *_LINE_LOGS]
+    names += [x.name for x in folder.glob("model_*.pth") if _CHECKPOINT_NAME.fullmatch(x.name)]
+    return [folder / name for name in names]
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse an `OUTPUT_DIR` that can be neither written to nor made."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "log.txt").touch()
-    except OSError as error:
+        ancestors = (folder, *folder.resolve().parents)
+        nearest = next(path for path in ancestors if path.exists() or path.is_symlink())
+    except (OSError, RuntimeError, ValueError) as error:  # too long a name, a loop of links, a NUL
+        problem = getattr(error, "strerror", None) or str(error)
+    else:
+        if nearest.is_dir() and os.access(nearest, os.W_OK):
+            return
+        problem = f"{nearest} is not a writable folder"
+    raise InputError(f"Cannot write to OUTPUT_DIR {folder}: {problem}. Choose another folder.")
+
+
+def protect_starting_weights(source: str, folder: Path, resumed: Checkpoint | None) -> None:
+    """Refuse a `MODEL.WEIGHT` that this run would overwrite, unless this run has written it."""
+    file = Path(os.path.realpath(os.path.expanduser(source)))
+    is_at_risk = file.parent == folder.resolve() and _CHECKPOINT_NAME.fullmatch(file.name)
+    if resumed is None or not is_at_risk or not file.is_file():
+        return
+    is_own = (folder / POINTER).is_file() and _origin(read_checkpoint(file)) == _origin(resumed)
+    if not is_own:
         raise InputError(
-            f"Cannot write to OUTPUT_DIR {folder}: {error.strerror}. Choose another folder."
-        ) from None
-    return folder
+            f"Training would overwrite its own MODEL.WEIGHT, {source}. Rename that file, or "
+            "choose another OUTPUT_DIR."
+        )
 
 
-def _drop_unfinished_line(file: Path) -> None:
-    if file.is_file():
-        os.truncate(file, file.read_bytes().rfind(b"\n") + 1)
+def _origin(checkpoint: Checkpoint) -> str | None:
+    """Return the folder that a checkpoint was saved in, if it says so."""
+    return checkpoint.content.get("config", {}).get("OUTPUT_DIR")

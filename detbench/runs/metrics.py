@@ -11,9 +11,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.console import log
-from detbench.files import append_json
 from detbench.runs.tensorboard import to_tensorboard
 from detbench.runtime.device import peak_memory_mib
 
@@ -104,7 +103,7 @@ class MetricLogger:
         self._data_seconds = 0.0
         log.info(self._format_line(record))
         if distributed.rank() == 0:
-            append_json(self._folder / "metrics.jsonl", record)
+            outputs.append_json(self._folder / "metrics.jsonl", record)
             to_tensorboard(self._folder, "train", record)
         return record["loss"]
 

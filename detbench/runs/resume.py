@@ -1,14 +1,10 @@
 """Decides whether a config may go on with the run in its folder, and says what changes."""
 
-from pathlib import Path
-
-from detbench import distributed
 from detbench.assembly.resolve import follow_run, follow_weights
 from detbench.config.node import Config, flatten
 from detbench.console import log
 from detbench.errors import InputError, some
-from detbench.runs.checkpoint import BEST, Checkpoint, read_checkpoint
-from detbench.runs.checkpointer import NO_SCORE_YET, BestScore
+from detbench.runs.checkpoint import Checkpoint
 from detbench.weights.record import CONVENTIONS, PREFERENCES
 
 # The starts of the keys that define the model, and so cannot change within a run.
@@ -44,39 +40,28 @@ def resumed_config(cfg: Config, checkpoint: Checkpoint, classes: list[str]) -> C
     if stored is None:
         return follow_weights(cfg, checkpoint.weights)
     cfg = follow_run(cfg, stored)
+    _refuse_forbidden_changes(cfg, _describe_changes(stored, cfg))
+    return cfg
+
+
+def log_changes(stored: Config, cfg: Config, *, is_complete: bool) -> None:
+    """Say which settings differ from the checkpoint's, and whether they can still take effect."""
     changes = _describe_changes(stored, cfg)
-    _refuse_forbidden_changes(cfg, changes)
     if changes.pop("MODEL.WEIGHT", None):
         log.warning(
             "MODEL.WEIGHT is not loaded, since this run is resumed. To start from it, choose "
             "another OUTPUT_DIR."
         )
-    if changes:
-        log.info(f"Changed since the checkpoint, and applied: {'; '.join(changes.values())}")
-    return cfg
-
-
-def resumed_best_score(cfg: Config) -> BestScore:
-    """Return the run's best score so far, if it was on the same data. Call on all ranks."""
-    best = _read_best_score(cfg) if distributed.rank() == 0 else NO_SCORE_YET
-    return distributed.gather(best)[0]
-
-
-def _read_best_score(cfg: Config) -> BestScore:
-    try:
-        checkpoint = read_checkpoint(Path(cfg.OUTPUT_DIR) / BEST)
-        stored = checkpoint.config
-    except InputError:
-        return NO_SCORE_YET
-    if stored is None or _test_data(stored) != _test_data(cfg):
-        return NO_SCORE_YET
-    score = float(checkpoint.content.get("score", NO_SCORE_YET.score))
-    return BestScore(score, checkpoint.iteration)
-
-
-def _test_data(cfg: Config) -> object:
-    """Return the keys that decide what is scored. A held-out split depends on all of DATASETS."""
-    return cfg.DATASETS.TEST or cfg.DATASETS
+    if not changes:
+        return
+    listed = "; ".join(changes.values())
+    if is_complete:
+        log.warning(
+            f"The run has no steps left, so nothing is trained with these changes: {listed}. For a "
+            "new run, choose another OUTPUT_DIR."
+        )
+    else:
+        log.info(f"Changed since the checkpoint, and applied from here on: {listed}")
 
 
 def _describe_changes(old: Config, new: Config) -> dict[str, str]:
@@ -86,7 +71,7 @@ def _describe_changes(old: Config, new: Config) -> dict[str, str]:
         if value != old.at(name) and name != "OUTPUT_DIR"
     }
     if old.DTYPE == "auto" and "DTYPE" in new.derived:  # It has only been spelled out.
-        del changes["DTYPE"]
+        changes.pop("DTYPE", None)
     return changes
 
 

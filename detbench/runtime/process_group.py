@@ -1,6 +1,7 @@
 """Joins the ranks that a launcher has started into a process group, and compares what they hold."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -34,6 +35,11 @@ def ranks_joined(policy: DevicePolicy, timeout_seconds: float) -> Iterator[None]
         distributed.open_host_group(timeout)
         yield
         return
+    if not dist.is_backend_available(policy.backend):
+        raise InputError(
+            f"Several processes on {policy.device.type} need {policy.backend.upper()}, which this "
+            "build of torch lacks, as all for Windows do. Use one process, or Linux or WSL 2."
+        )
     store = _open_store(timeout)
     watchdog = Watchdog(store.clone(), timeout_seconds)
     try:
@@ -53,7 +59,7 @@ def ranks_joined(policy: DevicePolicy, timeout_seconds: float) -> Iterator[None]
         cause = watchdog.explain() if isinstance(error, RuntimeError) else None
         watchdog.announce(cause or error)
         if cause:
-            raise cause from None
+            raise cause.with_notes_of(error) from None
         raise
     finally:
         watchdog.stop()
@@ -76,6 +82,8 @@ def check_same(values: Mapping[str, Any], fix: str) -> None:
 def _open_store(timeout: timedelta) -> dist.Store:
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     prefix = f"detbench/{restarts}/{next(_group_numbers)}"
+    if sys.platform == "win32":
+        os.environ.setdefault("USE_LIBUV", "0")  # torch for Windows is built without it.
     try:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
     except (ValueError, dist.DistError) as error:

@@ -1,7 +1,6 @@
 """Turns a full disk, a failed file system or a lack of memory into a message with a remedy."""
 
 import errno
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,7 +21,12 @@ def shortages_explained() -> Iterator[None]:
         message = _explain_disk(error) if isinstance(error, OSError) else _explain_memory(error)
         if message is None:
             raise
-        raise TrainingError(message) from None
+        raise TrainingError(message).with_notes_of(error) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torch_on_cpu = isinstance(error, RuntimeError) and "allocate memory" in str(error)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or is_torch_on_cpu
 
 
 def _explain_disk(error: OSError) -> str | None:
@@ -41,15 +45,7 @@ def _explain_disk(error: OSError) -> str | None:
 
 
 def _explain_memory(error: MemoryError | RuntimeError) -> str | None:
-    text = str(error)
-    in_worker = "DataLoader worker" in text
-    if in_worker and re.search("signal|exited|shared memory|share_memory_", text):
-        return (
-            f"A loader process failed: {first_line(error)} That usually means too little "
-            "memory, or too small a /dev/shm. Lower DATALOADER.NUM_WORKERS; 0 needs no shared "
-            "memory."
-        )
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text:
+    if is_out_of_memory(error):
         return (
             f"Out of memory: {first_line(error)[:200]} Earlier checkpoints are intact. For "
             "training, raise SOLVER.ACCUMULATION_STEPS, which keeps the batch, or lower "

@@ -1,4 +1,4 @@
-"""Lets SIGTERM, Ctrl-C and the time limit end a run between two steps, on all ranks at once."""
+"""Lets a signal or the time limit end a run between two steps, on all ranks at once."""
 
 import signal
 import threading
@@ -24,12 +24,12 @@ class StopStatus(NamedTuple):
 
 
 class StopRequest:
-    """Remembers a signal until the training loop asks for it."""
+    """Remembers a signal until a loop asks for it."""
 
     def __init__(self, deadline: float) -> None:
         """`deadline` is a time on `time.monotonic`'s clock."""
         self._deadline = deadline
-        self._signal: int | None = None
+        self.signal: int | None = None
         self._signalled_at = 0.0
         self._interruptible = False
         self._period = 1  # steps between two polls of the other ranks
@@ -47,7 +47,7 @@ class StopRequest:
             return StopStatus()
         now = time.monotonic()
         step_microseconds = int(1e6 * (now - self._polled_at) / self._steps_since_poll)
-        local = [self._signal or 0, now > self._deadline, step_microseconds]
+        local = [self.signal or 0, now > self._deadline, step_microseconds]
         number, out_of_time, slowest_step = distributed.all_reduce_max(local)
         # A GPU takes the first steps into its queue at once, so the period grows gradually.
         steps_per_poll = _POLL_MICROSECONDS // max(slowest_step, 1)
@@ -61,8 +61,8 @@ class StopRequest:
         """Let a signal raise Stopped at once. This is for long work that follows a save."""
         self._interruptible = True
         try:
-            if self._signal is not None:
-                raise Stopped(self._signal)
+            if self.signal is not None:
+                raise Stopped(self.signal)
             yield
         finally:
             self._interruptible = False
@@ -72,20 +72,28 @@ class StopRequest:
         if self._interruptible:
             self._interruptible = False
             raise Stopped(number)
-        if self._signal is None:
-            self._signal = number
+        if self.signal is None:
+            self.signal = number
             self._signalled_at = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
 
+def stop_signals() -> list[signal.Signals]:
+    """List SIGTERM, Ctrl-C and, unless `nohup` has turned it off, the closing of the terminal."""
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
+
+
 @contextmanager
 def stop_requests(deadline: float) -> Iterator[StopRequest]:
-    """Catch SIGTERM and SIGINT within the block, which only the main thread can do."""
+    """Catch the signals that ask for a stop within the block, which only the main thread can do."""
     request = StopRequest(deadline)
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in stop_signals():
                 previous_handler = signal.signal(number, request.receive)
                 undo.callback(signal.signal, number, previous_handler)
         yield request

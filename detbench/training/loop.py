@@ -25,7 +25,7 @@ def train_until_stop(
 
     Raises:
         Stopped: after a signal, once a checkpoint is saved.
-        TrainingError: if the run has diverged or died.
+        RunFailed: if the run has diverged or died.
     """
     max_iter = run.schedule.max_iter
     health = run.health

@@ -38,16 +38,16 @@ class ChangingBuffers:
     def restore(self, snapshot: list[Tensor], *, unless: Tensor) -> None:
         """Go back to a snapshot, unless a boolean on the device says to keep the new values."""
         pairs = zip(snapshot, self.snapshot(), strict=True)
-        self._assign([torch.where(unless, new, old) for old, new in pairs])
+        self.assign([torch.where(unless, new, old) for old, new in pairs])
 
     def broadcast(self) -> None:
         """Give every rank the buffers of rank 0. Call on all ranks.
 
         Plain BN's statistics differ between ranks, but all must evaluate what rank 0 saves.
         """
-        self._assign([distributed.from_first_rank(values) for values in self.snapshot()])
+        self.assign([distributed.from_first_rank(values) for values in self.snapshot()])
 
-    def _assign(self, snapshot: list[Tensor]) -> None:
+    def assign(self, snapshot: list[Tensor]) -> None:
         for group, values in zip(self._grouped_by_dtype(), snapshot, strict=True):
             lengths = [len(buffer) for buffer in group]
             torch._foreach_copy_(group, values.split(lengths))

@@ -40,6 +40,8 @@ class Step:
         self.solver = solver
         self.upload = upload
         self.buffers = ChangingBuffers(loss_module.model)
+        self.count = 0  # of the whole steps taken
+        self.is_updating = False  # Still true after an error, it means half-changed weights.
         self._allow_unused = allow_unused
         self._ddp: DistributedDataParallel | None = None
         if distributed.is_active():
@@ -56,6 +58,22 @@ class Step:
         """
         buffers_before = self.buffers.snapshot()
         loss_scale = self.solver.loss_scale
+        try:
+            shares, counts = self._accumulate_gradients(micro_batches, loss_scale)
+        except Exception:
+            self.buffers.assign(buffers_before)  # The last whole step can then still be saved.
+            raise
+        self.is_updating = True
+        grad_norm = self.solver.update(lr)
+        self.buffers.restore(buffers_before, unless=grad_norm.isfinite())
+        self.count += 1
+        self.is_updating = False
+        self._unread.append(_UnreadMetrics(shares, counts, torch.stack([grad_norm, loss_scale])))
+
+    def _accumulate_gradients(
+        self, micro_batches: Sequence[Batch], loss_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Run forward and backward. Return this rank's share of each term, and the counts."""
         # DDP averages over the ranks. Multiplying by their number gives the global mean's gradient.
         weight = distributed.world_size() / len(micro_batches)
         forward = self._ddp or self.loss_module
@@ -70,15 +88,8 @@ class Step:
             shares.append(terms.totals.detach() / global_counts.clamp(min=1))
             counts.append(global_counts)
         self._check_all_used()
-        grad_norm = self.solver.update(lr)
-        self.buffers.restore(buffers_before, unless=grad_norm.isfinite())
         self._term_names = terms.names
-        metrics = _UnreadMetrics(
-            shares=torch.stack(shares).mean(0),
-            counts=torch.stack(counts).sum(0),
-            norm_and_scale=torch.stack([grad_norm, loss_scale]),
-        )
-        self._unread.append(metrics)
+        return torch.stack(shares).mean(0), torch.stack(counts).sum(0)
 
     def read_metrics(self) -> list[StepMetrics]:
         """Wait for the steps since the last call, and return their metrics. Call on all ranks."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.console import log
 from detbench.data.augmentation import ColourJitter
 from detbench.data.build import build_training_set, workers_for_one_pass
@@ -18,7 +18,7 @@ from detbench.data.sampler import BatchPlan, Placement, SamplePlan
 from detbench.data.training_set import TrainingSet
 from detbench.evaluation.build import Scores, evaluate_model
 from detbench.evaluation.scoring import Metrics
-from detbench.files import append_json, read_json_lines
+from detbench.files import read_json_lines
 from detbench.inference.build import build_resizer
 from detbench.inference.pipeline import Resizer
 from detbench.modeling.packing import weights_packed
@@ -77,12 +77,8 @@ class Validation:
 
     def write_report(self) -> None:
         """Write `report.html` with the latest evaluation, also if that preceded a resume."""
-        if distributed.rank() > 0:
-            return
-        lines = read_json_lines(self._file)
-        latest = lines[-1]["iteration"] if lines else 0
-        logged_sets = dict.fromkeys(x["data_set"] for x in lines if x["iteration"] == latest)
-        write_report(self._folder, list(self._scores or logged_sets), f"step {latest}")
+        if distributed.rank() == 0:
+            write_report(self._folder)
 
     def _log(
         self, iteration: int, name: str, losses: dict[str, float], tasks: dict[str, Metrics]
@@ -95,7 +91,7 @@ class Validation:
                 if metric in _LOGGED_METRICS:
                     record[f"{task}_{metric}"] = value
         if distributed.rank() == 0:
-            append_json(self._file, record)
+            outputs.append_json(self._file, record)
             to_tensorboard(self._folder, name, record)
 
 

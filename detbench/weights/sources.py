@@ -10,9 +10,10 @@ from urllib.parse import urlparse
 
 from filelock import FileLock
 
+from detbench import outputs
 from detbench.console import ProgressBar, log
 from detbench.errors import InputError, first_line, suggest
-from detbench.files import atomic_write, missing_file
+from detbench.files import missing_file
 from detbench.registry import LEGACY_CATALOG
 from detbench.weights.catalog import MODEL_URLS
 
@@ -67,9 +68,9 @@ def download(url: str) -> Path:
     if target.is_file():
         return target
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.parent / ".lock"):
             if not target.is_file():  # Another rank may have been first.
+                outputs.remove_partial_files(target.parent)
                 _transfer(url, target)
     except (OSError, HTTPException, ValueError) as error:
         cause = first_line(error).strip("<>")
@@ -86,7 +87,7 @@ def _transfer(url: str, target: Path) -> None:
     digest = hashlib.sha256()
     with (
         urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
-        atomic_write(target) as file,
+        outputs.replacing(target) as file,
     ):
         size = int(response.headers.get("Content-Length") or 0)
         with ProgressBar(target.name, size or None, bytes=True) as bar:

@@ -1,6 +1,5 @@
 """`detbench bench`: times the training step, alone and fed by the loader."""
 
-import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -22,6 +21,7 @@ from detbench.runtime.device import device_name, peak_memory_mib
 from detbench.runtime.precision import dtype_name
 from detbench.runtime.uploads import to_device
 from detbench.structures import Batch
+from detbench.terminal import say
 from detbench.training.fast_path import describe_canvas
 from detbench.training.losses import LossModule
 from detbench.training.run import TrainingRun
@@ -84,7 +84,7 @@ def _stand_in_data(cfg: Config, folder: Path) -> dict[str, object]:
     file = draw_shapes(folder / "shapes.json", 64, seed=0, size=(384, 640), max_objects=13)
     weights = "" if cfg.MODEL.WEIGHT.startswith("catalog://") else cfg.MODEL.WEIGHT
     notice = f"Drawn shapes stand in for the training data, with {weights or 'random weights'}"
-    print(notice, file=sys.stderr)
+    say(notice, to_stderr=True)
     return {"DATASETS.TRAIN": (str(file),), "MODEL.WEIGHT": weights}
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detbench import outputs
 from detbench.config.node import Config
 from detbench.data.annotations.box_checks import check_boxes, check_crowds, usable_boxes
 from detbench.data.annotations.table import Annotations
@@ -16,7 +17,7 @@ from detbench.data.readers import read_annotations
 from detbench.data.survey import anchor_fit, note_shared_images, usable_masks
 from detbench.errors import InputError, some
 from detbench.modeling.build import build_anchors
-from detbench.report.samples import draw_samples
+from detbench.report.samples import draw_samples, sample_paths
 
 Findings = dict[str, Any]
 """One data set's part of `detbench check --json`."""
@@ -40,6 +41,8 @@ def check_data(
         pictures: the folder for pictures of training samples. Without one, no image is opened.
         max_ids: how many records each problem names.
     """
+    if pictures is not None:
+        outputs.claim(sample_paths(pictures))
     training, *tests = [_open(cfg, spec, with_pixels=pictures is not None) for spec in specs]
     note_shared_images([training.dataset], [test.dataset for test in tests], by_content=True)
     first = _describe_training_set(cfg, training, pictures, max_ids)

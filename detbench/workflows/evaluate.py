@@ -3,19 +3,24 @@
 import os
 from pathlib import Path
 
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.assembly.model import assemble_model, legacy_class_names
 from detbench.assembly.resolve import follow_trained
+from detbench.assembly.standalone import read_detector, settings_in, weights_file
+from detbench.assembly.stored import check_plugins
+from detbench.config.load import load_config, merge_settings
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_datasets
+from detbench.data.dataset import Dataset
 from detbench.errors import InputError
 from detbench.evaluation.build import Scores, evaluate_model
 from detbench.evaluation.checks import check_test_set
-from detbench.report.page import write_report
+from detbench.evaluation.results import result_paths, results_folder
+from detbench.report.page import keep_validation_results, write_report
 from detbench.runs.checkpoint import POINTER, last_checkpoint
-from detbench.runs.folder import make_output_dir
+from detbench.runs.folder import LOG, check_writable
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.precision import inference_dtype
 from detbench.weights.read import read_weights
@@ -25,8 +30,9 @@ from detbench.workflows.session import open_session
 
 
 def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> Scores:
-    """Score a checkpoint: by default `OUTPUT_DIR`'s newest, or else `MODEL.WEIGHT`."""
+    """Score a checkpoint or a run's folder: by default `OUTPUT_DIR`'s newest, or `MODEL.WEIGHT`."""
     with open_session(cfg) as (cfg, policy, transcript):
+        folder = Path(cfg.OUTPUT_DIR)
         inference_dtype(cfg.DTYPE, policy.device)  # A wrong one must fail before any writing.
         _, datasets = build_datasets(cfg, train=False, test=True)
         if not datasets:
@@ -40,9 +46,9 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
             dataset.annotations.log_problems()
             check_test_set(dataset, _class_names(weights, dataset.annotations), model)
 
-        folder = Path(cfg.OUTPUT_DIR)
         if distributed.rank() == 0:
-            transcript.path = make_output_dir(folder) / "log.txt"
+            _prepare_folder(folder, datasets)
+            transcript.path = folder / LOG
         with freed_memory_kept():
             scores = evaluate_model(cfg, model.to(policy.device), weights.classes, datasets)
         if distributed.rank() == 0:
@@ -50,9 +56,31 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
         return scores
 
 
+def config_of_checkpoint(checkpoint: str, overrides: list[str]) -> Config:
+    """Return the config that a checkpoint holds, with its own folder as `OUTPUT_DIR`."""
+    requested = load_config(None, overrides)
+    weights = read_detector(checkpoint)
+    settings = settings_in(weights, has_config_file=False)
+    file = Path(weights.source).expanduser()
+    settings["OUTPUT_DIR"] = str(file.parent) if file.is_file() else "."
+    cfg = Config.of(merge_settings(settings, requested.chosen()))
+    check_plugins(cfg, weights)
+    return cfg
+
+
+def _prepare_folder(folder: Path, datasets: list[Dataset]) -> None:
+    """Claim the outputs. No lock is taken, so that a run can be tested while it trains."""
+    check_writable(folder)
+    paths = [folder / LOG]
+    for dataset in datasets:
+        paths += result_paths(results_folder(folder, dataset))
+    outputs.claim(paths)
+    keep_validation_results(folder)
+
+
 def _weights_to_test(cfg: Config, given: str | os.PathLike[str] | None) -> Weights:
     if given:
-        return read_weights(os.fspath(given))
+        return read_weights(weights_file(given))
     folder = Path(cfg.OUTPUT_DIR)
     if cfg.MODEL.WEIGHT and not (folder / POINTER).is_file():
         return read_weights(cfg.MODEL.WEIGHT)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from detbench import outputs
 from detbench.assembly.standalone import load_standalone
 from detbench.errors import InputError
 from detbench.inference.export.onnx import export_onnx
@@ -21,6 +22,6 @@ def export(
     exporter = _EXPORTERS.get(output.suffix.lower())
     if exporter is None or output.is_dir():
         raise InputError(f"--output is {output}. Name a FILE.onnx or a FILE.safetensors.")
+    outputs.claim([output])
     cfg, model, classes = load_standalone(checkpoint, config, overrides, threshold)
-    output.parent.mkdir(parents=True, exist_ok=True)
     exporter(cfg, model, classes, output)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from detbench.assembly.resolve import follow_cores, resolve
 from detbench.config.node import Config
 from detbench.console import Transcript, log, transcript
-from detbench.errors import DetbenchError
+from detbench.errors import DetbenchError, InputError
 from detbench.runtime.device import DevicePolicy, choose_device, policy_for
 from detbench.runtime.process_group import ranks_joined
 from detbench.runtime.shortages import shortages_explained
@@ -31,6 +31,6 @@ def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Sessio
                 check_same_config(cfg)
                 yield Session(follow_cores(cfg, policy), policy, log_handler)
         except DetbenchError as error:
-            with suppress(OSError):  # The disk may be what failed.
-                log.error(error, extra={"file_only": True})
+            with suppress(OSError, InputError):  # The log may be what failed.
+                log.error(error.with_notes(), extra={"file_only": True})
             raise

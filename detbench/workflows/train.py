@@ -5,22 +5,25 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from detbench import distributed
+from detbench import distributed, outputs
 from detbench.assembly.stored import settings_to_store
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.evaluation.build import Scores
-from detbench.files import write_json, write_text
-from detbench.report.samples import draw_samples
+from detbench.evaluation.results import result_paths, results_folder
+from detbench.report.samples import draw_samples, sample_paths
+from detbench.runs.best import best_score_so_far
 from detbench.runs.checkpoint import FINAL, Checkpoint, last_checkpoint
-from detbench.runs.checkpointer import NO_SCORE_YET, Checkpointer
-from detbench.runs.folder import RunFolder
-from detbench.runs.resume import resumed_best_score
+from detbench.runs.checkpointer import Checkpointer
+from detbench.runs.folder import LOG, protect_starting_weights, run_folder
+from detbench.runs.resume import log_changes
+from detbench.runs.tensorboard import EVENT_FILE, has_tensorboard
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.precision import dtype_name
 from detbench.runtime.signals import StopRequest, stop_requests
 from detbench.training.events import StopReason, build_timetable
 from detbench.training.loop import save_checkpoint, train_until_stop
+from detbench.training.rescue import saved_on_failure
 from detbench.training.run import TrainingRun
 from detbench.training.validation import Validation
 from detbench.workflows.session import open_session
@@ -34,18 +37,22 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
     started = time.monotonic()
     with ExitStack() as stack:
         cfg, policy, transcript = stack.enter_context(open_session(cfg))
-        folder = stack.enter_context(RunFolder(Path(cfg.OUTPUT_DIR)))
+        folder = stack.enter_context(run_folder(Path(cfg.OUTPUT_DIR)))
         checkpoint = last_checkpoint(folder.path)
+        protect_starting_weights(cfg.MODEL.WEIGHT, folder.path, checkpoint)
         run = set_up(cfg, policy, checkpoint, final_test=not skip_test)
         stack.enter_context(closing(run))
         checkpointer = _make_checkpointer(run, checkpoint)
         validation = Validation(run, checkpointer)
         has_ended_before = checkpoint is not None and checkpoint.path.name == FINAL
+        stored_cfg = checkpoint.config if checkpoint else None
         del checkpoint  # It is as large as the model and its momentum.
         stack.enter_context(freed_memory_kept())
 
-        folder.claim()  # All input has passed, so writing may begin.
-        transcript.path = folder.path / "log.txt"
+        folder.begin(_further_outputs(run, folder.path))  # All input has passed.
+        transcript.path = folder.path / LOG
+        if stored_cfg is not None:
+            log_changes(stored_cfg, run.cfg, is_complete=_is_complete(run, validation))
         deadline = started + 60 * (cfg.SOLVER.MAX_MINUTES or math.inf)
         with stop_requests(deadline) as stop:
             iteration = _take_remaining_steps(run, checkpointer, validation, stop, has_ended_before)
@@ -58,6 +65,21 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
         return scores
 
 
+def _further_outputs(run: TrainingRun, folder: Path) -> list[Path]:
+    """List the files that this run may write, besides those that every run does."""
+    paths = sample_paths(folder / "samples", _SAMPLE_PICTURES)
+    for dataset in run.test_sets:
+        paths += result_paths(results_folder(folder, dataset))
+    if has_tensorboard():
+        paths.append(folder / EVENT_FILE)
+    return paths
+
+
+def _is_complete(run: TrainingRun, validation: Validation) -> bool:
+    start = run.start_iteration
+    return validation.has_stalled(start) or start >= run.cfg.SOLVER.MAX_ITER
+
+
 def _make_checkpointer(run: TrainingRun, resumed: Checkpoint | None) -> Checkpointer:
     return Checkpointer(
         Path(run.cfg.OUTPUT_DIR),
@@ -67,7 +89,7 @@ def _make_checkpointer(run: TrainingRun, resumed: Checkpoint | None) -> Checkpoi
         {"optimizer": run.step.solver, "health": run.health},
         max_to_keep=run.cfg.SOLVER.KEEP_CHECKPOINTS,
         history=resumed.content.get("history", []) if resumed else [],
-        best=resumed_best_score(run.cfg) if resumed else NO_SCORE_YET,
+        best=best_score_so_far(run.cfg, run.test_sets),
     )
 
 
@@ -86,18 +108,18 @@ def _take_remaining_steps(
         with stop.interruptible():  # The run was stopped between a save and its evaluation.
             validation.evaluate(start)
 
-    has_stalled = validation.has_stalled(start)
-    if has_stalled or start >= run.cfg.SOLVER.MAX_ITER:
+    if _is_complete(run, validation):
         if not has_ended_before:  # The limit was lowered.
             save_checkpoint(run, checkpointer, start, final=True)
-        limit = "EARLY_STOP" if has_stalled else "MAX_ITER"
+        limit = "EARLY_STOP" if validation.has_stalled(start) else "MAX_ITER"
         log.info(f"The run is complete. Raise SOLVER.{limit}, or use another OUTPUT_DIR.")
         return start
 
     _log_plan(run)
     if distributed.rank() == 0:
         _write_description(run, checkpointer.folder)
-    iteration, reason = train_until_stop(run, timetable, checkpointer, validation, stop)
+    with saved_on_failure(run, checkpointer):
+        iteration, reason = train_until_stop(run, timetable, checkpointer, validation, stop)
     if reason is StopReason.TIME_LIMIT:
         log.warning(
             f"SOLVER.MAX_MINUTES is up at step {iteration} of {run.cfg.SOLVER.MAX_ITER}, before "
@@ -127,8 +149,9 @@ def _log_plan(run: TrainingRun) -> None:
 
 
 def _write_description(run: TrainingRun, folder: Path) -> None:
-    """Write the final config, the class names and pictures of the first training samples."""
-    write_text(folder / "config.yml", run.cfg.to_yaml())
-    write_json(folder / "labels.json", run.training_set.names_by_id(), indent=2)
+    """Write pictures of the first training samples, the final config and the class names."""
+    # The pictures come first, while an older config.yml still shows that the older ones are ours.
     count = min(run.cfg.SOLVER.IMS_PER_BATCH * run.cfg.SOLVER.MAX_ITER, _SAMPLE_PICTURES)
     draw_samples(run.loader.make_batch, run.loader.sampler.plans(), folder / "samples", count)
+    outputs.write_text(folder / "config.yml", outputs.CONFIG_HEADER + run.cfg.to_yaml())
+    outputs.write_json(folder / "labels.json", run.training_set.names_by_id(), indent=2)

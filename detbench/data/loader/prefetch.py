@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Generic, TypeVar
@@ -15,7 +17,7 @@ import torch
 from torch.utils import data
 
 from detbench.data.loader.handover import Receiver, Sender
-from detbench.errors import InputError
+from detbench.errors import InputError, TrainingError, first_line
 
 Task = TypeVar("Task")
 
@@ -23,6 +25,7 @@ Result = TypeVar("Result")
 
 _TASKS_PER_WORKER = 2  # that are asked for ahead of time
 _PARENT_POLL_SECONDS = 0.2
+_WORKER_FAILURE = re.compile("DataLoader worker.*(signal|exited|shared memory|share_memory_)", re.S)
 
 # torch warns of more workers than cores. That only happens if the user has asked for them, as for
 # a slow network drive.
@@ -51,10 +54,36 @@ def prefetch(
         generator=torch.Generator(),  # Without one, the loader would draw from the global one.
     )
     receiver = Receiver(pin=pin and torch.accelerator.is_available())
-    for result in loader:
-        if isinstance(result, InputError):
-            raise result
-        yield receiver.unpack(result) if workers else result
+    results = iter(loader)
+    with _worker_failures_explained() if workers else nullcontext():
+        for result in results:
+            if isinstance(result, InputError):
+                raise result
+            yield receiver.unpack(result) if workers else result
+
+
+@contextmanager
+def _worker_failures_explained() -> Iterator[None]:
+    """Report a dead worker when its result is due. Enter this once the workers have started.
+
+    torch's handler of SIGCHLD would raise at once, perhaps halfway through an update of the
+    weights. Without it, the loader notices within seconds that a worker is gone.
+    """
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        handler = signal.getsignal(signal.SIGCHLD)
+        if getattr(handler, "__module__", "").startswith("torch."):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    except (RuntimeError, EOFError, ConnectionError, FileNotFoundError) as error:
+        # The last three mean that a worker died while it handed over its shared memory.
+        if isinstance(error, RuntimeError) and not _WORKER_FAILURE.search(str(error)):
+            raise
+        raise TrainingError(
+            f"A loader process failed: {first_line(error).rstrip('.')}. That usually means too "
+            "little memory, or too small a /dev/shm. Lower DATALOADER.NUM_WORKERS; 0 needs no "
+            "shared memory."
+        ) from None
 
 
 @dataclass

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from detbench import outputs
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.errors import InputError, first_line
-from detbench.files import atomic_write
 from detbench.inference.build import build_pipeline
 from detbench.inference.export.onnx_check import check_against_torch
 from detbench.modeling.detector import GeneralizedRCNN
@@ -42,8 +42,7 @@ def export_onnx(cfg: Config, model: GeneralizedRCNN, classes: list[str], path: P
     graph.metadata_props.add(key="classes", value=json.dumps(classes))
     serialized = graph.SerializeToString()
     check_against_torch(serialized, pipeline)
-    with atomic_write(path) as file:
-        file.write(serialized)
+    outputs.write_bytes(path, serialized)
 
 
 def _unsupported_feature(cfg: Config) -> str | None:
@@ -51,7 +50,7 @@ def _unsupported_feature(cfg: Config) -> str | None:
     if any(cfg.MODEL.RESNETS.STAGE_WITH_DCN):
         return "deformable convolutions, which torch cannot write as valid ONNX"
     if cfg.MODEL.KEYPOINT_ON:
-        return "keypoints; --set MODEL.KEYPOINT_ON False exports the rest"
+        return "keypoints; MODEL.KEYPOINT_ON False exports the rest"
     if cfg.TEST.BBOX_AUG.ENABLED:
-        return "test-time augmentation; add --set TEST.BBOX_AUG.ENABLED False"
+        return "test-time augmentation; add TEST.BBOX_AUG.ENABLED False"
     return None

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import safetensors.torch
 
+from detbench import outputs
 from detbench.assembly.stored import settings_to_store
 from detbench.config.node import Config
-from detbench.files import atomic_write
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.formats.native import portable_state
 
@@ -20,5 +20,4 @@ def export_safetensors(cfg: Config, model: GeneralizedRCNN, classes: list[str], 
     content = portable_state(model, settings_to_store(cfg), classes)
     tensors = {name: tensor.clone() for name, tensor in content.pop("model").items()}
     metadata = {"detbench": json.dumps(content)}
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata))
+    outputs.write_bytes(path, safetensors.torch.save(tensors, metadata))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from detbench import distributed
 from detbench.config.node import Config
-from detbench.errors import TrainingError, some
+from detbench.errors import RunFailed, some
 from detbench.norms.state import buffers_kept
 from detbench.runtime.uploads import to_device
 from detbench.training.run import TrainingRun
@@ -46,14 +46,14 @@ def images_of(run: TrainingRun, iteration: int) -> str:
     return f"image ids {some(ids, 16)}"
 
 
-def explain_divergence(run: TrainingRun) -> TrainingError:
+def explain_divergence(run: TrainingRun) -> RunFailed:
     """Return an error that names the step, the layer and the likely cause. Call on all ranks."""
     faults = run.health.faults
     first = faults[0]
     last = faults[-1]
     finding = min(distributed.gather(_find_first_bad_layer(run, last.iteration)))
     causes = _likely_causes(run, first.iteration)
-    return TrainingError(
+    return RunFailed(
         f"Training diverged at step {first.iteration} ({images_of(run, first.iteration)}): "
         f"{first.description}. {len(faults)} steps up to {last.iteration} failed likewise. "
         f"{finding.description}\n{causes}\n"
@@ -61,12 +61,12 @@ def explain_divergence(run: TrainingRun) -> TrainingError:
     )
 
 
-def explain_death(run: TrainingRun, iteration: int) -> TrainingError:
+def explain_death(run: TrainingRun, iteration: int) -> RunFailed:
     """Return an error that says how the RPN fails, and the likely cause."""
     health = run.health
     clipping = "Clipping has been hiding a divergence. " if health.clipped_hard else ""
     causes = _likely_causes(run, iteration, suspect_anchors=not health.hazards)
-    return TrainingError(
+    return RunFailed(
         f"The run is dead at step {iteration}: {health.cause_of_death}. AP will stay near 0, "
         f"however the loss falls. {clipping}\n{causes}\n"
         "Change that, and start in a new OUTPUT_DIR. SOLVER.DEAD_RUN_PATIENCE 0 trains on "

@@ -1,0 +1,45 @@
+"""Every write, append, rename and deletion goes through this package.
+
+None of them touches a file that detbench did not write. A command first passes all its outputs to
+`claim`, so that such a file is refused before any work starts.
+
+A new kind of output needs a row in `ownership.py`, which says how to recognise it later.
+"""
+
+from detbench.outputs.lock import FolderLock
+from detbench.outputs.ownership import CONFIG_HEADER, claim, is_ours
+from detbench.outputs.writing import (
+    append,
+    append_json,
+    delete,
+    drop_unfinished_line,
+    remove_partial_files,
+    rename,
+    replacing,
+    write_all,
+    write_bytes,
+    write_json,
+    write_picture,
+    write_text,
+    writing_to,
+)
+
+__all__ = [
+    "CONFIG_HEADER",
+    "FolderLock",
+    "append",
+    "append_json",
+    "claim",
+    "delete",
+    "drop_unfinished_line",
+    "is_ours",
+    "remove_partial_files",
+    "rename",
+    "replacing",
+    "write_all",
+    "write_bytes",
+    "write_json",
+    "write_picture",
+    "write_text",
+    "writing_to",
+]

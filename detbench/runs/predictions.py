@@ -1,0 +1,120 @@
+"""Keeps the results of `detbench predict` image by image, so that a stopped command can go on."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detbench import outputs
+from detbench.console import log
+from detbench.files import read_json
+
+RESULTS = "predictions.json"
+JOURNAL = "predictions.unfinished.jsonl"
+
+Row = dict[str, Any]
+
+
+class _Entry(NamedTuple):
+    """What is known of a finished image. Its rows stay on the disk."""
+
+    offset: int  # of its line in the journal
+    stamp: str  # of the image's file
+    picture: str
+
+
+class PredictionJournal:
+    """A line for each finished image, after a first line that identifies the model.
+
+    It exists until the command has gone through all its images. Hold the folder's lock.
+    """
+
+    def __init__(self, folder: Path, model_identity: str) -> None:
+        self._folder = folder
+        self._path = folder / JOURNAL
+        self._entries: dict[str, _Entry] = {}
+        header = json.dumps({"detbench": model_identity}).encode() + b"\n"
+        if not self._load(header):
+            outputs.write_bytes(self._path, header)
+
+    def has_finished(self, file: str, picture: Path) -> bool:
+        """Tell whether this very image has its rows here, and its picture."""
+        entry = self._entries.get(file)
+        if entry is None or not os.path.isfile(picture):
+            return False
+        return entry.stamp == file_stamp(file) and entry.picture == self._relative(picture)
+
+    def forget(self, file: str) -> None:
+        self._entries.pop(file, None)
+
+    def add(self, file: str, stamp: str, picture: Path, rows: list[Row]) -> None:
+        entry = _Entry(self._path.stat().st_size, stamp, self._relative(picture))
+        line = {"file": file, "stamp": stamp, "picture": entry.picture, "rows": rows}
+        outputs.append(self._path, json.dumps(line).encode() + b"\n")
+        self._entries[file] = entry
+
+    def rows(self, files: Iterable[str]) -> Iterator[Row]:
+        """Yield the rows of those of these files that are finished, in their order."""
+        with self._path.open("rb") as journal:
+            for file in files:
+                if file in self._entries:
+                    journal.seek(self._entries[file].offset)
+                    yield from json.loads(journal.readline())["rows"]
+
+    def publish(self, files: list[str]) -> None:
+        """Write `predictions.json` for these files, and end the journal."""
+        self._write_results(self.rows(files))
+        outputs.delete(self._path)
+
+    def publish_so_far(self, files: list[str]) -> None:
+        """Add the finished files to `predictions.json`. Earlier rows of other files stay."""
+        results = self._folder / RESULTS
+        has_earlier = results.is_file() and results.stat().st_size > 0
+        earlier = read_json(results, "results file") if has_earlier else []
+        redone = self._entries.keys() & files
+        kept = (row for row in earlier if row["file"] not in redone)
+        self._write_results(chain(kept, self.rows(files)))
+
+    def _load(self, header: bytes) -> bool:
+        """Read the journal of a stopped command. Tell whether there is one, for the same model."""
+        if not self._path.is_file():
+            return False
+        outputs.drop_unfinished_line(self._path)
+        with self._path.open("rb") as journal:
+            if journal.readline() != header:
+                log.warning("An unfinished command here had another model or other settings.")
+                return False
+            offset = len(header)
+            for line in journal:
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    pass  # A power cut can leave a line of zeros. That image is done again.
+                else:
+                    entry = _Entry(offset, record["stamp"], record["picture"])
+                    self._entries[record["file"]] = entry
+                offset += len(line)
+        return True
+
+    def _write_results(self, rows: Iterable[Row]) -> None:
+        """Write a JSON list row by row, so that memory does not grow with it."""
+        with outputs.replacing(self._folder / RESULTS) as file:
+            file.write(b"[")
+            for number, row in enumerate(rows):
+                separator = ", " if number else ""
+                file.write((separator + json.dumps(row)).encode())
+            file.write(b"]\n")
+
+    def _relative(self, picture: Path) -> str:
+        return picture.relative_to(self._folder).as_posix()
+
+
+def file_stamp(file: str | Path) -> str:
+    """Return a text that changes when a file does. It is empty for a file that is gone."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}"
