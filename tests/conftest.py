@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import sys
+from dataclasses import replace
 from tempfile import gettempdir
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from support.standin_gpu import stand_in_gpu
 
 from detbench.cli import main
 from detbench.data.shapes import draw_shapes
+from detbench.runtime import precision
+from detbench.runtime.device import policy_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -68,6 +71,14 @@ def gpu(request, monkeypatch):
         request.getfixturevalue("stand_in")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=[True, False], ids=["float64", "no float64"])
+def supports_float64(request, monkeypatch):
+    """Run a test as on a device that has float64, and as on one that lacks it."""
+    policy = replace(policy_for(torch.device("cpu")), supports_float64=request.param)
+    monkeypatch.setattr(precision, "policy_for", lambda device: policy)
+    return request.param
 
 
 @pytest.fixture

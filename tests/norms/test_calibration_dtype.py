@@ -1,16 +1,11 @@
 """Recalibration, on devices with and without float64."""
 
-from dataclasses import replace
-
-import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detbench.norms.batch import BatchNorm
 from detbench.norms.calibration import recalibrate, recompute_statistics, statistics_gaps
-from detbench.runtime import precision
-from detbench.runtime.device import policy_for
 
 
 class RecordDtypes(TorchDispatchMode):
@@ -25,13 +20,6 @@ class RecordDtypes(TorchDispatchMode):
         if isinstance(result, torch.Tensor):
             self.dtypes.add(result.dtype)
         return result
-
-
-@pytest.fixture(params=[True, False], ids=["float64", "no float64"])
-def supports_float64(request, monkeypatch):
-    policy = replace(policy_for(torch.device("cpu")), supports_float64=request.param)
-    monkeypatch.setattr(precision, "policy_for", lambda device: policy)
-    return request.param
 
 
 def folded_model():

@@ -10,12 +10,13 @@ from support.helpers import read, write
 
 @pytest.fixture
 def refused(train, folder):
+    """Return the error that stops a run, without any warnings that came before it."""
+
     def run(settings):
-        folder.mkdir(exist_ok=True)
-        (folder / "config.yml").write_text("mine")
-        message = train(settings, status=2, test=True).err
-        assert {x.name: x.read_text() for x in folder.iterdir()} == {"config.yml": "mine"}
-        return message
+        printed = train(settings, status=2, test=True)
+        assert not folder.exists()
+        _, error = printed.err.split("detbench: error: ")
+        return error
 
     return run
 
@@ -76,6 +77,13 @@ def test_wrong_data(damage, message, refused, shapes, tmp_path):
     assert message in refused(
         {"DATASETS.TRAIN": write(tmp_path / "a.json", data), "MODEL.GEOMETRY": "aligned"}
     )
+
+
+def test_a_refused_run_leaves_an_earlier_one_as_it_was(train, folder):
+    train({"SOLVER.MAX_ITER": 1})
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    assert "does not exist" in train({"DATASETS.TRAIN": "nowhere.json"}, status=2).err
+    assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 
 def test_bad_json(refused, shapes, tmp_path):
