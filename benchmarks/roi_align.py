@@ -1,4 +1,4 @@
-"""Forward and backward time of ROIAlign on a CPU: the kernel's twin against torchvision."""
+"""Forward and backward time of ROIAlign on a CPU: the kernel in plain torch against torchvision."""
 
 import timeit
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def main() -> None:
     corners = torch.cat([corner, corner + 10 + torch.rand(256, 2) * 150], 1)
     rois = RoIs(corners, torch.arange(256) // 128, torch.randint(3, (256,)))
     pooling = Pooling(tuple(1 / s for s in strides), size=7, ratio=2, aligned=False)
-    for name, pool in (("twin", roi_align_at_once), ("torchvision", roi_align_by_level)):
+    for name, pool in (("plain torch", roi_align_at_once), ("torchvision", roi_align_by_level)):
 
         def step(pool: Callable[..., list[torch.Tensor]] = pool) -> None:
             pool(Pyramid.of(levels), [(rois, pooling)])[0].square().sum().backward()

@@ -2,7 +2,7 @@
 
 All get the same images, layers, weights, proposal counts and image sizes, which come from a
 detbench config, and a learning rate of 0. Each peer is run in each of its settings, and shown at
-its best. With the defaults, on a GPU, this measures every figure of docs/performance.md.
+its best.
 """
 
 import argparse

@@ -23,12 +23,12 @@ for channels, sizes, ratios in [(16, [3, 2], [2, 1]), (5, [2], [3])]:
         ("roi_align_forward", table, sizes),
         ("roi_align_backward", grads, 150),
     ]:
-        ours, twin = (
+        ours, plain = (
             getattr(x, name)(values, windows, [maps] * len(sizes), extent, ratios)
             for x in (triton_roi_align, roi_align)
         )
-        assert sum(x.abs().sum() for x in twin) > 0
-        torch.testing.assert_close(ours, twin, atol=1e-4, rtol=1e-4)
+        assert sum(x.abs().sum() for x in plain) > 0
+        torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
 
 valid = torch.tensor([[1, 0, 1, 1, 0, 0], [0] * 6, [1] * 6]).bool()
 objects = (torch.rand(3, 6, 2, 2) * 20).cumsum(2).flatten(2)
@@ -36,10 +36,10 @@ objects[~valid] = torch.nan
 objects[2, 4] = objects[2, 1]  # Of two equal objects, the first is the match.
 for images, count, mark_closest in [(1, 1100, True), (3, 50, True), (3, 50, False)]:
     candidates = (torch.rand(images, count, 2, 2) * 20).cumsum(2).flatten(2)
-    ours, twin = (
+    ours, plain = (
         x.best_overlaps(objects, valid, candidates, mark_closest)
         for x in (triton_overlaps, overlaps)
     )
-    assert twin[2].any() == mark_closest
-    torch.testing.assert_close(ours, twin, atol=0, rtol=0)
+    assert plain[2].any() == mark_closest
+    torch.testing.assert_close(ours, plain, atol=0, rtol=0)
 print("kernels agree")
