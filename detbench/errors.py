@@ -1,13 +1,18 @@
 """The failures that the command line reports without a traceback, and their exit status."""
 
+import math
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 
 _SIGNAL_STATUS_BASE = 128  # By the shells' convention, signal n gives the exit status 128 + n.
 _MIN_SIMILARITY = 0.6  # of a suggestion to the misspelt name
+_NAME_SEPARATOR = re.compile(r"[./]")
+_MAX_VALUE_LENGTH = 300  # characters of a value that a message repeats
+_MAX_LINE_LENGTH = 2000  # characters in a line of a message about the input
 
 
 class DetbenchError(Exception):
@@ -20,6 +25,11 @@ class InputError(DetbenchError, ValueError):
     """A config, a data set, a weights file or an argument is wrong."""
 
     exit_status = 2
+
+    def __init__(self, message: object = "") -> None:
+        """Messages repeat the input, which may be of any length, between the cause and the fix."""
+        lines = str(message).split("\n")
+        super().__init__("\n".join(shortened(line, _MAX_LINE_LENGTH) for line in lines))
 
 
 class TrainingError(DetbenchError):
@@ -59,16 +69,54 @@ def show(error: DetbenchError) -> None:
     sys.stderr.flush()
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """Return " Did you mean X?" for the nearest known name, or "" if none is near."""
+def suggest(name: str, known: Iterable[str], *, max_edits: float = math.inf) -> str:
+    """Return " Did you mean X?" for the nearest known name, or "" if none is near.
+
+    Args:
+        max_edits: how many characters may have been added, left out or replaced.
+    """
     by_upper = {candidate.upper(): candidate for candidate in known}
-    nearest = get_close_matches(name.upper(), by_upper, n=1, cutoff=_MIN_SIMILARITY)
-    return f" Did you mean {by_upper[nearest[0]]}?" if nearest else ""
+    for nearest in get_close_matches(name.upper(), by_upper, cutoff=_MIN_SIMILARITY):
+        matcher = SequenceMatcher(None, *_differing_parts(name.upper(), nearest))
+        if matcher.ratio() >= _MIN_SIMILARITY and _count_edits(matcher) <= max_edits:
+            return f" Did you mean {by_upper[nearest]}?"
+    return ""
+
+
+def _differing_parts(first: str, second: str) -> tuple[str, str]:
+    """Leave out the sections, folders and suffixes that two names share.
+
+    They would make any two keys of one section look alike.
+    """
+    first_parts = _NAME_SEPARATOR.split(first)
+    second_parts = _NAME_SEPARATOR.split(second)
+    for end in (0, -1):
+        while min(len(first_parts), len(second_parts)) > 1:
+            if first_parts[end] != second_parts[end]:
+                break
+            del first_parts[end], second_parts[end]
+    return ".".join(first_parts), ".".join(second_parts)
+
+
+def _count_edits(matcher: SequenceMatcher[str]) -> int:
+    return sum(
+        max(old_end - old_start, new_end - new_start)
+        for change, old_start, old_end, new_start, new_end in matcher.get_opcodes()
+        if change != "equal"
+    )
+
+
+def shortened(value: object, limit: int = _MAX_VALUE_LENGTH) -> str:
+    """Return a value's text for a message, without its middle if it is long."""
+    text = str(value)
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items, and count the rest."""
-    texts = [str(item) for item in items]
+    texts = [shortened(item) for item in items]
     listed = ", ".join(texts[:limit])
     if len(texts) > limit:
         return f"{listed} and {len(texts) - limit} more"

@@ -3,6 +3,7 @@
 `what` names the kind of file in an error message: "config", for example.
 """
 
+import errno
 import json
 import math
 import os
@@ -11,13 +12,56 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from detbench.errors import InputError, first_line, suggest
+from detbench.errors import InputError, first_line, shortened, suggest
+
+_MAX_NAME_BYTES = 255  # of one file or folder, on all common file systems
+_MAX_PIPE_BYTES = 10**9
+_PROBLEM_OF_ERRNO = {
+    errno.ENAMETOOLONG: "it is too long, or a name in it is. Use a shorter one.",
+    errno.ELOOP: "its symbolic links lead in a circle. Repair them, or give another path.",
+}
 
 
-def read_text(path: Path, what: str) -> str:
+def checked_path(name: str | os.PathLike[str], what: str) -> Path:
+    """Expand `~` in a path that the user gave, and refuse one that no file can be reached by.
+
+    The file need not exist. Any later question about the path gets an answer, not an exception.
+    """
+    text = os.fspath(name)
+    with suppress(ValueError):  # No user's name has such characters, and the check will say so.
+        text = os.path.expanduser(text)
+    if error := _unusable_path(text, what):
+        raise error
+    return Path(text)
+
+
+def _unusable_path(text: str, what: str) -> InputError | None:
+    problem = _path_problem(text)
+    if problem is None:
+        return None
+    return InputError(f"Cannot use the {what} {shortened(repr(text))}: {problem}")
+
+
+def _path_problem(text: str) -> str | None:
+    parts = Path(text).parts
+    try:
+        os.stat(text)
+    except (FileNotFoundError, NotADirectoryError):
+        if any(len(os.fsencode(part)) > _MAX_NAME_BYTES for part in parts):
+            return _PROBLEM_OF_ERRNO[errno.ENAMETOOLONG]
+        if text.startswith("~") and not os.path.lexists(parts[0]):
+            return f"{shortened(parts[0])} is no user's home folder. Write ~/ for your own."
+    except OSError as error:
+        return _PROBLEM_OF_ERRNO.get(error.errno or 0, f"{error.strerror}. Check the path.")
+    except ValueError:
+        return "it has a character that no path may have, such as NUL. Remove that."
+    return None
+
+
+def read_text(path: Path, what: str, *, max_bytes: int | None = None) -> str:
     """Read UTF-8, -16 or -32, with or without a byte order mark."""
     try:
-        data = path.read_bytes()
+        data = _read_bytes(path, what, max_bytes)
         return data.decode(json.detect_encoding(data))
     except FileNotFoundError:
         raise missing_file(path, what) from None
@@ -25,11 +69,46 @@ def read_text(path: Path, what: str) -> str:
         raise InputError(
             f"Cannot read the {what} {path}: {error.strerror}. Give the path of a readable file."
         ) from None
+    except MemoryError:
+        raise too_large_for_memory(path, what) from None
     except UnicodeDecodeError as error:
         raise InputError(
             f"The {what} {path} is not Unicode text: byte {error.start} is invalid. "
             "Check that it is the right file, and save it as UTF-8."
         ) from None
+
+
+def _read_bytes(path: Path, what: str, max_bytes: int | None) -> bytes:
+    """Read a file, or a pipe such as the shell's `<(...)`. A device might never end."""
+    if error := _unusable_path(str(path), what):
+        raise error
+    if (path.is_char_device() or path.is_block_device()) and str(path) != os.devnull:
+        raise InputError(f"The {what} {path} is a device. Give the path of a file.")
+    is_pipe = path.is_fifo()
+    if is_pipe and max_bytes is None:
+        max_bytes = _MAX_PIPE_BYTES
+    with open(path, "rb", opener=_open_pipe if is_pipe else None) as file:
+        data = file.read(-1 if max_bytes is None else max_bytes + 1)
+    if is_pipe and not data:
+        raise InputError(f"The {what} {path} is a pipe that nothing writes to. Give a file.")
+    if max_bytes is not None and len(data) > max_bytes:
+        fix = "Save it as a file first." if is_pipe else "Check that it is the right file."
+        raise InputError(f"The {what} {path} is over the limit of {max_bytes:,} bytes. {fix}")
+    return data
+
+
+def _open_pipe(path: str, flags: int) -> int:
+    """Open a pipe without waiting for a writer. If it has none, it reads as empty."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def too_large_for_memory(path: Path, what: str) -> InputError:
+    return InputError(
+        f"The {what} {path} does not fit in memory. Check that it is the right file; if so, "
+        "split it, or use a machine with more memory."
+    )
 
 
 def read_json(path: Path, what: str) -> Any:
@@ -45,6 +124,8 @@ def parse_json(text: str, path: Path, what: str, hook: Callable[[Any], Any] | No
             f"The {what} {path} is not valid JSON: {error.msg} at line {error.lineno}, column "
             f"{error.colno}. Repair it there or, if it was cut short, export it again."
         ) from None
+    except MemoryError:
+        raise too_large_for_memory(path, what) from None
     except RecursionError:
         raise InputError(
             f"The {what} {path} nests too deeply: about 1,000 levels or more, where COCO's format "
@@ -56,7 +137,11 @@ def parse_json(text: str, path: Path, what: str, hook: Callable[[Any], Any] | No
 
 def missing_file(path: Path, what: str) -> InputError:
     """Return the error for a missing file. It suggests a similar name from the same folder."""
-    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+    if error := _unusable_path(str(path), what):
+        return error
+    siblings = []
+    with suppress(OSError):
+        siblings = [name for name in os.listdir(path.parent) if name != path.name]
     advice = suggest(path.name, siblings) or " Check the path."
     if not path.is_absolute():
         advice += f" A relative path starts from {Path.cwd()}."

@@ -4,8 +4,21 @@ from itertools import groupby
 from pathlib import Path
 
 from detbench.config.keys import KEYS
+from detbench.config.values import Key, Range
 
 PAGE = Path(__file__).with_name("keys.md")
+
+
+def limits(key: Key) -> str:
+    """Describe a key's range, and a tuple's length."""
+    parts = []
+    if isinstance(key.default, tuple):
+        shortest, longest = key.length
+        count = f"{longest:,}" if shortest == longest else f"{shortest} to {longest:,}"
+        parts.append(f"{count} values")
+    if isinstance(key.rule, Range):
+        parts.append(str(key.rule))
+    return ", each ".join(parts)
 
 
 def render() -> str:
@@ -24,8 +37,8 @@ def render() -> str:
             "",
             f"## {title or 'Top level'}",
             "",
-            "| Key | Default | Meaning |",
-            "|---|---|---|",
+            "| Key | Default | Range | Meaning |",
+            "|---|---|---|---|",
         ]
         for name in names:
             key = KEYS[name]
@@ -36,7 +49,8 @@ def render() -> str:
             )
             if len(choices := getattr(key.rule, "choices", ())) > 1:
                 meaning += f" One of {', '.join(f'`{x}`' for x in choices)}."
-            lines.append(f"| `{name.rpartition('.')[2]}` | `{key.default!r}` | {meaning} |")
+            leaf = name.rpartition(".")[2]
+            lines.append(f"| `{leaf}` | `{key.default!r}` | {limits(key)} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

@@ -8,22 +8,33 @@ from yacs.config import CfgNode
 from detbench.config.keys import KEYS, RES5
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.errors import InputError
+from detbench.data.limits import MAX_PIXELS
+from detbench.errors import InputError, shortened
 from detbench.modeling.backbone.build import STRIDES, split_body
 
 _FPN_EXTRACTORS = {"BOX": "FPN2MLPFeatureExtractor", "MASK": "MaskRCNNFPNFeatureExtractor"}
 _PREDICTOR_UPSAMPLING = {"MaskRCNNC4Predictor": 2, "KeypointRCNNPredictor": 4}
 _POOLED_LEVELS = 4  # P2 to P5
+_MAX_ANCHORS_PER_CELL = 1000
+_MAX_SHORT_SIDE = math.isqrt(MAX_PIXELS)
+# The usual sizes, 800 and 1333, leave room for images up to this much longer than wide.
+_USUAL_ELONGATION = 1.66
+_LONG_SIDE_KEYS = {
+    "INPUT.MIN_SIZE_TRAIN": "INPUT.MAX_SIZE_TRAIN",
+    "INPUT.MIN_SIZE_TEST": "INPUT.MAX_SIZE_TEST",
+    "TEST.BBOX_AUG.SCALES": "TEST.BBOX_AUG.MAX_SIZE",
+}
 
 
 def check_consistency(cfg: Config) -> None:
     """Refuse a config whose keys are out of range, or contradict each other."""
     for name, key in KEYS.items():
         if problem := key.problem(cfg.at(name)):
-            raise InputError(f"{name} is {cfg.at(name)!r}, but {problem}")
+            raise InputError(f"{name} is {shortened(repr(cfg.at(name)))}, but {problem}")
     _, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
     strides = STRIDES[neck]
     _check_resnet(cfg)
+    _check_image_sizes(cfg)
     if cfg.MODEL.RETINANET_ON:
         _check_retinanet(cfg, strides)
     else:
@@ -64,6 +75,45 @@ def warn_of_idle_keys(cfg: Config) -> None:
             log.warning(f"{name} has no effect without {need}.")
 
 
+def warn_of_capped_sizes(cfg: Config, *, training: bool) -> None:
+    """Warn of a short side that the user set, and that ordinary images will not get."""
+    names = ["INPUT.MIN_SIZE_TRAIN"] if training else []
+    names.append("INPUT.MIN_SIZE_TEST")
+    if cfg.TEST.BBOX_AUG.ENABLED:
+        names.append("TEST.BBOX_AUG.SCALES")
+    for name in names:
+        limit_name = _LONG_SIDE_KEYS[name]
+        short_side = _largest(cfg.at(name))
+        limit = cfg.at(limit_name)
+        # Setting both to one number is the usual way to ask for a fixed long side.
+        fixes_long_side = short_side == limit != KEYS[limit_name].default
+        if name not in cfg.chosen() or fixes_long_side or limit >= short_side * _USUAL_ELONGATION:
+            continue
+        affected = "every image"
+        if limit >= short_side:
+            affected = f"any image longer than {limit / short_side:.2f}:1"
+        log.warning(
+            f"{name} asks for {short_side}, but {limit_name} {limit} caps that for {affected}: "
+            f"one of 16:9 gets a short side of {round(limit * 9 / 16)}. To lift the cap, raise "
+            f"{limit_name} to {math.ceil(short_side * 16 / 9)}."
+        )
+
+
+def _largest(sizes: int | tuple[int, ...]) -> int:
+    return max(sizes, default=0) if isinstance(sizes, tuple) else sizes
+
+
+def _check_image_sizes(cfg: Config) -> None:
+    """Refuse sizes at which even a square image would be past the limit on pixels."""
+    for name, limit_name in _LONG_SIDE_KEYS.items():
+        side = min(_largest(cfg.at(name)), cfg.at(limit_name))
+        if side > _MAX_SHORT_SIDE:
+            raise InputError(
+                f"{name} and {limit_name} would resize images to {side:,} px a side, and the limit "
+                f"is {MAX_PIXELS // 10**6} megapixels. Lower either to {_MAX_SHORT_SIDE:,} or less."
+            )
+
+
 def _require(cfg: Config, name: str, value: Any, reason: str) -> None:
     if cfg.at(name) != value:
         raise InputError(f"{name} is {cfg.at(name)!r}, but {reason}. Set it to {value!r}.")
@@ -87,6 +137,8 @@ def _check_retinanet(cfg: Config, strides: tuple[int, ...]) -> None:
     body = cfg.MODEL.BACKBONE.CONV_BODY
     _require(cfg, "MODEL.RETINANET.ANCHOR_STRIDES", strides, f"{body} has other strides")
     _check_anchor_sizes(cfg, "MODEL.RETINANET.ANCHOR_SIZES", len(strides))
+    sizes_per_cell = cfg.MODEL.RETINANET.SCALES_PER_OCTAVE
+    _check_anchor_count(cfg, "MODEL.RETINANET", "SCALES_PER_OCTAVE", sizes_per_cell)
     _check_sampling(cfg, "MODEL.RETINANET")
 
 
@@ -97,7 +149,18 @@ def _check_rpn(cfg: Config, strides: tuple[int, ...]) -> None:
     _require(cfg, "MODEL.RPN.USE_FPN", has_pyramid, f"the body is {body}")
     if has_pyramid:
         _check_anchor_sizes(cfg, "MODEL.RPN.ANCHOR_SIZES", len(strides))
+    counts = [len(size) if isinstance(size, tuple) else 1 for size in cfg.MODEL.RPN.ANCHOR_SIZES]
+    _check_anchor_count(cfg, "MODEL.RPN", "ANCHOR_SIZES", counts[0] if has_pyramid else sum(counts))
     _check_sampling(cfg, "MODEL.RPN")
+
+
+def _check_anchor_count(cfg: Config, section: str, sizes_leaf: str, sizes_per_cell: int) -> None:
+    count = sizes_per_cell * len(cfg.at(section).ASPECT_RATIOS)
+    if not 1 <= count <= _MAX_ANCHORS_PER_CELL:
+        raise InputError(
+            f"{section}.{sizes_leaf} and ASPECT_RATIOS give {count:,} anchors at each place. "
+            f"Choose them to give from 1 to {_MAX_ANCHORS_PER_CELL:,}; 3 to 15 are usual."
+        )
 
 
 def _check_anchor_sizes(cfg: Config, name: str, levels: int) -> None:
@@ -180,10 +243,12 @@ def _check_head_output(cfg: Config, head: str) -> None:
 def _check_expected_results(rows: tuple[Any, ...]) -> None:
     for row in rows:
         try:
-            _task, _metric, (mean, std) = row
+            _task, metric, (mean, std) = row
             float(mean)
             float(std)
-        except (TypeError, ValueError):
+            if metric == "per_class":
+                raise ValueError("not one number")
+        except (TypeError, ValueError, OverflowError):
             raise InputError(
                 f"TEST.EXPECTED_RESULTS has the row {row!r}. Write each as (task, metric, "
                 "(mean, std)), such as ('bbox', 'AP', (0.37, 0.002))."

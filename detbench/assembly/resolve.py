@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from detbench.assembly.consistency import check_consistency, has_basic_blocks
+from detbench.assembly.consistency import check_consistency, has_basic_blocks, warn_of_capped_sizes
 from detbench.assembly.stored import check_plugins
 from detbench.config.batch_size import counts_epochs, scaled_to_batch
-from detbench.config.keys import KEYS
+from detbench.config.keys import KEYS, MAX_STEPS
 from detbench.config.load import convert_settings
 from detbench.config.node import Config
 from detbench.config.plugins import import_catalog, import_plugins
@@ -134,13 +134,14 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
         return cfg
     steps = cfg.SOLVER.MAX_EPOCHS * len(dataset) / cfg.SOLVER.IMS_PER_BATCH
     whole_steps = math.ceil(round(steps, 6))  # A rounding error must not add a step.
-    return cfg.deriving({"SOLVER.MAX_ITER": max(whole_steps, 1)})
+    return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, 1), MAX_STEPS)})
 
 
 def follow_trained(cfg: Config, weights: Weights) -> Config:
     """Take a trained detector's conventions, and size the predictors as it has them."""
     origin = "the checkpoint"
     cfg = follow_weights(cfg, weights)
+    warn_of_capped_sizes(cfg, training=False)
     if weights.class_count is not None:
         cfg = _follow_classes(cfg, weights.class_count, origin)
     return _follow_keypoints(cfg, len(weights.tensors.get(KEYPOINTS, ())), origin)
@@ -191,6 +192,8 @@ def _follow_classes(cfg: Config, count: int, origin: str, min_classes: int = 0) 
         return cfg
     else:
         key = _BOX_CLASSES_KEY
+    if problem := KEYS[key].problem(max(count + 1, 2)):
+        raise InputError(f"{origin.capitalize()} has {count:,} classes, but for {key}, {problem}")
     cfg = cfg.deriving({key: max(count, min_classes) + 1})
     if cfg.at(key) != count + 1:
         message = (

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from detbench.data.annotations.table import Annotations
 from detbench.data.catalog import locate
 from detbench.data.readers import read_annotations
 from detbench.errors import InputError
+from detbench.files import checked_path
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
@@ -65,9 +65,11 @@ def load_standalone(
 
 def _weights_file(checkpoint: str | os.PathLike[str]) -> str:
     """In a run's folder, take the best checkpoint or else the final one."""
+    if "://" in os.fspath(checkpoint):
+        return os.fspath(checkpoint)
     for name in ("model_best.pth", "model_final.pth"):
-        file = Path(checkpoint).expanduser() / name
-        if file.is_file():
+        file = checked_path(checkpoint, "checkpoint") / name
+        if os.path.isfile(file):
             return str(file)
     return os.fspath(checkpoint)
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 import detbench
+from detbench.cli.arguments import check_paths
 from detbench.cli.launcher import launch
 from detbench.errors import DetbenchError, show
 
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_arguments(parser)
     try:
         args = parser.parse_intermixed_args(words[1:])
+        check_paths(args)
         if getattr(args, "nproc", 1) > 1:
             return launch(args.nproc, [*words, "--nproc=1"])
         _import_without_gc("torch" if name == "evaluate" else "torchvision")

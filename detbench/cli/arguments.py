@@ -1,6 +1,9 @@
 """The arguments that several commands share."""
 
 import argparse
+from pathlib import Path
+
+from detbench.files import checked_path
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:
@@ -28,6 +31,14 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="KEY VALUE", help="config keys to change"
     )
+
+
+def check_paths(args: argparse.Namespace) -> None:
+    """Refuse any argument of the type `Path` that no file can be reached by."""
+    for value in vars(args).values():
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, Path):
+                checked_path(item, "path")
 
 
 def positive(text: str) -> int:

@@ -1,18 +1,42 @@
 """Every config key, with its default, meaning and range. Defaults are maskrcnn-benchmark's."""
 
-import math
 from numbers import Real
 from typing import Any
 
-from detbench.config.values import Key, OneOf, above, at_least, between, milestone
+from detbench.config.values import Key, Milestones, OneOf, Range
+
+# People write a huge number, up to Python's sys.maxsize, for "no limit" or "never".
+HUGE = 10**19
+MAX_STEPS = 10**15
+MAX_CLASSES = 25_000
+MAX_KEYPOINTS = 2_000
+_MAX_SIDE = 65_535
+_MAX_BATCH = 65_536
+_MAX_FLOAT = 1e30  # It leaves room for a few factors, within float32.
 
 # Rules for a value, or for each item of a tuple.
-COUNT = at_least(1)
-POSITIVE = above(0)
-NOT_NEGATIVE = at_least(0)
-FRACTION = between(0, 1)
+FRACTION = Range(0, 1)
+NMS_IOU = Range(-1, 1)
+POSITIVE = Range(0, _MAX_FLOAT, above_low=True)
+NOT_NEGATIVE = Range(0, _MAX_FLOAT)
+SCALE = Range(1e-6, 10**6)  # something is divided by it
+JITTER = Range(0, 1000)
+LIMIT = Range(1, HUGE)  # the most of something, which costs nothing until it is reached
+LIMIT_OR_OFF = Range(0, HUGE)
+MARGIN = Range(-HUGE, HUGE)
+BATCH = Range(1, _MAX_BATCH)
+WIDTH = Range(1, 65_536)
+CLASSES = Range(2, MAX_CLASSES + 1)  # with the background
+DEPTH = Range(1, 100)
+DILATION = Range(1, 256)
+STRIDE = Range(1, 1024)
+RESOLUTION = Range(1, 1024)
+ANCHOR_SIZE = Range(0.01, 10**6)
+ASPECT_RATIO = Range(0.001, 1000)
 
-NOT_EMPTY = (1, math.inf)  # the length of a tuple
+# The lengths of a tuple.
+SOME = (1, 100)
+SOME_OR_NONE = (0, 100)
 
 RES5 = "ResNet50Conv5ROIFeatureExtractor"
 STEMS = ("StemWithFixedBatchNorm", "StemWithGN")
@@ -44,12 +68,15 @@ def _norm_keys(component: str) -> dict[str, Key]:
 
 def _pooler_keys() -> dict[str, Key]:
     return {
-        "POOLER_RESOLUTION": Key(14, "Bins along each side of a pooled RoI.", COUNT),
+        "POOLER_RESOLUTION": Key(14, "Bins along each side of a pooled RoI.", Range(1, 256)),
         "POOLER_SAMPLING_RATIO": Key(
-            0, "Samples along each side of a bin; 0 adapts to the RoI's size.", NOT_NEGATIVE
+            0, "Samples along each side of a bin; 0 adapts to the RoI's size.", Range(0, 64)
         ),
         "POOLER_SCALES": Key(
-            (0.0625,), "1 / stride of each level pooled from.", POSITIVE, length=NOT_EMPTY
+            (0.0625,),
+            "1 / stride of each level pooled from.",
+            Range(0, 1, above_low=True),
+            length=SOME,
         ),
     }
 
@@ -57,7 +84,7 @@ def _pooler_keys() -> dict[str, Key]:
 KEYS: dict[str, Key] = {
     "OUTPUT_DIR": Key(".", "The run's folder. A run that it already holds is resumed."),
     "SEED": Key(
-        0, "Decides initial weights, data order, augmentation and sampling.", between(0, 2**32 - 1)
+        0, "Decides initial weights, data order, augmentation and sampling.", Range(0, 2**32 - 1)
     ),
     "DTYPE": Key(
         "auto",
@@ -76,7 +103,7 @@ KEYS: dict[str, Key] = {
         "maskrcnn_benchmark/config/paths_catalog.py",
         "A legacy catalog file. The default means the built-in one.",
     ),
-    "DISTRIBUTED.TIMEOUT": Key(600.0, "Seconds to wait for a rank that is late.", at_least(2)),
+    "DISTRIBUTED.TIMEOUT": Key(600.0, "Seconds to wait for a rank that is late.", Range(2, 10**9)),
     **_section(
         "MODEL",
         WEIGHT=Key(
@@ -105,7 +132,7 @@ KEYS: dict[str, Key] = {
             "R-50-C4", "R-18 to R-152 or a plug-in's name; then -FPN, -FPN-RETINANET, -C4 or -C5."
         ),
         FREEZE_CONV_BODY_AT=Key(
-            2, "Freeze the stem and the stages below this, statistics too.", between(-1, 5)
+            2, "Freeze the stem and the stages below this, statistics too.", Range(-1, 5)
         ),
     ),
     **_section(
@@ -118,24 +145,26 @@ KEYS: dict[str, Key] = {
         STRIDE_IN_1X1=Key(
             True, "Put a bottleneck's stride in its 1x1, not its 3x3. Follows the weights."
         ),
-        STEM_OUT_CHANNELS=Key(64, "Width of the stem.", COUNT),
-        RES2_OUT_CHANNELS=Key(256, "Width of the first stage; unset, 64 for R-18 and R-34.", COUNT),
-        NUM_GROUPS=Key(1, "Groups in a bottleneck's 3x3; above 1 gives ResNeXt.", COUNT),
-        WIDTH_PER_GROUP=Key(64, "Width of each such group in the first stage.", COUNT),
+        STEM_OUT_CHANNELS=Key(64, "Width of the stem.", WIDTH),
+        RES2_OUT_CHANNELS=Key(256, "Width of the first stage; unset, 64 for R-18 and R-34.", WIDTH),
+        NUM_GROUPS=Key(1, "Groups in a bottleneck's 3x3; above 1 gives ResNeXt.", WIDTH),
+        WIDTH_PER_GROUP=Key(64, "Width of each such group in the first stage.", WIDTH),
         STAGE_WITH_CONTEXT=Key(
             (False,) * 4, "The stages whose blocks get GCNet's global context.", length=(4, 4)
         ),
         CONTEXT_RATIO=Key(
-            1 / 16, "Width of the context's bottleneck, as a share of the block's.", POSITIVE
+            1 / 16,
+            "Width of the context's bottleneck, as a share of the block's.",
+            Range(0, 64, above_low=True),
         ),
         CONTEXT_FUSION=Key("add", "How the context joins the features.", OneOf("add", "multiply")),
         STAGE_WITH_DCN=Key((False,) * 4, "The stages whose 3x3s are deformable.", length=(4, 4)),
         WITH_MODULATED_DCN=Key(
             False, "Deformable convolutions also learn a weight per tap (DCNv2)."
         ),
-        DEFORMABLE_GROUPS=Key(1, "Groups of channels that have their own offsets.", COUNT),
-        RES5_DILATION=Key(1, "Dilation of a C4 model's head; above 1, it has no stride.", COUNT),
-        BACKBONE_OUT_CHANNELS=Key(1024, "Width of the FPN.", COUNT),
+        DEFORMABLE_GROUPS=Key(1, "Groups of channels that have their own offsets.", WIDTH),
+        RES5_DILATION=Key(1, "Dilation of a C4 model's head; above 1, it has no stride.", DILATION),
+        BACKBONE_OUT_CHANNELS=Key(1024, "Width of the FPN.", WIDTH),
     ),
     **_section(
         "MODEL.FPN", **_norm_keys("FPN"), USE_RELU=Key(False, "A ReLU after each convolution.")
@@ -147,13 +176,15 @@ KEYS: dict[str, Key] = {
         PRECISE_BATCHES=Key(
             0,
             "Recompute statistics on this many batches before evaluations and the last save.",
-            NOT_NEGATIVE,
+            Range(0, 10**6),
         ),
     ),
     **_section(
         "MODEL.GROUP_NORM",
-        NUM_GROUPS=Key(32, "Groups per layer.", at_least(-1)),
-        DIM_PER_GP=Key(-1, "Channels per group; if above 0, it replaces NUM_GROUPS.", at_least(-1)),
+        NUM_GROUPS=Key(32, "Groups per layer.", Range(-1, WIDTH.high)),
+        DIM_PER_GP=Key(
+            -1, "Channels per group; if above 0, it replaces NUM_GROUPS.", Range(-1, WIDTH.high)
+        ),
         EPSILON=Key(1e-5, "Added to the variance.", POSITIVE),
     ),
     **_section(
@@ -163,32 +194,32 @@ KEYS: dict[str, Key] = {
         ANCHOR_SIZES=Key(
             (32.0, 64.0, 128.0, 256.0, 512.0),
             "Anchor sides in pixels. With an FPN, one for each level, or a tuple for each.",
-            POSITIVE,
-            length=NOT_EMPTY,
-            allow_nested=True,
+            ANCHOR_SIZE,
+            length=SOME,
+            nesting=1,
         ),
-        ANCHOR_STRIDE=Key((16,), "Stride of each level.", COUNT, length=NOT_EMPTY),
-        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=NOT_EMPTY),
-        STRADDLE_THRESH=Key(0, "Ignore anchors this many pixels outside the image; -1 keeps all."),
+        ANCHOR_STRIDE=Key((16,), "Stride of each level.", STRIDE, length=SOME),
+        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", ASPECT_RATIO, length=SOME),
+        STRADDLE_THRESH=Key(
+            0, "Ignore anchors this many pixels outside the image; -1 keeps all.", MARGIN
+        ),
         FG_IOU_THRESHOLD=Key(0.7, "An anchor is positive from this IoU.", FRACTION),
         BG_IOU_THRESHOLD=Key(0.3, "An anchor is negative below this IoU.", FRACTION),
-        BATCH_SIZE_PER_IMAGE=Key(256, "Anchors sampled for the loss.", COUNT),
+        BATCH_SIZE_PER_IMAGE=Key(256, "Anchors sampled for the loss.", Range(1, 10**9)),
         POSITIVE_FRACTION=Key(0.5, "Largest share of positives among them.", FRACTION),
-        PRE_NMS_TOP_N_TRAIN=Key(12000, "Proposals per level before NMS, in training.", COUNT),
-        PRE_NMS_TOP_N_TEST=Key(6000, "Proposals per level before NMS, in testing.", COUNT),
-        POST_NMS_TOP_N_TRAIN=Key(2000, "Proposals per level after NMS, in training.", COUNT),
-        POST_NMS_TOP_N_TEST=Key(1000, "Proposals per level after NMS, in testing.", COUNT),
-        FPN_POST_NMS_TOP_N_TRAIN=Key(2000, "Proposals per image, in training.", COUNT),
-        FPN_POST_NMS_TOP_N_TEST=Key(2000, "Proposals per image, in testing.", COUNT),
+        PRE_NMS_TOP_N_TRAIN=Key(12000, "Proposals per level before NMS, in training.", LIMIT),
+        PRE_NMS_TOP_N_TEST=Key(6000, "Proposals per level before NMS, in testing.", LIMIT),
+        POST_NMS_TOP_N_TRAIN=Key(2000, "Proposals per level after NMS, in training.", LIMIT),
+        POST_NMS_TOP_N_TEST=Key(1000, "Proposals per level after NMS, in testing.", LIMIT),
+        FPN_POST_NMS_TOP_N_TRAIN=Key(2000, "Proposals per image, in training.", LIMIT),
+        FPN_POST_NMS_TOP_N_TEST=Key(2000, "Proposals per image, in testing.", LIMIT),
         FPN_POST_NMS_PER_BATCH=Key(
             False,
             "Apply FPN_POST_NMS_TOP_N_TRAIN to each process's batch, not to each image. Results "
             "then depend on the process count.",
         ),
-        NMS_THRESH=Key(
-            0.7, "IoU above which proposals are suppressed; 0 turns NMS off.", between(-1, 1)
-        ),
-        MIN_SIZE=Key(0, "Drop proposals with a side below this many pixels.", NOT_NEGATIVE),
+        NMS_THRESH=Key(0.7, "IoU above which proposals are suppressed; 0 turns NMS off.", NMS_IOU),
+        MIN_SIZE=Key(0, "Drop proposals with a side below this many pixels.", Range(0, _MAX_SIDE)),
     ),
     **_section(
         "MODEL.ROI_HEADS",
@@ -198,19 +229,19 @@ KEYS: dict[str, Key] = {
         ),
         FG_IOU_THRESHOLD=Key(0.5, "A proposal is foreground from this IoU.", FRACTION),
         BG_IOU_THRESHOLD=Key(0.5, "A proposal is background below this IoU.", FRACTION),
-        BATCH_SIZE_PER_IMAGE=Key(512, "RoIs sampled for the heads' losses.", COUNT),
+        BATCH_SIZE_PER_IMAGE=Key(512, "RoIs sampled for the heads' losses.", Range(1, 10**9)),
         POSITIVE_FRACTION=Key(0.25, "Largest share of foreground among them.", FRACTION),
         BBOX_REG_WEIGHTS=Key(
-            (10.0, 10.0, 5.0, 5.0), "Scale of dx, dy, dw, dh.", POSITIVE, length=(4, 4)
+            (10.0, 10.0, 5.0, 5.0), "Scale of dx, dy, dw, dh.", SCALE, length=(4, 4)
         ),
         SCORE_THRESH=Key(0.05, "Keep detections that score above this.", FRACTION),
         NMS=Key(
             0.5,
             "IoU above which a class's detections are suppressed; 0 turns it off.",
-            between(-1, 1),
+            NMS_IOU,
         ),
         DETECTIONS_PER_IMG=Key(
-            100, "Maximum detections per image. AP counts all of them, even above 100.", COUNT
+            100, "Maximum detections per image. AP counts all of them, even above 100.", LIMIT
         ),
     ),
     **_section(
@@ -218,7 +249,7 @@ KEYS: dict[str, Key] = {
         **_norm_keys("box head"),
         **_pooler_keys(),
         NUM_CLASSES=Key(
-            81, "Classes plus one for background. Unset, it follows the data.", at_least(2)
+            81, "Classes plus one for background. Unset, it follows the data.", CLASSES
         ),
         FEATURE_EXTRACTOR=Key(
             RES5,
@@ -229,10 +260,10 @@ KEYS: dict[str, Key] = {
             "FastRCNNPredictor", "The output layers.", OneOf("FastRCNNPredictor", "FPNPredictor")
         ),
         SMOOTH_L1_BETA=Key(1.0, "The box loss is quadratic below this error.", NOT_NEGATIVE),
-        MLP_HEAD_DIM=Key(1024, "Width of the linear layers.", COUNT),
-        NUM_STACKED_CONVS=Key(4, "Convolutions in FPNXconv1fcFeatureExtractor.", COUNT),
-        CONV_HEAD_DIM=Key(256, "Width of those convolutions.", COUNT),
-        DILATION=Key(1, "Dilation of those convolutions.", COUNT),
+        MLP_HEAD_DIM=Key(1024, "Width of the linear layers.", WIDTH),
+        NUM_STACKED_CONVS=Key(4, "Convolutions in FPNXconv1fcFeatureExtractor.", DEPTH),
+        CONV_HEAD_DIM=Key(256, "Width of those convolutions.", WIDTH),
+        DILATION=Key(1, "Dilation of those convolutions.", DILATION),
     ),
     **_section(
         "MODEL.ROI_MASK_HEAD",
@@ -246,16 +277,14 @@ KEYS: dict[str, Key] = {
         SHARE_BOX_FEATURE_EXTRACTOR=Key(
             True, "Reuse the box head's layers. Must be False with an FPN."
         ),
-        CONV_LAYERS=Key(
-            (256, 256, 256, 256), "Width of each 3x3 convolution.", COUNT, length=NOT_EMPTY
-        ),
-        DILATION=Key(1, "Dilation of those convolutions.", COUNT),
+        CONV_LAYERS=Key((256, 256, 256, 256), "Width of each 3x3 convolution.", WIDTH, length=SOME),
+        DILATION=Key(1, "Dilation of those convolutions.", DILATION),
         PREDICTOR=Key(
             "MaskRCNNC4Predictor",
             "The output layers; the default doubles the resolution first.",
             OneOf("MaskRCNNC4Predictor", "MaskRCNNConv1x1Predictor"),
         ),
-        RESOLUTION=Key(14, "Side of a predicted mask.", COUNT),
+        RESOLUTION=Key(14, "Side of a predicted mask.", RESOLUTION),
         POSTPROCESS_MASKS=Key(False, "No effect: results always hold masks pasted into the image."),
         POSTPROCESS_MASKS_THRESHOLD=Key(
             0.5, "A pixel above this probability is in the mask.", FRACTION
@@ -264,65 +293,73 @@ KEYS: dict[str, Key] = {
     **_section(
         "MODEL.ROI_KEYPOINT_HEAD",
         **_pooler_keys(),
-        NUM_CLASSES=Key(17, "Keypoints per object. Unset, it follows the data.", COUNT),
+        NUM_CLASSES=Key(
+            17, "Keypoints per object. Unset, it follows the data.", Range(1, MAX_KEYPOINTS)
+        ),
         FEATURE_EXTRACTOR=_single_choice(
             "KeypointRCNNFeatureExtractor", "The layers of CONV_LAYERS."
         ),
         SHARE_BOX_FEATURE_EXTRACTOR=Key(True, "Must be False with KEYPOINT_ON."),
-        CONV_LAYERS=Key((512,) * 8, "Width of each 3x3 convolution.", COUNT, length=NOT_EMPTY),
+        CONV_LAYERS=Key((512,) * 8, "Width of each 3x3 convolution.", WIDTH, length=SOME),
         PREDICTOR=_single_choice("KeypointRCNNPredictor", "The output layer."),
-        RESOLUTION=Key(14, "Side of a heat map: four times POOLER_RESOLUTION.", COUNT),
+        RESOLUTION=Key(14, "Side of a heat map: four times POOLER_RESOLUTION.", RESOLUTION),
     ),
     **_section(
         "MODEL.RETINANET",
-        NUM_CLASSES=Key(81, "Classes plus one. Unset, it follows the data.", at_least(2)),
+        NUM_CLASSES=Key(81, "Classes plus one. Unset, it follows the data.", CLASSES),
         USE_C5=Key(True, "Make P6 from C5 if True, else from P5."),
-        NUM_CONVS=Key(4, "Convolutions in each of the two towers.", COUNT),
-        PRIOR_PROB=Key(0.01, "Every class's score at the start.", between(1e-6, 0.5)),
+        NUM_CONVS=Key(4, "Convolutions in each of the two towers.", DEPTH),
+        PRIOR_PROB=Key(0.01, "Every class's score at the start.", Range(1e-6, 0.5)),
         ANCHOR_SIZES=Key(
-            (32.0, 64.0, 128.0, 256.0, 512.0), "Smallest anchor side at each level.", POSITIVE
+            (32.0, 64.0, 128.0, 256.0, 512.0),
+            "Smallest anchor side at each level.",
+            ANCHOR_SIZE,
+            length=SOME_OR_NONE,
         ),
-        ANCHOR_STRIDES=Key((8, 16, 32, 64, 128), "Stride of each level.", COUNT),
-        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", POSITIVE, length=NOT_EMPTY),
-        OCTAVE=Key(2.0, "The factor over which a level's sizes spread.", POSITIVE),
-        SCALES_PER_OCTAVE=Key(3, "Sizes at each level.", COUNT),
-        STRADDLE_THRESH=Key(0, "Not read, as in maskrcnn-benchmark: every anchor counts."),
+        ANCHOR_STRIDES=Key(
+            (8, 16, 32, 64, 128), "Stride of each level.", STRIDE, length=SOME_OR_NONE
+        ),
+        ASPECT_RATIOS=Key((0.5, 1.0, 2.0), "Anchor height / width.", ASPECT_RATIO, length=SOME),
+        OCTAVE=Key(2.0, "The factor over which a level's sizes spread.", Range(0.01, 100)),
+        SCALES_PER_OCTAVE=Key(3, "Sizes at each level.", Range(1, 100)),
+        STRADDLE_THRESH=Key(0, "Not read, as in maskrcnn-benchmark: every anchor counts.", MARGIN),
         FG_IOU_THRESHOLD=Key(0.5, "An anchor is positive from this IoU.", FRACTION),
         BG_IOU_THRESHOLD=Key(0.4, "An anchor is negative below this IoU.", FRACTION),
         LOSS_ALPHA=Key(0.25, "The focal loss's weight for positives.", FRACTION),
-        LOSS_GAMMA=Key(2.0, "The focal loss's exponent.", NOT_NEGATIVE),
+        LOSS_GAMMA=Key(2.0, "The focal loss's exponent.", Range(0, 100)),
         BBOX_REG_BETA=Key(0.11, "The box loss is quadratic below this error.", NOT_NEGATIVE),
-        BBOX_REG_WEIGHT=Key(4.0, "Divides the box loss.", POSITIVE),
+        BBOX_REG_WEIGHT=Key(4.0, "Divides the box loss.", SCALE),
         INFERENCE_TH=Key(0.05, "Keep detections that score above this.", FRACTION),
-        PRE_NMS_TOP_N=Key(1000, "Detections per level before NMS.", COUNT),
-        NMS_TH=Key(0.4, "IoU above which a class's detections are suppressed.", between(-1, 1)),
+        PRE_NMS_TOP_N=Key(1000, "Detections per level before NMS.", LIMIT),
+        NMS_TH=Key(0.4, "IoU above which a class's detections are suppressed.", NMS_IOU),
     ),
     **_section(
         "INPUT",
         MIN_SIZE_TRAIN=Key(
-            (800,), "Short side; each training image draws one.", COUNT, length=NOT_EMPTY
+            (800,), "Short side; each training image draws one.", LIMIT, length=(1, 2000)
         ),
-        MAX_SIZE_TRAIN=Key(1333, "Limit on the long side in training.", COUNT),
-        MIN_SIZE_TEST=Key(800, "Short side in testing.", COUNT),
-        MAX_SIZE_TEST=Key(1333, "Limit on the long side in testing.", COUNT),
+        MAX_SIZE_TRAIN=Key(1333, "Limit on the long side in training.", LIMIT),
+        MIN_SIZE_TEST=Key(800, "Short side in testing.", LIMIT),
+        MAX_SIZE_TEST=Key(1333, "Limit on the long side in testing.", LIMIT),
         TO_BGR255=Key(True, "BGR in 0-255 if True, else RGB in 0-1. Follows the weights."),
         PIXEL_MEAN=Key(
             (102.9801, 115.9465, 122.7717),
             "Subtracted from each channel. Follows the weights.",
+            Range(-(10**6), 10**6),
             length=(3, 3),
         ),
         PIXEL_STD=Key(
             (1.0, 1.0, 1.0),
             "Divides each channel, after the mean. Follows the weights.",
-            POSITIVE,
+            SCALE,
             length=(3, 3),
         ),
         HORIZONTAL_FLIP_PROB_TRAIN=Key(0.5, "Chance of a left-right flip.", FRACTION),
         VERTICAL_FLIP_PROB_TRAIN=Key(0.0, "Chance of an upside-down flip.", FRACTION),
-        BRIGHTNESS=Key(0.0, "Scale brightness by up to this much either side of 1.", NOT_NEGATIVE),
-        CONTRAST=Key(0.0, "Scale contrast likewise.", NOT_NEGATIVE),
-        SATURATION=Key(0.0, "Scale saturation likewise.", NOT_NEGATIVE),
-        HUE=Key(0.0, "Turn the hue by up to this share of the circle.", between(0, 0.5)),
+        BRIGHTNESS=Key(0.0, "Scale brightness by up to this much either side of 1.", JITTER),
+        CONTRAST=Key(0.0, "Scale contrast likewise.", JITTER),
+        SATURATION=Key(0.0, "Scale saturation likewise.", JITTER),
+        HUE=Key(0.0, "Turn the hue by up to this share of the circle.", Range(0, 0.5)),
     ),
     **_section(
         "DATASETS",
@@ -333,11 +370,11 @@ KEYS: dict[str, Key] = {
         ),
         TEST=Key((), "The same forms; each is scored by itself.", item_type=str),
         VAL_FRACTION=Key(
-            0.0, "Where TEST is empty, hold out this share of the training images.", between(0, 0.9)
+            0.0, "Where TEST is empty, hold out this share of the training images.", Range(0, 0.9)
         ),
-        TRAIN_FRACTION=Key(1.0, "Train on this share of the training images.", between(1e-6, 1)),
+        TRAIN_FRACTION=Key(1.0, "Train on this share of the training images.", Range(1e-6, 1)),
         SPLIT_SEED=Key(
-            0, "Decides which images VAL_FRACTION and TRAIN_FRACTION take.", NOT_NEGATIVE
+            0, "Decides which images VAL_FRACTION and TRAIN_FRACTION take.", Range(0, 10**20)
         ),
         OBJECT_FIELDS=Key(
             (), "Numbers to read from each annotation, for plug-in heads.", item_type=str
@@ -350,84 +387,87 @@ KEYS: dict[str, Key] = {
             4,
             "Loading processes per rank. Unset: one for each of its cores, up to 4; on a GPU, one "
             "for each core but one, up to 16.",
-            NOT_NEGATIVE,
+            Range(0, 512),
         ),
         ASPECT_RATIO_GROUPING=Key(True, "Keep wide and tall images in separate batches."),
-        SIZE_DIVISIBILITY=Key(0, "Pad batches to a multiple of this.", NOT_NEGATIVE),
+        SIZE_DIVISIBILITY=Key(0, "Pad batches to a multiple of this.", Range(0, 4096)),
         CANVASES=Key(
             -1,
             "Pad training batches to this many fixed sizes; 0 pads tightly; -1: 3 on a GPU, else "
             "0.",
-            between(-1, 8),
+            Range(-1, 8),
         ),
     ),
     **_section(
         "SOLVER",
-        MAX_ITER=Key(40000, "Steps to train.", COUNT),
-        MAX_EPOCHS=Key(0.0, "Passes over the data, in place of MAX_ITER; 0 is off.", NOT_NEGATIVE),
-        MAX_MINUTES=Key(
-            0.0, "Save, evaluate and stop after this many minutes; 0 is off.", NOT_NEGATIVE
+        MAX_ITER=Key(40000, "Steps to train.", Range(1, MAX_STEPS)),
+        MAX_EPOCHS=Key(
+            0.0, "Passes over the data, in place of MAX_ITER; 0 is off.", Range(0, 10**12)
         ),
-        EARLY_STOP=Key(0, "Stop after so many evaluations without a gain; 0 is off.", NOT_NEGATIVE),
-        IMS_PER_BATCH=Key(16, "Images per step, over all processes.", COUNT),
-        ACCUMULATION_STEPS=Key(1, "Run each batch in this many parts, to save memory.", COUNT),
+        MAX_MINUTES=Key(
+            0.0, "Save, evaluate and stop after this many minutes; 0 is off.", LIMIT_OR_OFF
+        ),
+        EARLY_STOP=Key(0, "Stop after so many evaluations without a gain; 0 is off.", LIMIT_OR_OFF),
+        IMS_PER_BATCH=Key(16, "Images per step, over all processes.", BATCH),
+        ACCUMULATION_STEPS=Key(1, "Run each batch in this many parts, to save memory.", BATCH),
         REFERENCE_BATCH_SIZE=Key(
             0,
             "The batch size that the learning rate and schedule are for; 0: the config file's.",
-            NOT_NEGATIVE,
+            Range(0, _MAX_BATCH),
         ),
         SCALE_TO_BATCH=Key(
             False, "Scale rate, warm-up and schedule from REFERENCE_BATCH_SIZE to IMS_PER_BATCH."
         ),
         BASE_LR=Key(0.001, "Learning rate after warm-up.", NOT_NEGATIVE),
-        BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases.", NOT_NEGATIVE),
+        BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases.", Range(0, 10**6)),
         MOMENTUM=Key(0.9, "SGD's momentum.", FRACTION),
         WEIGHT_DECAY=Key(0.0005, "L2 penalty on all but biases.", NOT_NEGATIVE),
         WEIGHT_DECAY_BIAS=Key(0.0, "L2 penalty on biases.", NOT_NEGATIVE),
         WARMUP_METHOD=Key("linear", "How the rate moves in warm-up.", OneOf("linear", "constant")),
-        WARMUP_ITERS=Key(500, "Steps of warm-up.", NOT_NEGATIVE),
+        WARMUP_ITERS=Key(500, "Steps of warm-up.", LIMIT_OR_OFF),
         WARMUP_FACTOR=Key(1 / 3, "Share of the rate that warm-up starts from.", FRACTION),
         LR_DECAY=Key("step", "step: see STEPS. cosine: to 0 at MAX_ITER.", OneOf("step", "cosine")),
         STEPS=Key(
             (30000,),
             "Steps at which the rate is lowered; below 1, shares of the run.",
-            milestone,
+            Milestones(0, HUGE),
             item_type=Real,
         ),
-        GAMMA=Key(0.1, "Multiplies the rate at each of STEPS.", NOT_NEGATIVE),
+        GAMMA=Key(0.1, "Multiplies the rate at each of STEPS.", Range(0, 100)),
         CLIP_GRAD_NORM=Key(0.0, "Scale gradients down to this total norm; 0 is off.", NOT_NEGATIVE),
         CLIP_GRAD_NORM_TYPE=Key(
             2.0, "The p of that norm; inf for the largest entry.", POSITIVE, allow_infinite=True
         ),
-        LOG_PERIOD=Key(20, "Steps between log lines.", COUNT),
+        LOG_PERIOD=Key(20, "Steps between log lines.", LIMIT),
         CHECKPOINT_PERIOD=Key(
-            2500, "Steps between checkpoints; 0 saves only the last.", NOT_NEGATIVE
+            2500, "Steps between checkpoints; 0 saves only the last.", LIMIT_OR_OFF
         ),
-        KEEP_CHECKPOINTS=Key(10, "Numbered checkpoints to keep; 0 keeps all.", NOT_NEGATIVE),
+        KEEP_CHECKPOINTS=Key(10, "Numbered checkpoints to keep; 0 keeps all.", LIMIT_OR_OFF),
         DEAD_RUN_PATIENCE=Key(
             50,
             "Stop this many steps after warning that the run is dead; 0 only warns.",
-            NOT_NEGATIVE,
+            LIMIT_OR_OFF,
         ),
         ALLOW_UNUSED_PARAMETERS=Key(False, "Train although some parameters get no gradient."),
-        EARLY_TEST=Key(0, "One more evaluation, at this step; 0 is off.", NOT_NEGATIVE),
-        TEST_PERIOD=Key(0, "Steps between evaluations during training; 0 is off.", NOT_NEGATIVE),
+        EARLY_TEST=Key(0, "One more evaluation, at this step; 0 is off.", LIMIT_OR_OFF),
+        TEST_PERIOD=Key(0, "Steps between evaluations during training; 0 is off.", LIMIT_OR_OFF),
     ),
     **_section(
         "TEST",
-        IMS_PER_BATCH=Key(8, "Maximum images evaluated at once, over all processes.", COUNT),
-        DETECTIONS_PER_IMG=Key(100, "RetinaNet's maximum detections per image.", COUNT),
+        IMS_PER_BATCH=Key(8, "Maximum images evaluated at once, over all processes.", LIMIT),
+        DETECTIONS_PER_IMG=Key(100, "RetinaNet's maximum detections per image.", LIMIT),
         KEYPOINT_SIGMAS=Key(
             (),
             "OKS's spread for each keypoint. Empty: COCO's for 17, else 0.05.",
-            POSITIVE,
+            SCALE,
             item_type=float,
+            length=(0, MAX_KEYPOINTS),
         ),
         EXPECTED_RESULTS=Key(
             (),
             "Rows of (task, metric, (mean, std)), logged as PASS or FAIL.",
             item_type=object,
-            allow_nested=True,
+            nesting=2,
         ),
         EXPECTED_RESULTS_SIGMA_TOL=Key(
             4.0, "Standard deviations within which EXPECTED_RESULTS pass.", POSITIVE
@@ -437,8 +477,14 @@ KEYS: dict[str, Key] = {
         "TEST.BBOX_AUG",
         ENABLED=Key(False, "Join the boxes from several views of each image before NMS."),
         H_FLIP=Key(False, "Add the mirror image."),
-        SCALES=Key((), "Add a view at each of these short sides.", COUNT, item_type=int),
-        MAX_SIZE=Key(4000, "Limit on the long side of those views.", COUNT),
+        SCALES=Key(
+            (),
+            "Add a view at each of these short sides.",
+            LIMIT,
+            item_type=int,
+            length=SOME_OR_NONE,
+        ),
+        MAX_SIZE=Key(4000, "Limit on the long side of those views.", LIMIT),
         SCALE_H_FLIP=Key(False, "Add the mirror image of each of those views."),
     ),
     "AMP_VERBOSE": _unsupported(False, "detbench does not use apex's mixed precision; see DTYPE."),

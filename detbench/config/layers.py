@@ -1,5 +1,6 @@
 """Finds a config file, and reads it together with the files that it inherits through `_BASE_`."""
 
+import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -7,12 +8,14 @@ from typing import Any, NamedTuple
 
 from detbench.config.keys import KEYS
 from detbench.config.node import DERIVED, flatten
+from detbench.config.unknown_keys import refuse_foreign_config
 from detbench.config.values import Key
 from detbench.config.yaml_text import read_yaml
 from detbench.errors import InputError, suggest
-from detbench.files import missing_file
+from detbench.files import checked_path, missing_file
 
 _BASE = "_BASE_"
+_MAX_BASES = 100
 _BASE_KEY = Key((), "The files that a config inherits from.", item_type=str)
 
 
@@ -26,15 +29,15 @@ class Layer(NamedTuple):
 
 def read_layers(path: Path) -> list[Layer]:
     """Read a config file or a shipped recipe. Later layers override earlier ones."""
-    return _read_with_bases(_find_config(path, relative_to=Path()), inheritors=())
+    return _LayerReader().read(_find_config(path, relative_to=Path()))
 
 
 def _find_config(path: Path, *, relative_to: Path) -> Path:
     """Look for the file on disk, then among the shipped recipes."""
     recipes = _recipes_folder()
     recipe_name = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
-    for candidate in (relative_to / path.expanduser(), recipes / recipe_name):
-        if candidate.exists():
+    for candidate in (relative_to / checked_path(path, "config"), recipes / recipe_name):
+        if os.path.exists(candidate):
             return candidate
     if not path.is_absolute():
         known_names = (file.relative_to(recipes).as_posix() for file in recipes.rglob("*.yaml"))
@@ -51,24 +54,48 @@ def _recipes_folder() -> Path:
     return package.parent / "configs"
 
 
-def _read_with_bases(path: Path, *, inheritors: tuple[Path, ...]) -> list[Layer]:
-    """Read a file's bases, and then the file. `inheritors` are the files that led to it."""
-    if path.resolve() in inheritors:
-        raise InputError(f"The config {path} is its own {_BASE}, in the end. Break the circle.")
-    tree = read_yaml(path)
+class _LayerReader:
+    """Reads a config and its bases. A base may be named many times, but is parsed once."""
 
-    layers: list[Layer] = []
-    for base in _find_bases(tree.pop(_BASE, None), path):
-        layers += _read_with_bases(base, inheritors=(*inheritors, path.resolve()))
+    def __init__(self) -> None:
+        self._trees: dict[Path, dict[Any, Any]] = {}
+        self._base_count = 0
 
+    def read(self, path: Path, inheritors: tuple[Path, ...] = ()) -> list[Layer]:
+        """Read a file's bases, and then the file. `inheritors` are the files that led to it."""
+        identity = path.resolve()
+        if identity in inheritors:
+            raise InputError(f"The config {path} is its own {_BASE}, in the end. Break the circle.")
+        if identity not in self._trees:
+            self._trees[identity] = read_yaml(path)
+        tree = dict(self._trees[identity])
+        named_bases = tree.pop(_BASE, None)
+        own_layer = _layer_of(tree, path)
+        try:
+            bases = _find_bases(named_bases, path)
+        except InputError:
+            refuse_foreign_config(own_layer.settings, own_layer.source)
+            raise
+        self._base_count += len(bases)
+        if self._base_count > _MAX_BASES:
+            raise InputError(
+                f"With those of {path}, the config inherits from over {_MAX_BASES} files through "
+                f"{_BASE}, counting repeats. That is the limit. Name each base once."
+            )
+        layers: list[Layer] = []
+        for base in bases:
+            layers += self.read(base, (*inheritors, identity))
+        return [*layers, own_layer]
+
+
+def _layer_of(tree: dict[Any, Any], path: Path) -> Layer:
     derived = tree.pop(DERIVED) if isinstance(tree.get(DERIVED), dict) else {}
     _refuse_repeated_keys(tree, path)
     if "PLUGINS" in tree:
         with suppress(ValueError):  # A malformed value is reported when the layer is converted.
             names = KEYS["PLUGINS"].convert(tree["PLUGINS"])
             tree["PLUGINS"] = [_locate_plugin(name, path.parent) for name in dict.fromkeys(names)]
-    layers.append(Layer(str(path), list(flatten(tree)), list(flatten(derived))))
-    return layers
+    return Layer(str(path), list(flatten(tree)), list(flatten(derived)))
 
 
 def _find_bases(raw: Any, path: Path) -> list[Path]:
@@ -91,4 +118,4 @@ def _refuse_repeated_keys(tree: dict[Any, Any], path: Path) -> None:
 def _locate_plugin(name: str, config_folder: Path) -> str:
     """Return the plug-in's path if its file lies beside the config, and else its name."""
     file = config_folder / name
-    return str(file) if file.is_file() else name
+    return str(file) if os.path.isfile(file) else name

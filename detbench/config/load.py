@@ -10,7 +10,13 @@ from detbench.config.keys import KEYS, NO_FBNET
 from detbench.config.layers import Layer, read_layers
 from detbench.config.node import Config, flatten
 from detbench.config.plugins import import_plugins
-from detbench.errors import InputError, suggest
+from detbench.config.unknown_keys import (
+    is_section,
+    refuse_foreign_config,
+    suggest_key,
+    unknown_key_error,
+)
+from detbench.errors import InputError, shortened
 
 # The first key of each pair counts only where the second is unset. So a layer that sets the first
 # unsets a second that it inherits.
@@ -31,6 +37,8 @@ def load_config(
     override_layer = _override_layer(overrides)
     # Plug-ins come first, since they may add keys.
     import_plugins(_listed_plugins([*file_layers, override_layer]))
+    file_settings = [setting for layer in file_layers for setting in layer.settings]
+    refuse_foreign_config(file_settings, str(path))
 
     file_values: dict[str, Any] = {}
     for layer in file_layers:
@@ -66,14 +74,16 @@ def convert_settings(pairs: Iterable[tuple[str, Any]], source: str) -> dict[str,
     for name, raw in pairs:
         if name.startswith("MODEL.FBNET."):
             continue  # Every legacy config.yml lists these. They mean nothing without FBNet's body.
-        if raw is None and _is_section(name):
+        if raw is None and is_section(name):
             continue  # an empty section
         if name not in KEYS:
-            raise _unknown_key_error(name, source)
+            raise unknown_key_error(name, source)
         try:
             values[name] = _convert_value(name, raw)
         except ValueError as problem:
-            raise InputError(f"{name} is {raw!r} in {source}, but {problem}") from None
+            raise InputError(
+                f"{name} is {shortened(repr(raw))} in {source}, but {problem}"
+            ) from None
     return values
 
 
@@ -109,7 +119,7 @@ def _pair_up(words: list[Any]) -> Iterator[tuple[str, Any]]:
         elif name in KEYS:
             raise InputError(f"The override {name} has no value. Overrides are KEY VALUE pairs.")
         else:
-            hint = suggest(name, KEYS)
+            hint = suggest_key(name)
             if not hint:
                 hint = ' Write several values as one, in quotes: "(a.json, b.json)".'
             raise InputError(
@@ -148,24 +158,3 @@ def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
 
 def _is_key(word: Any) -> bool:
     return isinstance(word, str) and word in KEYS
-
-
-def _is_section(name: str) -> bool:
-    return any(key.startswith(f"{name}.") for key in KEYS)
-
-
-def _unknown_key_error(name: str, source: str) -> InputError:
-    if _is_section(name):
-        example = next(key for key in KEYS if key.startswith(f"{name}."))
-        return InputError(
-            f"{name} in {source} is a section, not a value. Set its keys, such as {example}; in "
-            "YAML, a space must follow each colon."
-        )
-    usable_keys = [key for key in KEYS if not KEYS[key].unsupported_reason]
-    leaf = name.split(".")[-1].upper()
-    same_leaf = [key for key in usable_keys if key.split(".")[-1] == leaf]
-    if len(same_leaf) == 1:
-        hint = f" Did you mean {same_leaf[0]}?"
-    else:
-        hint = suggest(name, usable_keys) or " Remove it."
-    return InputError(f"{name} in {source} is not a config key.{hint}")

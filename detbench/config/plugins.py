@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import traceback
@@ -19,7 +20,7 @@ from detbench.config.keys import KEYS
 from detbench.config.node import Config, flatten
 from detbench.config.values import Key
 from detbench.errors import InputError
-from detbench.files import missing_file
+from detbench.files import checked_path, missing_file
 
 _KEY_NAME = re.compile(r"[A-Z]\w*(\.[A-Z]\w*)*")
 
@@ -60,7 +61,7 @@ def import_plugins(names: tuple[str, ...]) -> None:
     installed_plugins()
     for name in names:
         if name.endswith(".py"):
-            file = Path(name).expanduser()
+            file = checked_path(name, "plug-in")
             with _on_import_path(file.resolve().parent), _explain_failure(f"PLUGINS lists {name}"):
                 _import_file(file)
         else:
@@ -90,12 +91,13 @@ def plugins_of(cfg: Config) -> list[str]:
 def import_catalog(path: str) -> ModuleType | None:
     """Import the `PATHS_CATALOG` file, or return None if the path means the built-in catalog."""
     default_path = KEYS["PATHS_CATALOG"].default
-    file = Path(path).expanduser()
     if path == default_path:
         return None
+    expanded = os.path.expanduser(path)
     # A legacy config.yml has the default as an absolute path on the machine that wrote it.
-    if path.replace("\\", "/").endswith(default_path) and not file.exists():
+    if path.replace("\\", "/").endswith(default_path) and not os.path.exists(expanded):
         return None
+    file = checked_path(path, "PATHS_CATALOG file")
     with _explain_failure(f"PATHS_CATALOG is {path}"):
         return _import_file(file)
 

@@ -16,30 +16,48 @@ _BOOLEANS = {
 }
 _TYPE_NAMES = {bool: "True or False", int: "a whole number", str: "text"}
 _MAX_DIGITS = 98  # Longer numbers are read through float, since int() refuses very long text.
+_MAX_TEXT_LENGTH = 10_000
+_MAX_ITEMS = 10_000  # in a tuple whose key sets no lower limit
 
 Rule = Callable[[Any], str | None]
 """Returns what is wrong with a value, or None."""
 
 
-def at_least(low: float) -> Rule:
-    return lambda value: None if value >= low else f"it must be at least {low}."
+@dataclass(frozen=True)
+class Range:
+    """A rule that accepts the numbers from `low` to `high`. The reference page prints it."""
+
+    low: float
+    high: float
+    above_low: bool = False  # `low` itself is refused
+
+    def __call__(self, value: float) -> str | None:
+        is_high_enough = value > self.low if self.above_low else value >= self.low
+        if is_high_enough and value <= self.high:
+            return None
+        lower_bound = "above" if self.above_low else "at least"
+        return f"it must be {lower_bound} {_spell(self.low)} and at most {_spell(self.high)}."
+
+    def __str__(self) -> str:
+        start = "above " if self.above_low else ""
+        return f"{start}{_spell(self.low)} to {_spell(self.high)}"
 
 
-def above(low: float) -> Rule:
-    return lambda value: None if value > low else f"it must be above {low}."
+class Milestones(Range):
+    """A rule for a point in the schedule: a whole number of steps, or a fraction of the run."""
+
+    def __call__(self, value: float) -> str | None:
+        is_fraction = 0 <= value < 1
+        is_step = value >= 1 and isinstance(value, int)
+        if is_fraction or is_step:
+            return super().__call__(value)
+        return "it takes whole numbers of steps, or fractions below 1."
 
 
-def between(low: float, high: float) -> Rule:
-    return lambda value: None if low <= value <= high else f"it must be from {low} to {high}."
-
-
-def milestone(value: float) -> str | None:
-    """Accept a point in the schedule: a whole number of steps, or a fraction of the run."""
-    is_fraction = 0 <= value < 1
-    is_step = value >= 1 and isinstance(value, int)
-    if is_fraction or is_step:
-        return None
-    return "it takes whole numbers of steps, or fractions below 1."
+def _spell(bound: float) -> str:
+    """Write a bound as it can be typed: in full, unless it is a large power of ten."""
+    short = f"{bound:g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+    return short if float(short) == bound else str(bound)
 
 
 class OneOf:
@@ -63,8 +81,8 @@ class Key:
     doc: str
     rule: Rule | None = None  # for a tuple, applies to each item
     item_type: type | None = None  # of a tuple, where the default does not show it
-    length: tuple[int, float] = (0, math.inf)  # a tuple's minimum and maximum length
-    allow_nested: bool = False  # a tuple's items may be tuples themselves
+    length: tuple[int, int] = (0, _MAX_ITEMS)  # a tuple's minimum and maximum length
+    nesting: int = 0  # how many levels of tuples a tuple may hold
     allow_infinite: bool = False
     unsupported_reason: str | None = None  # for a legacy key of which only the default is valid
     from_plugin: bool = False  # added by `add_config_keys`
@@ -77,29 +95,51 @@ class Key:
         if not isinstance(self.default, tuple):
             return _convert_scalar(value, type(self.default))
         item_type = self.item_type or type(self.default[0])
-        return tuple(self._convert_item(item, item_type) for item in _as_list(value, item_type))
+        items = _as_list(value, item_type)
+        return tuple(_convert_item(item, item_type, self.nesting) for item in items)
 
     def problem(self, value: Any) -> str | None:
         """Return what is wrong with a converted value, or None."""
         if self.unsupported_reason and value != self.default:
             return f"{self.unsupported_reason} Remove the key."
-        min_length, max_length = self.length
-        if isinstance(value, tuple) and not min_length <= len(value) <= max_length:
-            if min_length == max_length:
-                return f"it takes {min_length} values."
-            return f"it takes {min_length} or more values."
-        if self.rule is not None:
-            for scalar in _scalars_in(value):
-                if problem := self.rule(scalar):
-                    return problem
+        if isinstance(value, tuple) and (problem := self._length_problem(value)):
+            return problem
+        for scalar in _scalars_in(value):
+            if problem := self._scalar_problem(scalar):
+                return problem
         return None
 
-    def _convert_item(self, item: Any, item_type: type) -> Any:
-        if self.allow_nested and isinstance(item, list | tuple):
-            return tuple(self._convert_item(inner, item_type) for inner in item)
-        if item_type is object:
-            return item
+    def _length_problem(self, value: tuple[Any, ...]) -> str | None:
+        min_length, max_length = self.length
+        scalar_count = sum(1 for _ in _scalars_in(value))
+        if min_length <= len(value) and max(len(value), scalar_count) <= max_length:
+            return None
+        if min_length == max_length:
+            return f"it takes {min_length} values."
+        if len(value) < min_length:
+            return f"it takes {min_length} or more values."
+        return f"it takes at most {max_length:,} values."
+
+    def _scalar_problem(self, scalar: Any) -> str | None:
+        if isinstance(scalar, str) and not self.from_plugin:
+            if len(scalar) > _MAX_TEXT_LENGTH:
+                return f"it takes at most {_MAX_TEXT_LENGTH:,} characters."
+            if "\0" in scalar:
+                return "it holds a NUL character. Remove that."
+        if self.rule is None or (self.allow_infinite and scalar == math.inf):
+            return None
+        return self.rule(scalar)
+
+
+def _convert_item(item: Any, item_type: type, nesting: int) -> Any:
+    """Convert a tuple's item. The type `object` takes text and numbers as they are."""
+    if nesting and isinstance(item, list | tuple):
+        return tuple(_convert_item(inner, item_type, nesting - 1) for inner in item)
+    if item_type is not object:
         return _convert_scalar(item, item_type)
+    if not isinstance(item, str | int | float):
+        raise ValueError("it takes rows of text and numbers.")
+    return item
 
 
 def _scalars_in(value: Any) -> Iterator[Any]:
@@ -128,7 +168,7 @@ def _parse_list(text: str, item_type: type) -> list[Any]:
             try:
                 literal = ast.literal_eval(text)
                 return list(literal) if isinstance(literal, list | tuple) else [literal]
-            except (ValueError, SyntaxError, TypeError, RecursionError):
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 pass  # The shell has removed the quotes.
         text = text[1:-1]
     elif item_type is str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detbench.errors import InputError, suggest
+from detbench.files import checked_path
 from detbench.registry import DATASETS, LEGACY_CATALOG
 
 # year, split, and the split whose folder holds its images
@@ -76,9 +77,10 @@ def locate(spec: str) -> Location:
         return _locate_built_in(spec)
 
     file_name, _, image_dir = spec.partition("::")
-    file = Path(file_name).expanduser()
+    file = checked_path(file_name, "annotation file")
     if file.suffix.lower() == ".json" or file.is_file():
-        return Location(file.stem, file, Path(image_dir).expanduser() if image_dir else None)
+        folder = checked_path(image_dir, "image folder") if image_dir else None
+        return Location(file.stem, file, folder)
     if legacy_entry or _NATIVE_NAME.fullmatch(spec):
         raise _native_format_error(spec)
     raise InputError(

@@ -3,8 +3,16 @@
 MAX_PIXELS = 150_000_000
 MAX_SIDE = 65_535
 MAX_OBJECTS = 10_000  # in one image
-MAX_COORDINATE = 4 * MAX_SIDE  # of a polygon; rasterising takes memory for each pixel of edge
+MAX_COORDINATE = 4 * MAX_SIDE  # of a polygon
+MAX_POINTS = 100_000  # of one mask's polygons together
+# Rasterising takes memory and time for each pixel of outline, even outside the image.
+MAX_OUTLINE = 2_000_000  # of one mask's polygons together
+MAX_IMAGE_OUTLINE = 50_000_000  # of all masks in one image
 MAX_MAGNITUDE = 1e9  # of the numbers in a box or a keypoint
+MAX_CLASSES = 25_000
+MAX_KEYPOINTS = 2_000  # of one object
+
+POLYGON_LIMITS = f"{MAX_POINTS:,} points or {MAX_OUTLINE:,} px of outline"
 
 
 def size_problem(size: tuple[int, int]) -> str | None:

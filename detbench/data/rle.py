@@ -29,6 +29,9 @@ _ABSOLUTE_RUNS = 3  # the first runs of a mask, which are not stored as differen
 
 _MAX_RUN = 2**40  # longer than any image, and safe to sum in int64
 
+MERGED_AT_ONCE = 32
+"""Both COCO libraries take quadratic time to join a mask's polygons, so many go in rounds."""
+
 
 def parse_runs(rle: dict[str, Any]) -> tuple[Runs, tuple[int, int]]:
     """Return the runs and the (height, width) of an RLE, compressed or not.
@@ -43,7 +46,8 @@ def parse_runs(rle: dict[str, Any]) -> tuple[Runs, tuple[int, int]]:
         raise ValueError("is not a readable RLE") from None
     if min(size) < 1 or size_problem(size):
         raise ValueError("has an impossible size")
-    if runs.ndim != 1 or (runs < 0).any() or runs.sum() != size[0] * size[1]:
+    area = size[0] * size[1]
+    if runs.ndim != 1 or ((runs < 0) | (runs > area)).any() or runs.sum() != area:
         raise ValueError("has runs that do not add up to its size")
     return runs, size
 
@@ -83,9 +87,27 @@ def compress(runs: Runs, size: tuple[int, int]) -> dict[str, Any]:
 
 
 def rasterise(polygons: list[list[float]], size: tuple[int, int]) -> dict[str, Any]:
-    """Return the compressed RLE of the polygons' union."""
-    merged: Any = coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
-    return {"size": list(size), "counts": merged["counts"].decode()}
+    """Return the compressed RLE of the polygons' union. They must be within the limits."""
+    masks: Any = coco_mask.frPyObjects(polygons, *size)
+    while len(masks) > 1:
+        starts = range(0, len(masks), MERGED_AT_ONCE)
+        masks = [coco_mask.merge(masks[start : start + MERGED_AT_ONCE]) for start in starts]
+    return {"size": list(size), "counts": masks[0]["counts"].decode()}
+
+
+def outline_lengths(coordinates: NDArray[np.float64], starts: Indices) -> NDArray[np.float64]:
+    """Return the pixels that rasterising visits on the outline of each polygon.
+
+    Args:
+        coordinates: x, y, x, y, ... of all polygons, one after the other. None may be empty.
+        starts: [polygons] the index of each one's first coordinate.
+    """
+    ends = np.append(starts[1:], len(coordinates))
+    points = coordinates.reshape(-1, 2)
+    next_points = np.roll(points, -1, axis=0)
+    next_points[ends // 2 - 1] = points[starts // 2]
+    steps = np.abs(next_points - points)
+    return np.add.reduceat(np.maximum(steps[:, 0], steps[:, 1]), starts // 2)
 
 
 def compress_edges(

@@ -4,6 +4,7 @@ The copies number images, classes and objects from 1, and have every field. That
 on which evaluators crash or disagree: id 0, repeated or textual ids, no area, no `info`.
 """
 
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,13 @@ from detbench.data import rle
 from detbench.data.annotations.table import Annotations
 from detbench.data.annotations.values import as_box, as_number, canonical_id
 from detbench.data.images.resize import Size
-from detbench.data.limits import MAX_COORDINATE
+from detbench.data.limits import (
+    MAX_COORDINATE,
+    MAX_IMAGE_OUTLINE,
+    MAX_OUTLINE,
+    MAX_POINTS,
+    POLYGON_LIMITS,
+)
 from detbench.errors import InputError
 
 Result = dict[str, Any]
@@ -83,14 +90,22 @@ def _annotation(
         record["segmentation"] = truth.masks.to_coco(index, truth.size(image))
     elif iou_type == "segm":
         # An object without a mask becomes a crowd over its box: neither found nor missed.
-        x, y, width, height = box
-        record["segmentation"] = [[x, y, x + width, y, x + width, y + height, x, y + height]]
+        record["segmentation"] = [_box_polygon(box, truth.size(image))]
         record["iscrowd"] = 1
     elif iou_type == "keypoints":
         keypoints = truth.keypoints[index]
         record["keypoints"] = keypoints.ravel().tolist()
         record["num_keypoints"] = int((keypoints[:, 2] > 0).sum())
     return record
+
+
+def _box_polygon(box: list[float], image_size: Size) -> list[float]:
+    """Return the outline of an xywh box, without what lies far outside its image."""
+    x, y, width, height = box
+    image_height, image_width = image_size
+    left, right = np.clip([x, x + width], -1, image_width + 1).tolist()
+    top, bottom = np.clip([y, y + height], -1, image_height + 1).tolist()
+    return [left, top, right, top, right, bottom, left, bottom]
 
 
 def _area(truth: Annotations, index: int, image: int, *, has_mask: bool) -> float:
@@ -125,11 +140,8 @@ def normalize_results(
                 )
             detection[field] = number
 
-        if iou_type == "segm" and trust_masks:
+        if iou_type == "segm":
             detection["segmentation"] = result.get("segmentation")
-        elif iou_type == "segm":
-            image_size = truth.size(detection["image_id"] - 1)
-            detection["segmentation"] = _read_mask(result, position, image_size)
         else:
             box = as_box(result.get("bbox"))
             if box is not None:
@@ -142,6 +154,10 @@ def normalize_results(
         if iou_type == "keypoints":
             detection["keypoints"] = _read_keypoints(result, position, truth)
         detections.append(detection)
+    if iou_type == "segm" and not trust_masks:
+        images = [detection["image_id"] - 1 for detection in detections]
+        for detection, mask in zip(detections, _read_masks(truth, results, images), strict=True):
+            detection["segmentation"] = mask
     return detections
 
 
@@ -154,13 +170,39 @@ def _read_score(result: Result, position: int) -> float:
     return score
 
 
-def _read_mask(result: Result, position: int, image_size: Size) -> dict[str, Any]:
-    try:
-        return _to_rle(result.get("segmentation"), image_size)
-    except ValueError as error:
-        raise InputError(
-            f"The segmentation of result {position} {error}. Repair it, or score boxes."
-        ) from None
+def _read_masks(truth: Annotations, results: list[Result], images: list[int]) -> list[Result]:
+    """Return each result's mask as a compressed RLE. `images` has the index of each one's image."""
+    _check_polygon_limits(results, images)
+    masks = []
+    for position, (result, image) in enumerate(zip(results, images, strict=True)):
+        try:
+            masks.append(_to_rle(result.get("segmentation"), truth.size(image)))
+        except ValueError as error:
+            raise _mask_error(position, str(error)) from None
+    return masks
+
+
+def _check_polygon_limits(results: list[Result], images: list[int]) -> None:
+    """Refuse polygons that would take too long to rasterise, before any time is spent on that."""
+    outline_of_image: dict[int, float] = defaultdict(float)
+    for position, (result, image) in enumerate(zip(results, images, strict=True)):
+        polygons = _read_polygons(result.get("segmentation"))
+        if not polygons:
+            continue
+        lengths = np.array([len(polygon) for polygon in polygons])
+        outline = rle.outline_lengths(np.concatenate(polygons), lengths.cumsum() - lengths).sum()
+        if outline > MAX_OUTLINE or lengths.sum() // 2 > MAX_POINTS:
+            raise _mask_error(position, f"has over {POLYGON_LIMITS}, which are the limits")
+        outline_of_image[image] += outline
+        if outline_of_image[image] > MAX_IMAGE_OUTLINE:
+            problem = f"takes its image past the limit of {MAX_IMAGE_OUTLINE:,} px of outline"
+            raise _mask_error(position, problem)
+
+
+def _mask_error(position: int, problem: str) -> InputError:
+    return InputError(
+        f"The segmentation of result {position} {problem}. Repair it, or score boxes."
+    )
 
 
 def _to_rle(segmentation: Any, image_size: Size) -> dict[str, Any]:
@@ -173,29 +215,32 @@ def _to_rle(segmentation: Any, image_size: Size) -> dict[str, Any]:
             )
         return rle.compress(runs, image_size)
     polygons = _read_polygons(segmentation)
-    in_range = all((np.abs(polygon) < MAX_COORDINATE).all() for polygon in polygons)
-    if not polygons or not in_range:
-        raise ValueError("is missing, or neither an RLE nor polygons")
+    if not polygons:
+        raise ValueError("is missing, or neither an RLE nor polygons near the image")
     return rle.rasterise(polygons, image_size)
 
 
 def _read_polygons(segmentation: Any) -> list[list[float]]:
-    """Return the polygons of three points or more. Anything malformed gives none at all."""
+    """Return the polygons of three points or more. Anything malformed or distant gives none."""
+    if not isinstance(segmentation, list):
+        return []
     polygons = []
     try:
         for polygon in segmentation:
             if len(polygon) >= _MIN_POLYGON_COORDINATES:
-                polygons.append([float(coordinate) for coordinate in polygon])
-    except (TypeError, ValueError):
+                whole_points = polygon[: len(polygon) // 2 * 2]
+                polygons.append([float(coordinate) for coordinate in whole_points])
+    except (TypeError, ValueError, LookupError, OverflowError):
         return []
-    return polygons
+    is_near = all((np.abs(polygon) < MAX_COORDINATE).all() for polygon in polygons)
+    return polygons if is_near else []
 
 
 def _read_keypoints(result: Result, position: int, truth: Annotations) -> list[float]:
     listed = result.get("keypoints")
     values = [as_number(value) for value in listed] if type(listed) is list else []
     keypoint_count = len(truth.keypoint_names)
-    if np.isfinite(values).sum() != 3 * keypoint_count:
+    if len(values) != 3 * keypoint_count or not np.isfinite(values).all():
         raise InputError(
             f"Result {position} does not have the {keypoint_count} keypoints of {truth.path}."
         )

@@ -5,9 +5,11 @@ from itertools import chain
 import torch
 
 from detbench.config.node import Config
+from detbench.errors import InputError
 from detbench.modeling.backbone.build import build_backbone
 from detbench.modeling.backbone.resnet import place_strides
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.layers import SHRINK_THE_MODEL
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.normalize import Normalize
 from detbench.modeling.postprocessor import PostProcessor
@@ -23,6 +25,15 @@ from detbench.ops.geometry import GEOMETRIES
 
 def build_detector(cfg: Config) -> GeneralizedRCNN:
     """Build on the CPU, with weights drawn from `SEED` and the caller's generator untouched."""
+    try:
+        return _build_detector(cfg)
+    except RuntimeError as error:
+        if "allocate memory" not in str(error):
+            raise
+        raise InputError(f"The model does not fit in memory. {SHRINK_THE_MODEL}") from None
+
+
+def _build_detector(cfg: Config) -> GeneralizedRCNN:
     rpn: RPN | RetinaNet
     roi_heads = None
     with torch.random.fork_rng(devices=[]):

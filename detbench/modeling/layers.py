@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detbench.errors import InputError, first_line
@@ -26,7 +25,11 @@ Init = Callable[[Tensor], Tensor]
 XAVIER: Init = partial(nn.init.kaiming_uniform_, a=1)
 MSRA: Init = partial(nn.init.kaiming_normal_, mode="fan_out", nonlinearity="relu")
 
-_AVX2_FLOATS = 8  # in one vector
+_MAX_WEIGHTS = 10**9  # in one layer
+SHRINK_THE_MODEL = (
+    "Lower the widths (the keys that end in CHANNELS, GROUPS, GROUP, DIM and LAYERS), "
+    "POOLER_RESOLUTION or NUM_CLASSES."
+)
 
 
 class Conv2d(nn.Conv2d, Packable):
@@ -113,6 +116,7 @@ def conv(
     init: Init = XAVIER,
 ) -> nn.Conv2d:
     """Make a convolution that keeps the size at stride 1."""
+    _check_size(in_channels // groups * kernel**2, out_channels)
     layer = Conv2d(
         in_channels,
         out_channels,
@@ -130,9 +134,18 @@ def conv(
 def linear(
     in_channels: int, out_channels: int, *, bias: bool = True, init: Init = XAVIER
 ) -> nn.Linear:
+    _check_size(in_channels, out_channels)
     layer = Linear(in_channels, out_channels, bias=bias)
     initialise(layer, init)
     return layer
+
+
+def _check_size(inputs: int, outputs: int) -> None:
+    if inputs * outputs > _MAX_WEIGHTS:
+        raise InputError(
+            f"The config asks for a layer of {inputs:,} by {outputs:,} weights, and the limit is "
+            f"{_MAX_WEIGHTS:,} in all. {SHRINK_THE_MODEL}"
+        )
 
 
 def with_norm(layer: nn.Conv2d | nn.Linear, norm: NormFactory | None) -> nn.Module:
@@ -175,20 +188,9 @@ def layer_then_norm(
 
     `valid` marks the real rows among padded RoIs. The norm gets it only if it is not None.
     """
-    if isinstance(layer, Conv2d):
-        if _is_narrow_strided_1x1(layer):
-            # With AVX2, oneDNN's backward pass of such a layer writes past its buffer (torch 2.14).
-            subsampled = x[:, :, :: layer.stride[0], :: layer.stride[1]]
-            return _apply_norm(norm, F.conv2d(subsampled, layer.weight), valid)
-        if layer.can_fold(norm):
-            return layer.run_folded(norm, x)
+    if isinstance(layer, Conv2d) and layer.can_fold(norm):
+        return layer.run_folded(norm, x)
     return _apply_norm(norm, layer(x), valid)
-
-
-def _is_narrow_strided_1x1(layer: Conv2d) -> bool:
-    """Tell whether the layer is a strided 1x1 whose input does not fill whole AVX2 vectors."""
-    is_strided_1x1 = layer.kernel_size == (1, 1) and layer.stride != (1, 1)
-    return is_strided_1x1 and layer.in_channels % _AVX2_FLOATS != 0
 
 
 def _apply_norm(norm: nn.Module, x: Tensor, valid: Tensor | None) -> Tensor:

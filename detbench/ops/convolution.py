@@ -20,6 +20,7 @@ _WINOGRAD_MIN_SIDE = 7
 _WINOGRAD_MAX_PIXELS = 2**17  # in one image, whose tiles are all in memory at once
 # The algorithms here were timed on x86 only. Other CPUs keep torch's own choice.
 _IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_VECTOR_CHANNELS = 16  # in one AVX-512 vector, or in two of AVX2
 
 _direct_only = ContextVar("direct_only", default=False)
 
@@ -41,7 +42,24 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions)
     if _suits_winograd(x, weight, options):
         kernel = winograd.transform_kernel(weight, compute_dtype(x))
         return winograd.conv3x3(x, kernel, bias)
+    x, options = _avoid_narrow_strided_1x1(x, weight, options)
     return F.conv2d(x, weight, bias, **options._asdict())
+
+
+def _avoid_narrow_strided_1x1(
+    x: Tensor, weight: Tensor, options: ConvOptions
+) -> tuple[Tensor, ConvOptions]:
+    """Subsample the input of a strided 1x1 whose channels do not fill whole vectors.
+
+    For such a layer, oneDNN's kernel for the weight's gradient writes past its buffer (torch 2.14).
+    The same layer at stride 1 takes another kernel.
+    """
+    _, in_channels, *kernel_size = weight.shape
+    is_strided_1x1 = kernel_size == [1, 1] and options.stride != (1, 1)
+    if not is_strided_1x1 or options.padding != (0, 0) or in_channels % _VECTOR_CHANNELS == 0:
+        return x, options
+    stride_y, stride_x = options.stride
+    return x[:, :, ::stride_y, ::stride_x], options._replace(stride=(1, 1))
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -18,6 +18,7 @@ _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 _MIN_LONG_SIDE = 480  # Smaller images are enlarged, so that captions do not hide them.
 _MASK_OPACITY = 115  # of 255
+_STRIP_PIXELS = 2**21  # of a mask that are sampled at once, each of which takes 25 bytes
 _MAX_NAME_LENGTH = 40
 _CAPTION_MARGIN = 2  # in pixels
 _GOLDEN_RATIO = 0.618
@@ -41,7 +42,9 @@ def draw(pixels: Pixels, marks: Sequence[Mark], *, max_side: int | None = None) 
     height, width = pixels.shape[:2]
     zoom = _choose_zoom(max(height, width), max_side)
     size = (max(1, round(width * zoom)), max(1, round(height * zoom)))
-    picture = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
+    picture = Image.fromarray(pixels)
+    if size != picture.size:
+        picture = picture.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
 
     back_to_front = list(zip(marks, _choose_colours(marks), strict=True))[::-1]
     for mark, colour in back_to_front:
@@ -86,9 +89,13 @@ def _draw_mask(picture: Image.Image, mask: dict[str, Any], zoom: float, colour: 
     left, top, right, bottom = (rle.extent(runs, height) * zoom).round().astype(int).tolist()
     rows = ((np.arange(top, bottom) + 0.5) / zoom).astype(int).clip(max=height - 1)
     columns = ((np.arange(left, right) + 0.5) / zoom).astype(int).clip(max=width - 1)
-    if len(rows) and len(columns):
-        opacity = rle.sample(runs, height, rows, columns) * np.uint8(_MASK_OPACITY)
-        picture.paste(colour, (left, top, right, bottom), Image.fromarray(opacity))
+    if not len(rows):
+        return
+    strip_width = max(1, _STRIP_PIXELS // len(rows))
+    for start in range(0, len(columns), strip_width):
+        strip = rle.sample(runs, height, rows, columns[start : start + strip_width])
+        opacity = Image.fromarray(strip * np.uint8(_MASK_OPACITY))
+        picture.paste(colour, (left + start, top), opacity)
 
 
 def _draw_box_and_keypoints(picture: Image.Image, mark: Mark, zoom: float, colour: _Colour) -> None:

@@ -12,9 +12,10 @@ from filelock import FileLock
 
 from detbench.console import ProgressBar, log
 from detbench.errors import InputError, first_line, suggest
-from detbench.files import atomic_write, missing_file
+from detbench.files import atomic_write, checked_path, missing_file
 from detbench.registry import LEGACY_CATALOG
 from detbench.weights.catalog import MODEL_URLS
+from detbench.weights.hub import fetch_from_hub
 
 _TIMEOUT_SECONDS = 60
 _CHUNK_BYTES = 1 << 20
@@ -27,7 +28,7 @@ def fetch(source: str) -> Path:
         return _local_file(source)
     scheme, _, name = source.partition("://")
     if scheme == "hf":
-        return _from_hub(source, name)
+        return fetch_from_hub(name)
     if scheme == "catalog":
         return _from_catalog(source, name)
     if scheme == "torchvision":
@@ -63,8 +64,11 @@ def cache_path(url: str) -> Path:
 
 def download(url: str) -> Path:
     """Return a URL's file from the cache, downloading it first if it is not there."""
-    target = cache_path(url)
-    if target.is_file():
+    try:
+        target = cache_path(url)
+    except ValueError as error:
+        raise InputError(f"{url} is not a valid URL: {first_line(error)}. Correct it.") from None
+    if os.path.isfile(target):
         return target
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -113,11 +117,13 @@ def _hash_in_name(name: str) -> str | None:
 
 
 def _local_file(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = checked_path(source, "weights file")
     if path.is_dir():
         raise InputError(f"The weights {path} are a folder. Name one file in it.")
     if not path.exists():
         raise missing_file(path, "weights file")
+    if not path.is_file():
+        raise InputError(f"The weights {path} are a device or a pipe. Give the path of a file.")
     return path
 
 
@@ -149,20 +155,3 @@ def _torchvision_url(name: str) -> str:
             f"torchvision has no ResNet or R-CNN weights called {name}.{suggest(wanted, urls)}"
         )
     return urls[wanted]
-
-
-def _from_hub(source: str, name: str) -> Path:
-    """Fetch `owner/model/file` from Hugging Face, or model.safetensors for `owner/model`."""
-    from huggingface_hub import hf_hub_download
-
-    segments = name.split("/")
-    repository = "/".join(segments[:2])
-    file = "/".join(segments[2:]) or "model.safetensors"
-    try:
-        return Path(hf_hub_download(repository, file))
-    except Exception as error:  # Its own errors and its HTTP client's have no common base class.
-        raise InputError(
-            f"Cannot get {source}: {first_line(error).rstrip('.')}. Check the name. Offline, fetch "
-            f"https://huggingface.co/{repository}/resolve/main/{file} elsewhere, and set "
-            "MODEL.WEIGHT to that file."
-        ) from None

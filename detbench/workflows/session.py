@@ -8,6 +8,7 @@ from detbench.assembly.resolve import follow_cores, resolve
 from detbench.config.node import Config
 from detbench.console import Transcript, log, transcript
 from detbench.errors import DetbenchError
+from detbench.files import checked_path
 from detbench.runtime.device import DevicePolicy, choose_device, policy_for
 from detbench.runtime.process_group import ranks_joined
 from detbench.runtime.shortages import shortages_explained
@@ -26,6 +27,7 @@ def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Sessio
     with transcript(to_stderr=log_to_stderr) as log_handler:
         try:
             cfg = resolve(cfg)
+            checked_path(cfg.OUTPUT_DIR, "OUTPUT_DIR")
             policy = policy_for(choose_device(cfg.MODEL.DEVICE))
             with ranks_joined(policy, cfg.DISTRIBUTED.TIMEOUT), shortages_explained():
                 check_same_config(cfg)

@@ -7,7 +7,7 @@ import torch
 
 from detbench import distributed
 from detbench.assembly.calibration import calibrate
-from detbench.assembly.consistency import warn_of_idle_keys
+from detbench.assembly.consistency import warn_of_capped_sizes, warn_of_idle_keys
 from detbench.assembly.model import assemble_model, legacy_class_names
 from detbench.assembly.resolve import follow_canvases, follow_data, follow_precision, follow_weights
 from detbench.config.batch_size import check_batch_size
@@ -57,6 +57,7 @@ def set_up(
     cfg, dtype = follow_precision(cfg, device, _precision_of(checkpoint))
     images_per_pass = check_batch_size(cfg, distributed.world_size())
     warn_of_idle_keys(cfg)
+    warn_of_capped_sizes(cfg, training=True)
     train_sets, test_sets = _open_datasets(cfg, final_test=final_test)
     classes = class_names(train_sets)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from detbench.data.annotations.table import Category
 from detbench.data.annotations.values import Id, Problems, Record, canonical_id
+from detbench.data.limits import MAX_CLASSES
 from detbench.errors import InputError
 
 _BACKGROUND_NAME = re.compile(r"[\W_]*(background|bg)[\W_]*")
@@ -41,6 +42,11 @@ def read_categories(
             problems["a category has the name of another; they are one class"].append(category_id)
         name_of_id[category_id] = name
         category_of_name.setdefault(name, Category(entry["id"], name))
+    if len(category_of_name) > MAX_CLASSES:
+        raise InputError(
+            f"{path} has {len(category_of_name):,} categories, and the limit is {MAX_CLASSES:,}. "
+            "Remove those that are not used, or merge some."
+        )
 
     class_of_name = {name: index for index, name in enumerate(category_of_name)}
     class_of_id = {category_id: class_of_name[name] for category_id, name in name_of_id.items()}

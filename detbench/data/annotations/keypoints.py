@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detbench.data.annotations.values import Problems, Record
-from detbench.data.limits import MAX_MAGNITUDE
+from detbench.data.limits import MAX_KEYPOINTS, MAX_MAGNITUDE
+from detbench.errors import InputError
 
 COCO_KEYPOINTS = [
     "nose",
@@ -36,7 +38,7 @@ _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def read_keypoints(
-    categories: list[Record], objects: list[Record], problems: Problems
+    path: Path, categories: list[Record], objects: list[Record], problems: Problems
 ) -> tuple[NDArray[np.float64], list[str]]:
     """Return [M, K, 3] keypoints, which are zeros where unlabelled, and their names.
 
@@ -51,6 +53,11 @@ def read_keypoints(
         len(values) // 3 for values in values_of_object.values() if isinstance(values, list)
     )
     num_keypoints = counts.most_common(1)[0][0] if counts else 0
+    if num_keypoints > MAX_KEYPOINTS:
+        raise InputError(
+            f"The objects in {path} have {num_keypoints:,} keypoints, and the limit is "
+            f"{MAX_KEYPOINTS:,}. Keep fewer of them."
+        )
 
     keypoints = np.zeros((len(objects), num_keypoints, 3))
     for index, values in values_of_object.items():

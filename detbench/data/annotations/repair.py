@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import compress
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,11 +28,13 @@ from detbench.data.annotations.values import (
     as_number,
     canonical_id,
 )
-from detbench.data.limits import MAX_MAGNITUDE, MAX_OBJECTS, size_problem
+from detbench.data.limits import MAX_IMAGE_OUTLINE, MAX_MAGNITUDE, MAX_OBJECTS, size_problem
 from detbench.errors import InputError
 
 _UNLISTED = -1  # the index of an image or a category that the file does not list
 _MAX_ID_LENGTH = 40  # characters of an annotation's id that are kept for messages
+
+_Box = tuple[float, float, float, float]
 
 
 def build_annotations(records: CocoRecords, fields: tuple[str, ...] = ()) -> Annotations:
@@ -61,8 +64,9 @@ def build_annotations(records: CocoRecords, fields: tuple[str, ...] = ()) -> Ann
     objects_per_image = _count_objects(path, images, image_of_object)
     sizes = [_image_size(path, image, problems) for image in images]
     masks = _read_masks(objects, records.masks, problems)
+    _check_outlines(path, images, image_of_object, masks)
     boxes = _read_boxes(objects, masks, problems)
-    keypoints, keypoint_names = read_keypoints(listed_categories, objects, problems)
+    keypoints, keypoint_names = read_keypoints(path, listed_categories, objects, problems)
     annotations = Annotations(
         path=path,
         listed_counts={"images": len(listed_images), "annotations": len(listed_objects)},
@@ -182,6 +186,19 @@ def _count_objects(
     return counts
 
 
+def _check_outlines(
+    path: Path, images: list[Record], image_of_object: NDArray[np.int64], masks: Segmentations
+) -> None:
+    """Refuse an image whose polygons would take too long to rasterise."""
+    outlines = np.bincount(image_of_object, masks.outlines(), len(images))
+    if outlines.max() > MAX_IMAGE_OUTLINE:
+        raise InputError(
+            f"In {path}, the polygons of image {images[outlines.argmax()]['id']} have "
+            f"{outlines.max():,.0f} px of outline, and the limit is {MAX_IMAGE_OUTLINE:,}. "
+            "Simplify them, or cut the image into tiles."
+        )
+
+
 def _read_masks(objects: list[Record], packed: Segmentations, problems: Problems) -> Segmentations:
     rows = [record.get("segmentation", NO_MASK_ROW) for record in objects]
     masks, mask_problems = packed.finish(rows)
@@ -196,10 +213,9 @@ def _read_boxes(
     """Return [M, 4] xywh boxes. An unreadable one is replaced by its mask's extent."""
     # Nearly every file has four numbers throughout, and is read in one call.
     boxes = np.full((len(objects), 4), math.nan)
-    with suppress(ValueError):
-        as_written = np.array([record.get("bbox") for record in objects])
-        if as_written.dtype.kind in "if":  # integers or floats
-            boxes = as_written.astype(np.float64).reshape(boxes.shape)
+    with suppress(msgspec.ValidationError):
+        as_written = msgspec.convert([record.get("bbox") for record in objects], list[_Box])
+        boxes = np.array(as_written).reshape(boxes.shape)
 
     is_read = np.abs(boxes).sum(axis=1) < MAX_MAGNITUDE  # False for NaN too
     for index in np.flatnonzero(~is_read).tolist():

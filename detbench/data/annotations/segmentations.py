@@ -13,26 +13,36 @@ from pycocotools import mask as coco_mask
 
 from detbench.data import rle
 from detbench.data.annotations.values import Record
-from detbench.data.limits import MAX_COORDINATE
+from detbench.data.limits import (
+    MAX_COORDINATE,
+    MAX_OUTLINE,
+    MAX_POINTS,
+    POLYGON_LIMITS,
+    size_problem,
+)
 
 NO_MASK_ROW = 0
 """The row that stands for every record without a `segmentation`."""
 
-# The columns of a mask's row: its kind, and its range of parts.
+# The columns of a mask's row: its kind, its range of parts, and its polygons' length in pixels.
 _KIND = 0
 _FIRST_PART = 1
 _END_PART = 2
-_COLUMNS = 3
+_OUTLINE = 3
+_COLUMNS = 4
 
 # The kinds of mask. A positive kind means an RLE, and is its height.
 _NO_MASK = 0
 _POLYGONS = -1
+_NO_MASK_COLUMNS = (_NO_MASK, 0, 0, 0)
 
 _MIN_POLYGON_VALUES = 6  # three points
 _MIN_EXTENT = 1e-3  # pixels; a thinner mask is drawn blank
 _MAX_IN_HUNDREDTHS = 2e7  # A hundred times this still fits an int32.
 _CHUNK_LENGTH = 2**20  # values converted at once, which keeps the temporary arrays small
+_CHUNK_PARTS = 2**11  # polygons measured at once, likewise
 _BAD_POLYGON = "a polygon is not three or more points near the image; it is left out"
+_TOO_COMPLEX = f"a mask has over {POLYGON_LIMITS}; only the box is used"
 
 
 class Segmentations:
@@ -44,7 +54,7 @@ class Segmentations:
 
     def __init__(self) -> None:
         # These three are flat, growing `array`s, until `finish` turns them into NumPy's.
-        self._rows: Any = array("q", [_NO_MASK, 0, 0])  # then [masks, _COLUMNS]
+        self._rows: Any = array("q", _NO_MASK_COLUMNS)  # then [masks, _COLUMNS]
         self._part_bounds: Any = array("q", [0])  # [parts + 1] offsets into `_values`
         # Not float32, since pycocotools rounds 40.3 and its nearest float32 to different pixels.
         self._values: Any = array("d")
@@ -62,7 +72,7 @@ class Segmentations:
             end_part = len(self._part_bounds) - 1
             if end_part == first_part:
                 kind = _NO_MASK
-            self._rows.extend((kind, first_part, end_part))
+            self._rows.extend((kind, first_part, end_part, 0))
             record["segmentation"] = row
             if problem:
                 self._problem_of_row[row] = problem
@@ -120,7 +130,7 @@ class Segmentations:
         self._rows = np.reshape(self._rows, (-1, _COLUMNS))
         self._part_bounds = np.array(self._part_bounds)
         self._values = np.frombuffer(self._values)
-        self._drop_distant_polygons()
+        self._drop_polygons_past_limits()
 
         # Most files have two decimals. Whole hundredths then say the same, in half the memory.
         hundredths = _as_hundredths(self._values)
@@ -135,21 +145,47 @@ class Segmentations:
         ]
         return self[np.array(rows, np.int64)], problems
 
-    def _drop_distant_polygons(self) -> None:
-        """Forget each mask that has a polygon with a NaN, or with a point far from any image."""
+    def _drop_polygons_past_limits(self) -> None:
+        """Forget each mask that could not be rasterised, and keep the others' outlines."""
+        is_polygons = self._rows[:, _KIND] == _POLYGONS
+        parts_per_row = self._rows[:, _END_PART] - self._rows[:, _FIRST_PART]
+        row_of_part = np.repeat(np.arange(len(self._rows)), parts_per_row)
+
+        def total_per_row(per_part: NDArray[Any]) -> NDArray[Any]:
+            return np.bincount(row_of_part, per_part, len(self._rows)) * is_polygons
+
         part_starts = self._part_bounds[:-1]
         lowest = np.minimum.reduceat(self._values, part_starts)
         highest = np.maximum.reduceat(self._values, part_starts)
         is_near = np.maximum(highest, -lowest) < MAX_COORDINATE  # False for NaN too
-        distant_parts = np.flatnonzero(~is_near)
-        rows = self._rows[:, _END_PART].searchsorted(distant_parts, "right")
-        for row in np.unique(rows).tolist():
-            if self._rows[row, _KIND] == _POLYGONS:
+        outlines = total_per_row(self._part_outlines(is_polygons[row_of_part] & is_near))
+        points = total_per_row(np.diff(self._part_bounds) // 2)
+        self._rows[:, _OUTLINE] = outlines
+
+        is_too_complex = (outlines > MAX_OUTLINE) | (points > MAX_POINTS)
+        is_distant = total_per_row(~is_near) > 0
+        for problem, is_affected in ((_TOO_COMPLEX, is_too_complex), (_BAD_POLYGON, is_distant)):
+            for row in np.flatnonzero(is_affected).tolist():
                 self._forget(row)
-                self._problem_of_row[row] = _BAD_POLYGON
+                self._problem_of_row[row] = problem
+
+    def _part_outlines(self, is_measured: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """Return the length of each chosen polygon's outline, and 0 for the other parts."""
+        lengths = np.diff(self._part_bounds)
+        outlines = np.zeros(len(lengths))
+        for first in range(0, len(lengths), _CHUNK_PARTS):
+            chunk = slice(first, first + _CHUNK_PARTS)
+            chosen = is_measured[chunk]
+            if chosen.any():
+                values = self._values[self._part_bounds[first] :][: lengths[chunk].sum()]
+                coordinates = values[np.repeat(chosen, lengths[chunk])]
+                chosen_lengths = lengths[chunk][chosen]
+                starts = chosen_lengths.cumsum() - chosen_lengths
+                outlines[chunk][chosen] = rle.outline_lengths(coordinates, starts)
+        return outlines
 
     def _forget(self, index: int) -> None:
-        self._rows[index] = (_NO_MASK, 0, 0)
+        self._rows[index] = _NO_MASK_COLUMNS
 
     # Reading, after `finish`
 
@@ -180,10 +216,17 @@ class Segmentations:
         """Tell which objects have a mask."""
         return self._rows[:, _KIND] != _NO_MASK
 
+    def outlines(self) -> NDArray[np.int64]:
+        """Return the length of each mask's polygons, in pixels. It is 0 for an RLE."""
+        return self._rows[:, _OUTLINE]
+
     def to_coco(self, index: int, size: tuple[int, int]) -> Any:
-        """Return a mask in the form that it was annotated in: polygons, an RLE, or None."""
+        """Return a mask in the form that it was annotated in: polygons, an RLE, or None.
+
+        Very many polygons are given as an RLE, if the image's size is known.
+        """
         kind, parts = self._unpack(index)
-        if kind == _POLYGONS:
+        if kind == _POLYGONS and (len(parts) <= rle.MERGED_AT_ONCE or not all(size)):
             return [polygon.tolist() for polygon in parts]
         return self.to_rle(index, size)
 
@@ -200,10 +243,15 @@ class Segmentations:
         return rle.compress(runs, (height, width))
 
     def area(self, index: int, size: tuple[int, int]) -> float:
-        """Count a mask's pixels. An image of unknown size is taken to hold them all."""
+        """Count a mask's pixels. An image of unknown size is taken to hold them all.
+
+        If no image could be so large, that image's area stands in.
+        """
         if not all(size):
             right, bottom = self.extent(index)[2:].clip(min=0).astype(int).tolist()
             size = (bottom + 1, right + 1)
+            if size_problem(size):
+                return float(right * bottom)
         mask: Any = self.to_rle(index, size)
         return float(coco_mask.area(mask)) if mask else 0
 

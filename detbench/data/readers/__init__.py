@@ -42,6 +42,7 @@ from detbench.data.annotations.repair import build_annotations
 from detbench.data.annotations.table import Annotations
 from detbench.data.catalog import Location
 from detbench.data.readers.coco import read_coco
+from detbench.files import too_large_for_memory
 
 Reader = Callable[[Location], CocoRecords | None]
 """Returns None for data in another format."""
@@ -60,7 +61,10 @@ def read_annotations(location: Location, fields: tuple[str, ...] = ()) -> Annota
         fields: further numbers to read from each annotation; see `DATASETS.OBJECT_FIELDS`.
     """
     with _garbage_collection_paused():
-        return build_annotations(_read_records(location), fields)
+        try:
+            return build_annotations(_read_records(location), fields)
+        except MemoryError:
+            raise too_large_for_memory(location.file, "annotation file") from None
 
 
 def _read_records(location: Location) -> CocoRecords:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
+from detbench.errors import InputError
 from detbench.modeling.layers import conv
 
 
@@ -31,6 +32,11 @@ class DeformableConv(nn.Module):
             gated: modulate, that is, also predict a weight for each tap.
         """
         super().__init__()
+        if in_channels % fields:
+            raise InputError(
+                f"MODEL.RESNETS.DEFORMABLE_GROUPS is {fields}, which does not divide the "
+                f"{in_channels} channels of a deformable convolution. Set it to a number that does."
+            )
         taps = fields * kernel**2
         self.modulated = gated
         self.offset_channels = 2 * taps
