@@ -6,7 +6,7 @@ from typing import Any
 from detbench.config.values import Key, Milestones, OneOf, Range
 
 # People write a huge number, up to Python's sys.maxsize, for "no limit" or "never".
-HUGE = 10**19
+HUGE = 2**63 - 1
 MAX_STEPS = 10**15
 MAX_CLASSES = 25_000
 MAX_KEYPOINTS = 2_000
@@ -374,7 +374,7 @@ KEYS: dict[str, Key] = {
         ),
         TRAIN_FRACTION=Key(1.0, "Train on this share of the training images.", Range(1e-6, 1)),
         SPLIT_SEED=Key(
-            0, "Decides which images VAL_FRACTION and TRAIN_FRACTION take.", Range(0, 10**20)
+            0, "Decides which images VAL_FRACTION and TRAIN_FRACTION take.", Range(0, 2**64 - 1)
         ),
         OBJECT_FIELDS=Key(
             (), "Numbers to read from each annotation, for plug-in heads.", item_type=str

@@ -16,6 +16,7 @@ _BOOLEANS = {
 }
 _TYPE_NAMES = {bool: "True or False", int: "a whole number", str: "text"}
 _MAX_DIGITS = 98  # Longer numbers are read through float, since int() refuses very long text.
+_MAX_SPELT_OUT = 10**6  # A larger bound is written as a power.
 _MAX_TEXT_LENGTH = 10_000
 _MAX_ITEMS = 10_000  # in a tuple whose key sets no lower limit
 
@@ -55,7 +56,9 @@ class Milestones(Range):
 
 
 def _spell(bound: float) -> str:
-    """Write a bound as it can be typed: in full, unless it is a large power of ten."""
+    """Write a bound briefly, but exactly."""
+    if isinstance(bound, int) and bound > _MAX_SPELT_OUT and (bound + 1).bit_count() == 1:
+        return f"2^{bound.bit_length()} - 1"
     short = f"{bound:g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
     return short if float(short) == bound else str(bound)
 
