@@ -34,8 +34,10 @@ def read_yaml(path: Path) -> dict[Any, Any]:
             "that it is the right file."
         ) from None
     except (yaml.YAMLError, ValueError, LookupError, TypeError, OverflowError) as error:
+        _refuse_python(path)
         raise _invalid_yaml_error(path, error) from None
     if not isinstance(tree, dict | None):
+        _refuse_python(path)
         raise InputError(f"The config {path} holds no settings. It needs `KEY: value` lines.")
     return tree or {}
 
@@ -48,12 +50,15 @@ def _replace_tabs(text: str) -> str:
     return _SEPARATING_TABS.sub(" ", text)
 
 
-def _invalid_yaml_error(path: Path, error: Exception) -> InputError:
+def _refuse_python(path: Path) -> None:
     if path.suffix == ".py":
-        return InputError(
+        raise InputError(
             f"The config {path} is Python, as detectron2's lazy configs and MMDetection's are, and "
             "detbench reads YAML. Start from a shipped recipe; docs/configuration.md lists them."
-        )
+        ) from None
+
+
+def _invalid_yaml_error(path: Path, error: Exception) -> InputError:
     mark = getattr(error, "problem_mark", None)
     position = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
     problem = getattr(error, "problem", None) or getattr(error, "reason", None) or str(error)

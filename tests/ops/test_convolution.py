@@ -66,3 +66,27 @@ def test_only_the_layers_that_gain_take_winograd(options, autocast, share):
     assert_near(found, expected, 1e-2 if autocast else 3e-6)
     direct = 2 * expected[0, 0].numel() * layer.weight.numel()
     assert share - 0.15 < counter.get_total_flops() / direct <= share
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("channels", [3, 8, 12, 15, 16, 24, 64])
+def test_only_a_narrow_strided_1x1_loses_its_stride(channels, dtype, monkeypatch):
+    """With the stride, oneDNN's backward pass would corrupt the heap at these sizes."""
+    strides, torchs_conv2d = [], F.conv2d
+
+    def noting_stride(*arguments, **options):
+        strides.append(options["stride"])
+        return torchs_conv2d(*arguments, **options)
+
+    monkeypatch.setattr(F, "conv2d", noting_stride)
+    layer = layers.conv(channels, 8, 1, stride=2).to(memory_format=torch.channels_last)
+    x = torch.randn(2, channels, 81, 120).contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        y = layer(x)
+    assert strides == [(2, 2) if channels in (16, 64) else (1, 1)]
+
+    upstream = torch.randn_like(y)
+    y.backward(upstream)
+    expected = torch.einsum("nchw,nohw->oc", x[:, :, ::2, ::2].double(), upstream.double())
+    error = (layer.weight.grad.flatten(1) - expected).norm() / expected.norm()
+    assert error < (1e-5 if dtype == torch.float32 else 1e-2)
