@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from detbench.data.annotations.table import Annotations
 from detbench.data.catalog import locate
 from detbench.data.readers import read_annotations
 from detbench.errors import InputError
+from detbench.files import checked_path
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
@@ -71,7 +71,9 @@ def read_detector(checkpoint: str | os.PathLike[str]) -> Weights:
 
 def weights_file(checkpoint: str | os.PathLike[str]) -> str:
     """In a run's folder, take the best checkpoint, or else the final one, or else the newest."""
-    folder = Path(os.path.expanduser(checkpoint))
+    if "://" in os.fspath(checkpoint):
+        return os.fspath(checkpoint)
+    folder = checked_path(checkpoint, "checkpoint")
     if not os.path.isdir(folder):
         return os.fspath(checkpoint)
     numbered = sorted(folder.glob(f"model_{'[0-9]' * 7}.pth"), reverse=True)

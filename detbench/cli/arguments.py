@@ -3,8 +3,10 @@
 import argparse
 import os
 import re
+from pathlib import Path
 from typing import NoReturn
 
+from detbench.files import checked_path
 from detbench.terminal import printable
 
 _KEY = re.compile(r"[A-Z][A-Z_0-9]*(\.[A-Z_0-9]+)*(=.*)?", re.DOTALL)  # KEY, or KEY=VALUE
@@ -55,6 +57,14 @@ def split_off_overrides(words: list[str]) -> tuple[list[str], list[str]]:
         if word in KEYS or has_value:
             return words[:position], words[position:]
     return words, []
+
+
+def check_paths(args: argparse.Namespace) -> None:
+    """Refuse any argument of the type `Path` that no file can be reached by."""
+    for value in vars(args).values():
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, Path):
+                checked_path(item, "path")
 
 
 def positive(text: str) -> int:
