@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from detbench.assembly.calibration import calibrate, uncalibrated_layers
 from detbench.assembly.model import assemble_model, copy_weights
-from detbench.assembly.resolve import follow_weights, resolve
+from detbench.assembly.resolve import follow_images, follow_weights, resolve
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.build import build_datasets, build_train_loader, build_training_set
@@ -73,7 +73,8 @@ def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights
 
     def first_batches(steps: int) -> Iterator[Batch]:
         datasets, _ = build_datasets(cfg, train=True, test=False)
-        training_set = build_training_set(cfg, datasets, class_names(datasets))
+        classes = class_names(datasets)
+        training_set = build_training_set(follow_images(cfg, datasets), datasets, classes)
         training_set.check()
         loader = build_train_loader(cfg, training_set, pin=False)
         return loader(0, steps)

@@ -5,6 +5,7 @@ The stages come in this order, since each needs the one before:
 1. `resolve` needs the config alone, and `follow_cores` and `follow_precision` the machine.
 2. `follow_weights` fixes the geometry, among other things. A resumed run takes `follow_run`.
 3. The geometry decides which images are usable, and `follow_data` counts epochs in those.
+   `follow_images` finds the scale of 16-bit images.
 
 For a trained model, `follow_trained` stands in for the last two.
 """
@@ -20,9 +21,11 @@ from detbench.assembly.stored import check_plugins
 from detbench.config.batch_size import counts_epochs, scaled_to_batch
 from detbench.config.keys import KEYS
 from detbench.config.load import convert_settings
-from detbench.config.node import Config
+from detbench.config.node import Config, flatten
 from detbench.config.plugins import import_catalog, import_plugins
 from detbench.console import log
+from detbench.data.dataset import Dataset, measure_bit_depth
+from detbench.data.images.samples import FULL_DEPTH, UNSET_DEPTH
 from detbench.data.training_set import TrainingSet
 from detbench.errors import InputError
 from detbench.registry import LEGACY_CATALOG
@@ -35,6 +38,7 @@ _BOX_CLASSES_KEY = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
 _RETINANET_CLASSES_KEY = "MODEL.RETINANET.NUM_CLASSES"
 _KEYPOINTS_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"
 _WORKERS_KEY = "DATALOADER.NUM_WORKERS"
+_BIT_DEPTH_KEY = "INPUT.BIT_DEPTH"
 # A saved config.yml marks these as unset even if nothing filled them, so that they follow
 # whatever weights and data it is used with next.
 _ALWAYS_DERIVED = (
@@ -43,9 +47,10 @@ _ALWAYS_DERIVED = (
     _RETINANET_CLASSES_KEY,
     _KEYPOINTS_KEY,
     _WORKERS_KEY,
+    _BIT_DEPTH_KEY,
 )
-# Setting one of these to its default, -1 or `auto`, asks for it to be derived.
-_AUTOMATIC_BY_DEFAULT = ("DATALOADER.CANVASES", "DTYPE")
+# Setting one of these to its default, such as -1 or `auto`, asks for it to be derived.
+_AUTOMATIC_BY_DEFAULT = ("DATALOADER.CANVASES", "DTYPE", _BIT_DEPTH_KEY)
 # A resumed run derives these anew, since it may have moved to another machine.
 _MACHINE_KEYS = (_WORKERS_KEY, "DTYPE")
 _LEGACY_NORM_CHOICES = ("USE_GN", "STEM_FUNC", "TRANS_FUNC")
@@ -120,6 +125,16 @@ def follow_weights(cfg: Config, weights: Weights) -> Config:
     return cfg
 
 
+def follow_images(cfg: Config, datasets: list[Dataset]) -> Config:
+    """Scale 16-bit images as the training sets need, unless the user or a resumed run decides."""
+    if cfg.INPUT.BIT_DEPTH != UNSET_DEPTH:
+        return cfg
+    depth = measure_bit_depth(datasets)
+    if depth:
+        log.info(f"From the 16-bit images: {_BIT_DEPTH_KEY} {depth}")
+    return cfg.deriving({_BIT_DEPTH_KEY: depth or FULL_DEPTH})
+
+
 def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> Config:
     """Size the predictors and the schedule for the training data.
 
@@ -141,9 +156,22 @@ def follow_trained(cfg: Config, weights: Weights) -> Config:
     """Take a trained detector's conventions, and size the predictors as it has them."""
     origin = "the checkpoint"
     cfg = follow_weights(cfg, weights)
+    cfg = cfg.deriving({_BIT_DEPTH_KEY: _trained_bit_depth(weights)})
     if weights.class_count is not None:
         cfg = _follow_classes(cfg, weights.class_count, origin)
     return _follow_keypoints(cfg, len(weights.tensors.get(KEYPOINTS, ())), origin)
+
+
+def _trained_bit_depth(weights: Weights) -> int:
+    """Return the depth that a model was trained with. Other libraries train on 8-bit images.
+
+    A checkpoint without the key saw each image scaled by itself, which an unset depth still does.
+    """
+    if weights.stored is None:
+        return FULL_DEPTH
+    settings = dict(flatten(weights.stored["config"]))
+    stored = {_BIT_DEPTH_KEY: settings.get(_BIT_DEPTH_KEY, UNSET_DEPTH)}
+    return convert_settings(stored.items(), weights.source)[_BIT_DEPTH_KEY]
 
 
 def _check_no_conflict(cfg: Config, weights: Weights, expected: dict[str, Any]) -> None:

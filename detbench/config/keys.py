@@ -317,6 +317,12 @@ KEYS: dict[str, Key] = {
             POSITIVE,
             length=(3, 3),
         ),
+        BIT_DEPTH=Key(
+            0,
+            "Bits that 16-bit images use; brighter values are clipped. 0: follows the training "
+            "data, or the trained model.",
+            lambda bits: None if bits == 0 else between(8, 16)(bits),
+        ),
         HORIZONTAL_FLIP_PROB_TRAIN=Key(0.5, "Chance of a left-right flip.", FRACTION),
         VERTICAL_FLIP_PROB_TRAIN=Key(0.0, "Chance of an upside-down flip.", FRACTION),
         BRIGHTNESS=Key(0.0, "Scale brightness by up to this much either side of 1.", NOT_NEGATIVE),

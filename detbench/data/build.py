@@ -57,7 +57,7 @@ def _open(cfg: Config, specs: tuple[str, ...]) -> list[Dataset]:
 
 def build_training_set(cfg: Config, datasets: list[Dataset], classes: list[str]) -> TrainingSet:
     return TrainingSet(
-        datasets,
+        [dataset.with_bit_depth(cfg.INPUT.BIT_DEPTH) for dataset in datasets],
         classes,
         GEOMETRIES[cfg.MODEL.GEOMETRY],
         masks=cfg.MODEL.MASK_ON,

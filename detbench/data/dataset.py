@@ -4,9 +4,11 @@ import hashlib
 import math
 import os
 from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +17,18 @@ from detbench.console import ProgressBar
 from detbench.data.annotations.box_checks import check_boxes, check_crowds
 from detbench.data.annotations.table import Annotations
 from detbench.data.catalog import Location, locate
-from detbench.data.images.decode import examine_image, read_image
+from detbench.data.images.decode import Examined, examine_image, measure_depth, read_image
 from detbench.data.images.find import find_images
 from detbench.data.images.resize import Pixels
+from detbench.data.images.samples import UNSET_DEPTH
 from detbench.data.readers import read_annotations
 from detbench.errors import InputError, some
 from detbench.runtime.cores import usable_cores
 
-_HEADERS_CHECKED = 2000  # at most, by a quick check, besides those of images without a size
+Result = TypeVar("Result")
+
+_MAX_IMAGES_MEASURED = 256  # in each data set, for their bit depth
+_IMAGES_PER_ROUND = 1024  # that the threads are given at once
 _MAX_FAULTS_SHOWN = 20
 _MAX_MISSING_SHOWN = 10
 _MAX_MISSING_SHOWN_BY_FULL_CHECK = 100
@@ -35,6 +41,8 @@ class Dataset:
     name: str
     annotations: Annotations
     files: NDArray[np.bytes_]  # [N] paths; empty for an image that was not found
+    has_16_bits: NDArray[np.bool_]  # [N]
+    bit_depth: int = UNSET_DEPTH  # how many of those bits are in use
 
     def __len__(self) -> int:
         return len(self.files)
@@ -44,11 +52,20 @@ class Dataset:
 
     def read(self, image: int) -> Pixels:
         """Decode an image, and refuse it unless it has the annotated size."""
-        return read_image(self.path(image), self.annotations.size(image))
+        return read_image(self.path(image), self.annotations.size(image), self.bit_depth)
+
+    def with_bit_depth(self, bit_depth: int) -> "Dataset":
+        return replace(self, bit_depth=bit_depth)
 
     def subset(self, chosen: NDArray[np.bool_], suffix: str = "") -> "Dataset":
         """Return the images that an [N] mask chooses, with `suffix` added to the name."""
-        return Dataset(self.name + suffix, self.annotations.subset(chosen), self.files[chosen])
+        return replace(
+            self,
+            name=self.name + suffix,
+            annotations=self.annotations.subset(chosen),
+            files=self.files[chosen],
+            has_16_bits=self.has_16_bits[chosen],
+        )
 
     def choose_fraction(self, fraction: float, seed: object) -> NDArray[np.bool_]:
         """Choose a fraction of the images, and at least one. Returns an [N] mask.
@@ -107,16 +124,27 @@ def class_names(datasets: list[Dataset]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def measure_bit_depth(datasets: list[Dataset]) -> int | None:
+    """Return how many bits the 16-bit images use, by an evenly spaced sample. None without any."""
+    paths = []
+    for dataset in datasets:
+        images = np.flatnonzero(dataset.has_16_bits)
+        stride = max(1, math.ceil(len(images) / _MAX_IMAGES_MEASURED))
+        paths += [dataset.path(image) for image in images[::stride]]
+    with ThreadPoolExecutor(len(usable_cores())) as pool:
+        return max(pool.map(measure_depth, paths), default=None)
+
+
 def attach_images(
     location: Location, annotations: Annotations, *, decode: bool
 ) -> tuple[Dataset, list[str]]:
     """Find the images, and fill in missing sizes. Also return what is wrong with any of them.
 
-    Unless `decode`, only headers are read, and in a large data set only a sample of them.
+    Unless `decode`, only headers are read.
     """
     root, files = find_images(location, annotations)
     encoded_files = np.array([os.fsencode(file or "") for file in files])
-    dataset = Dataset(location.name, annotations, encoded_files)
+    dataset = Dataset(location.name, annotations, encoded_files, np.zeros(len(files), bool))
 
     faults = []
     missing = [_describe_image(annotations, i) for i, file in enumerate(files) if file is None]
@@ -127,7 +155,7 @@ def attach_images(
             f"{some(missing, max_shown)}. Put them there, or name their folder as "
             f"{location.file}::IMAGE_DIR."
         )
-    faults += _examine_images(dataset, _images_to_examine(dataset, decode=decode), decode=decode)
+    faults += _examine_images(dataset, decode=decode)
     return dataset, faults
 
 
@@ -135,39 +163,38 @@ def _describe_image(annotations: Annotations, image: int) -> str:
     return f"{annotations.file_names[image] or 'no name'} (id {annotations.image_ids[image]})"
 
 
-def _images_to_examine(dataset: Dataset, *, decode: bool) -> list[int]:
-    stride = 1 if decode else math.ceil(len(dataset) / _HEADERS_CHECKED)
-    is_sampled = np.arange(len(dataset)) % stride == 0
-    lacks_size = ~dataset.annotations.sizes.all(axis=1)
-    is_found = dataset.files != b""
-    return np.flatnonzero((is_sampled | lacks_size) & is_found).tolist()
-
-
-def _examine_images(dataset: Dataset, images: list[int], *, decode: bool) -> list[str]:
-    """Store these images' sizes and oddities in the annotations, and return their faults."""
+def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:
+    """Store the images' sizes, depths and oddities in the data set, and return their faults."""
     annotations = dataset.annotations
+    images = np.flatnonzero(dataset.files != b"").tolist()
 
-    def examine(image: int) -> list[str] | InputError:
+    def examine(image: int) -> Examined | InputError:
         annotated_size = annotations.size(image) if annotations.sizes[image].all() else None
         try:
-            size, notes = examine_image(dataset.path(image), annotated_size, decode=decode)
+            return examine_image(dataset.path(image), annotated_size, decode=decode)
         except InputError as error:
             return error  # Raising it would hide the faults of the remaining images.
-        annotations.sizes[image] = size
-        return notes
 
     faults = []
-    num_threads = len(usable_cores())
-    with ThreadPoolExecutor(num_threads) as pool, ProgressBar("images", len(images)) as bar:
-        for image, result in zip(images, pool.map(examine, images), strict=True):
+    with ProgressBar("images", len(images)) as bar:
+        for image, result in zip(images, _map_in_threads(examine, images), strict=True):
             bar.advance()
             image_id = annotations.image_ids[image]
             if isinstance(result, InputError):
                 faults.append(f"Image {image_id}: {result}")
-            else:
-                for note in result:
-                    annotations.problems[note].append(image_id)
+                continue
+            annotations.sizes[image] = result.size
+            dataset.has_16_bits[image] = result.has_16_bits
+            for note in result.notes:
+                annotations.problems[note].append(image_id)
     return faults
+
+
+def _map_in_threads(function: Callable[[int], Result], images: list[int]) -> Iterator[Result]:
+    """Yield each image's result. Queueing all at once would take a future's memory for each."""
+    with ThreadPoolExecutor(len(usable_cores())) as pool:
+        for start in range(0, len(images), _IMAGES_PER_ROUND):
+            yield from pool.map(function, images[start : start + _IMAGES_PER_ROUND])
 
 
 def _unusable_images_error(path: Path, faults: list[str]) -> InputError:

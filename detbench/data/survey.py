@@ -101,7 +101,7 @@ def _identify_images(dataset: Dataset, *, by_content: bool) -> Iterator[tuple[Id
     """Yield the id of each image that was found, with its file's hash or its real path."""
     real_path = cache(os.path.realpath)  # Many images share a folder.
     for image_id, file in zip(dataset.annotations.image_ids, dataset.files.tolist(), strict=True):
-        if not file:
+        if not file or (by_content and not os.path.isfile(file)):
             continue
         if by_content:
             with open(file, "rb") as content:

@@ -31,6 +31,7 @@ def evaluate_model(
     """
     scores = {}
     for dataset in datasets:
+        dataset = dataset.with_bit_depth(cfg.INPUT.BIT_DEPTH)
         if model.is_rpn_only:
             dataset = replace(dataset, annotations=one_class(dataset.annotations))
             classes = dataset.annotations.names

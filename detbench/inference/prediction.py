@@ -11,6 +11,7 @@ from PIL import Image
 from detbench.data import rle
 from detbench.data.images.decode import read_image
 from detbench.data.images.resize import Pixels
+from detbench.data.images.samples import UNSET_DEPTH
 from detbench.inference.pipeline import Instance
 from detbench.report.drawing import draw
 
@@ -24,6 +25,7 @@ class Prediction:
     names: list[str]  # of each object's class
     _instances: list[Instance] = field(repr=False)
     _pixels: Pixels | None = field(repr=False)  # None for a file, which `draw` reads again
+    _bit_depth: int = field(default=UNSET_DEPTH, repr=False)  # with which it does so
 
     def __len__(self) -> int:
         return len(self._instances)
@@ -83,6 +85,6 @@ class Prediction:
         pixels = self._pixels
         if pixels is None:
             assert self.file is not None
-            pixels = read_image(Path(self.file))
+            pixels = read_image(Path(self.file), bit_depth=self._bit_depth)
         pairs = zip(self.names, self._instances, strict=True)
         return draw(pixels, [instance.to_mark(name) for name, instance in pairs])

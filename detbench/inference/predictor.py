@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detbench.assembly.standalone import load_standalone
-from detbench.data.images.decode import examine_image, read_image
+from detbench.data.images.decode import read_image
 from detbench.data.images.resize import Pixels
 from detbench.inference.build import build_pipeline
 from detbench.inference.prediction import Prediction
@@ -37,6 +37,7 @@ class Predictor:
         model.to(choose_device(cfg.MODEL.DEVICE))
         pack_weights(model)
         self._pipeline = build_pipeline(cfg, model)
+        self._bit_depth = cfg.INPUT.BIT_DEPTH
 
     def __call__(self, *sources: Source | Iterable[Source]) -> list[Prediction]:
         """Predict on files, folders, PIL images and [H, W, 3] uint8 RGB arrays: one result each."""
@@ -48,14 +49,13 @@ class Predictor:
         An image is read only when its prediction is asked for, so a source may be endless, as a
         camera's frames are. A bad source raises its error when the stream reaches it.
         """
-        for image in list_images(sources):
+        for image in list_images(sources, self._bit_depth):
             yield self._predict(image)
 
     def _predict(self, image: str | Pixels) -> Prediction:
         if isinstance(image, str):
             file = image
-            examine_image(Path(file), None, decode=False)
-            pixels = read_image(Path(file))
+            pixels = read_image(Path(file), bit_depth=self._bit_depth)
         else:
             file = None
             pixels = image
@@ -69,4 +69,5 @@ class Predictor:
             names=[self.classes[instance.label - 1] for instance in instances],
             _instances=instances,
             _pixels=pixels if file is None else None,
+            _bit_depth=self._bit_depth,
         )

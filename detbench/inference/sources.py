@@ -1,17 +1,19 @@
 """Lists the images in what a user passes: files, folders, PIL images and arrays."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from detbench.console import log
-from detbench.data.images.decode import to_8_bits
+from detbench.data.images.decode import read_pil_image
 from detbench.data.images.resize import Pixels
+from detbench.data.images.samples import UNSET_DEPTH
 from detbench.errors import InputError, some
 from detbench.files import missing_file
 
@@ -21,29 +23,22 @@ _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif",
 _UNREADABLE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl", ".dng", ".dcm"}
 
 
-def list_images(source: Any) -> Iterator[str | Pixels]:
-    """Yield each image's path or pixels. A folder gives all images in and below it."""
+def list_images(source: Any, bit_depth: int = UNSET_DEPTH) -> Iterator[str | Pixels]:
+    """Yield each image's path or pixels. A folder gives all images in and below it.
+
+    `bit_depth` is for PIL images of 16 bits; see `read_image`.
+    """
     if isinstance(source, Image.Image):
-        yield from _rgb_images(_pil_to_array(source))
+        yield read_pil_image(source, bit_depth)
     elif isinstance(source, str | os.PathLike):
         yield from _image_files(os.fspath(source))
     elif hasattr(source, "shape"):  # an array or a tensor
         yield from _rgb_images(np.asarray(source).copy())
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         for item in source:
-            yield from list_images(item)
+            yield from list_images(item, bit_depth)
     else:
         raise InputError(f"A {type(source).__name__} is no image. Give a path or an RGB array.")
-
-
-def _pil_to_array(image: Image.Image) -> NDArray[Any]:
-    """Return a PIL image's pixels in 8 bits, turned upright as its EXIF data says."""
-    upright = ImageOps.exif_transpose(image)
-    # Pillow's integer and float modes have over 8 bits, which its conversion to RGB would clip.
-    is_high_depth = image.mode.startswith(("I", "F"))
-    if not is_high_depth:
-        upright = upright.convert("RGB")
-    return to_8_bits(np.array(upright), "An image", [])
 
 
 def _image_files(path: str) -> list[str]:
@@ -57,21 +52,47 @@ def _image_files(path: str) -> list[str]:
     skipped = [file for file in files if file.suffix.lower() in _UNREADABLE_SUFFIXES]
     if skipped:
         log.warning(f"{len(skipped)} images in {path} are skipped: {some(skipped)}. Convert them.")
-    images = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    named_as_images = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    images = [file for file in named_as_images if os.path.isfile(os.path.join(path, file))]
+    if others := sorted(set(named_as_images) - set(images)):
+        log.warning(f"Skipped in {path}, as broken links, pipes or devices: {some(others)}.")
     if not images:
         raise InputError(f"The folder {path} has no images ({', '.join(sorted(_SUFFIXES))}).")
     return [os.path.join(path, image) for image in images]
 
 
-def _visible_files(folder: str) -> list[Path]:
-    """List the files in and below a folder, sorted and relative to it, without hidden ones."""
+def _visible_files(root: str) -> list[Path]:
+    """List all but folders in and below a folder, sorted and relative to it, without hidden ones.
+
+    Each real folder is visited once. Links wait until last, so a folder goes by its own name.
+    """
     files = []
-    for parent, _, names in os.walk(folder, followlinks=True):
-        for name in names:
-            file = Path(parent, name).relative_to(folder)
-            if not any(part.startswith(".") for part in file.parts):
-                files.append(file)
+    visited = set()
+    pending = deque([Path()])
+    while pending:
+        folder = pending.popleft()
+        real_path = os.path.realpath(os.path.join(root, folder))
+        if real_path in visited:
+            continue
+        visited.add(real_path)
+        for name in _visible_names(os.path.join(root, folder)):
+            path = os.path.join(real_path, name)
+            if not os.path.isdir(path):
+                files.append(folder / name)
+            elif os.path.islink(path):
+                pending.append(folder / name)
+            else:
+                pending.appendleft(folder / name)
     return sorted(files)
+
+
+def _visible_names(folder: str) -> list[str]:
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        log.warning(f"The folder {folder} is skipped: {error.strerror}.")
+        return []
+    return sorted(name for name in names if not name.startswith("."))
 
 
 def _rgb_images(array: NDArray[Any]) -> list[Pixels]:

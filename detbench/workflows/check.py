@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detbench.assembly.resolve import follow_images
 from detbench.config.node import Config
 from detbench.data.annotations.box_checks import check_boxes, check_crowds, usable_boxes
 from detbench.data.annotations.table import Annotations
@@ -57,7 +58,7 @@ def _open(cfg: Config, spec: str, *, with_pixels: bool) -> _OpenedSet:
         dataset, faults = attach_images(location, data, decode=True)
     else:
         no_files = np.zeros(len(data.sizes), "S1")
-        dataset = Dataset(location.name, data, no_files)
+        dataset = Dataset(location.name, data, no_files, np.zeros(len(no_files), bool))
     check_boxes(data)
     check_crowds(data, as_objects=cfg.DATASETS.CROWDS_AS_OBJECTS)
     return _OpenedSet(spec, dataset, faults)
@@ -147,6 +148,7 @@ def _view_as_trained(
     Returns:
         Further findings, and advice. That includes any reason why training would refuse the data.
     """
+    cfg = follow_images(cfg, [dataset])
     training_set = build_training_set(cfg, [dataset], dataset.annotations.names)
     advice = []
     try:

@@ -9,7 +9,13 @@ from detbench import distributed
 from detbench.assembly.calibration import calibrate
 from detbench.assembly.consistency import warn_of_idle_keys
 from detbench.assembly.model import assemble_model, legacy_class_names
-from detbench.assembly.resolve import follow_canvases, follow_data, follow_precision, follow_weights
+from detbench.assembly.resolve import (
+    follow_canvases,
+    follow_data,
+    follow_images,
+    follow_precision,
+    follow_weights,
+)
 from detbench.config.batch_size import check_batch_size
 from detbench.config.node import Config
 from detbench.console import log
@@ -61,6 +67,7 @@ def set_up(
     classes = class_names(train_sets)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)
     cfg = follow_canvases(cfg, policy)
+    cfg = follow_images(cfg, train_sets)
     training_set = build_training_set(cfg, train_sets, classes)
     training_set.check()
     trained_classes = checkpoint.weights.class_count if checkpoint else None

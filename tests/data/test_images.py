@@ -1,6 +1,7 @@
 """Image files as cameras, scanners and broken downloads leave them."""
 
 import json
+import os
 import struct
 import zlib
 
@@ -9,7 +10,8 @@ import pytest
 from PIL import Image, ImageOps
 from support.helpers import logged, read, write
 
-from detbench.data.images.decode import examine_image, read_image
+from detbench.data.dataset import open_datasets
+from detbench.data.images.decode import examine_image, measure_depth, read_image
 from detbench.errors import InputError
 from detbench.inference.sources import list_images
 
@@ -30,7 +32,7 @@ def test_an_image_is_turned_as_a_viewer_shows_it(orientation, suffix, tmp_path):
     shown = np.asarray(ImageOps.exif_transpose(Image.open(file))).astype(int)
     for annotated in (None, shown.shape[:2]):
         assert np.abs(read_image(file, annotated) - shown).max() <= 4
-        size, notes = examine_image(file, annotated, decode=False)
+        size, notes, _ = examine_image(file, annotated, decode=False)
         assert (size, bool(notes)) == (shown.shape[:2], orientation > 1 and suffix != "tif")
 
 
@@ -68,7 +70,7 @@ def test_16_bit_images_keep_their_contrast_and_the_scaling_is_stated(factor, suf
     Image.fromarray(RAMP.astype(np.uint16) * factor).save(file := tmp_path / f"a.{suffix}")
     for pixels in (read_image(file), *list_images(Image.open(file))):
         assert np.array_equal(pixels[..., 1], RAMP)
-    assert examine_image(file, None, decode=False)[1][0].endswith(f"divided by {factor}")
+    assert 2 ** (measure_depth(file) - 8) == factor
 
 
 def test_float_images_and_huge_ones_are_refused(tmp_path):
@@ -76,11 +78,11 @@ def test_float_images_and_huge_ones_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"a\.tif"):
         examine_image(tmp_path / "a.tif", None, decode=False)
     COLOUR.save(file := tmp_path / "a.png")
-    for side, message in ((13_000, "150 megapixels"), (60_000, "150,000,000 pixels")):
+    for side in (13_000, 60_000):
         data = file.read_bytes()
         header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
         file.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(InputError, match="150 megapixels"):
             examine_image(file, None, decode=True)
 
 
@@ -110,15 +112,17 @@ def test_a_truncated_jpeg_trains_with_a_warning(shapes_copy, train):
     assert "a JPEG is truncated; what it lacks is grey (2x; id 1, 2)" in printed.err
 
 
-def test_a_large_data_set_is_sampled_for_training_but_not_for_checking(
-    shapes_copy, cli, train, monkeypatch, tmp_path
-):
-    monkeypatch.setattr("detbench.data.dataset._HEADERS_CHECKED", 3)
-    Image.open(file := shapes_copy.with_suffix("") / "0002.jpg").convert("RGBA").save(file, "PNG")
-    assert "transparency" not in train({"DATASETS.TRAIN": shapes_copy, "SOLVER.MAX_ITER": 1}).err
-    assert (
-        "transparency is dropped (1x; id 2)" in cli("check", shapes_copy, "--output", tmp_path).out
-    )
+def test_every_header_of_a_large_data_set_is_read_before_training(tmp_path):
+    COLOUR.save(tmp_path / "0.png")
+    for i in range(1, 2100):
+        os.link(tmp_path / "0.png", tmp_path / f"{i}.png")
+    (tmp_path / "1.png").unlink()
+    Image.fromarray(RAMP.astype(np.float32)).save(tmp_path / "1.png", "TIFF")
+    images = [{"id": i, "file_name": f"{i}.png", "height": 24, "width": 40} for i in range(2100)]
+    objects = [{"id": 1, "image_id": 0, "category_id": 1, "bbox": [2, 2, 9, 9]}]
+    data = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "a"}]}
+    with pytest.raises(InputError, match=r"1\.png has 32-bit floating-point pixels"):
+        open_datasets((str(write(tmp_path / "data.json", data)),))
 
 
 def test_images_without_objects_train_as_background(shapes_copy, train, folder):

@@ -1,166 +1,243 @@
-"""Decodes image files with OpenCV, and examines their headers with Pillow."""
+"""Reads image files and PIL images as 8-bit RGB. Pillow decodes them all.
+
+Checking and reading a file go through one header, so they agree on its size and its turn.
+"""
 
 import os
-import warnings
-from collections.abc import Mapping
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cv2
 import numpy as np
-from numpy.typing import NDArray
 from PIL import ExifTags, Image
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from torch.utils.data import get_worker_info
 
+from detbench import distributed
+from detbench.console import log
+from detbench.data.images import formats, tiff
+from detbench.data.images.header import Damaged, Header, Samples, Unsupported
 from detbench.data.images.resize import Pixels, Size
+from detbench.data.images.samples import UNSET_DEPTH, samples_of, to_pixels, used_depth
+from detbench.data.images.tags import SIDES_SWAPPED, UPRIGHT, turn, valid_orientation
 from detbench.data.limits import MAX_PIXELS, size_problem
 from detbench.errors import InputError, first_line
 
-_JPEG_START = b"\xff\xd8"
-_JPEG_END = b"\xff\xd9"
-_END_MARKERS = {"JPEG": _JPEG_END, "MPO": _JPEG_END, "PNG": b"IEND\xaeB`\x82"}
+# What Pillow raises on content that it cannot make sense of.
+_PARSING_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    LookupError,
+    TypeError,
+    ArithmeticError,
+    RuntimeError,
+    struct.error,
+)
+_DARKENING_BITS = 4  # An image that leaves so many of its high bits unused is nearly black.
+_STDERR = 2
 
-# Values of the EXIF orientation tag. 1 means upright.
-_TURNED_OR_FLIPPED = range(2, 9)
-_SIDES_SWAPPED = (5, 6, 7, 8)
-
-_FIX = "Replace it, or remove its record."
-
-# Once OpenCV's thread pool has run, a forked loader worker can hang in it.
-cv2.setNumThreads(0)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # See `limits`.
+_warned_of: set[object] = set()
 
 
-def read_image(path: Path, annotated: Size | None = None, notes: list[str] | None = None) -> Pixels:
+class Examined(NamedTuple):
+    size: Size  # that `read_image` gives
+    notes: list[str]  # what is unusual
+    has_16_bits: bool
+
+
+def read_image(path: Path, annotated: Size | None = None, bit_depth: int = UNSET_DEPTH) -> Pixels:
     """Decode an image to 8-bit RGB.
 
-    It is turned by its EXIF tag, as a viewer shows it, unless only the stored pixels have the
-    annotated size.
+    It is turned as a viewer shows it, unless only the stored pixels have the annotated size.
 
     Args:
         annotated: the size that the image must have, if known.
-        notes: a list to which each repair or conversion adds a remark.
+        bit_depth: how many bits of 16-bit samples are in use. Unset, the image is judged by itself,
+            which is what a checkpoint without `INPUT.BIT_DEPTH` was trained on.
     """
+    with _opened(path) as header:
+        return _read(str(path), header, annotated, bit_depth)
+
+
+def read_pil_image(image: Image.Image, bit_depth: int = UNSET_DEPTH) -> Pixels:
+    """Return a PIL image's pixels. One that is not loaded yet is read as its file would be."""
+    name = os.fsdecode(getattr(image, "filename", "")) or "A PIL image"
+    with _refusing(name):
+        return _read(name, _header_of(image), None, bit_depth)
+
+
+def examine_image(path: Path, annotated: Size | None, *, decode: bool) -> Examined:
+    """Say what `read_image` would give, and raise if it would fail.
+
+    Unless `decode`, a file that looks whole is judged by its header.
+    """
+    with _opened(path) as header:
+        orientation = _orientation_to_apply(str(path), header, annotated)
+        if decode or header.lacks_end:
+            header.decode()
+    size = _turned_size(header.stored_size, orientation)
+    return Examined(size, _describe(header, orientation), header.has_16_bits)
+
+
+def measure_depth(path: Path) -> int:
+    """Return how many bits a 16-bit image uses."""
+    with _opened(path) as header:
+        return used_depth(header.decode())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Header]:
+    with _refusing(str(path)):
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
+            raise Unsupported("is not a regular file. Put an image in its place.")
+        with path.open("rb") as file:
+            yield _within_limits(formats.read_header(file))
+
+
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    """Turn each way in which reading can fail into an error that names the image and the cause."""
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read the image {path}: {error.strerror}. Restore it.") from None
-    if notes is None:
-        notes = []
-    pixels = _decode(path, content, notes, ignore_orientation=False)
-    if annotated is not None and annotated != pixels.shape[:2]:
-        pixels = _decode(path, content, notes, ignore_orientation=True)
-        _check_size(path, annotated, pixels.shape[:2])
-    return pixels
+        yield
+    except InputError:
+        raise
+    except Unsupported as error:
+        raise InputError(f"{name} {error}") from None
+    except Image.DecompressionBombError:
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+        raise InputError(f"{name} has over {limit:,} pixels. Shrink it.") from None
+    except (Damaged, *_PARSING_ERRORS) as error:
+        if isinstance(error, OSError) and error.strerror:
+            message = f"Cannot read the image {name}: {error.strerror}. Restore it."
+        else:
+            message = (
+                f"{name} cannot be decoded as an image: it is cut short or damaged "
+                f"({first_line(error)}). Replace it, or remove its record."
+            )
+        raise InputError(message) from None
 
 
-def _decode(path: Path, content: bytes, notes: list[str], *, ignore_orientation: bool) -> Pixels:
-    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
-    if ignore_orientation:
-        flags |= cv2.IMREAD_IGNORE_ORIENTATION
-    bgr = cv2.imdecode(np.frombuffer(content, np.uint8), flags) if content else None
-    if bgr is None and content.startswith(_JPEG_START):
-        # OpenCV gives up on a JPEG that lacks its end marker, though the rest may be whole.
-        bgr = cv2.imdecode(np.frombuffer(content + _JPEG_END, np.uint8), flags)
-        notes.append("a JPEG is truncated; what it lacks is grey")
-    if bgr is None:
-        raise InputError(
-            f"{path} cannot be decoded as an image: it is cut short or damaged. {_FIX}"
-        )
-    bgr = to_8_bits(bgr, str(path), notes)
-    return np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB))
-
-
-def to_8_bits(pixels: NDArray[Any], name: str, notes: list[str]) -> Pixels:
-    """Scale 16-bit pixels down from the 8, 12 or 16 bits that they use. Refuse other types."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype != np.uint16:
-        raise InputError(f"{name} has {pixels.dtype} pixels. Convert it to 8 or 16 unsigned bits.")
-    brightest = pixels.max()
-    used_bits = next(bits for bits in (8, 12, 16) if brightest < 2**bits)
-    divisor = 2 ** (used_bits - 8)
-    notes.append(f"a 16-bit image uses {used_bits} bits; its values are divided by {divisor}")
-    return (pixels // divisor).astype(np.uint8)
-
-
-class _Header(NamedTuple):
-    """What an image file tells without being decoded."""
-
-    stored_size: Size  # before any turn by the EXIF tag
-    exif: Mapping[int, Any]
-    has_transparency: bool
-    has_over_8_bits: bool
-    is_truncated: bool
-
-
-def examine_image(path: Path, annotated: Size | None, *, decode: bool) -> tuple[Size, list[str]]:
-    """Return the size that `read_image` gives, and what is unusual. Raise if it would fail.
-
-    Unless `decode`, a file that looks ordinary and whole is judged by its header.
-    """
-    header = _read_header(path)
+def _within_limits(header: Header) -> Header:
+    if min(header.stored_size) < 1:
+        raise Damaged("it gives no size")
     if problem := size_problem(header.stored_size):
-        raise InputError(f"{path} {problem}")
+        raise Unsupported(problem)
+    return header
+
+
+def _header_of(image: Image.Image) -> Header:
+    if min(image.size) < 1:
+        raise Unsupported("has no pixels. Give an image of at least 1x1.")
+    if isinstance(image, ImageFile) and image.tile:  # It has not been loaded.
+        if image.format == "EPS":
+            raise formats.format_error(image.format)
+        if image.fp is None or image.fp.closed:
+            raise Unsupported("was closed before it was loaded. Give its path, or keep it open.")
+        if isinstance(image, TiffImageFile):
+            return _within_limits(tiff.read_header(image.fp, image.tag_v2.offset))
+        is_as_opened = image.tell() == 0 and not image.decoderconfig  # `draft` sets that.
+        if image.format in formats.FORMATS and is_as_opened:
+            return _within_limits(formats.read_header(image.fp))
+    samples = (
+        tiff.samples_of_loaded(image) if isinstance(image, TiffImageFile) else samples_of(image)
+    )
+    return Header("PIL", samples.shape[:2], _orientation_in_memory(image), lambda: samples)
+
+
+def _orientation_in_memory(image: Image.Image) -> int:
+    """Ask the image itself, since its owner may have turned it or changed its tags."""
+    if not isinstance(image, TiffImageFile):  # Pillow turns a TIFF as it loads it.
+        with suppress(*_PARSING_ERRORS):
+            return valid_orientation(image.getexif().get(ExifTags.Base.Orientation, UPRIGHT))
+    return UPRIGHT
+
+
+def _read(name: str, header: Header, annotated: Size | None, bit_depth: int) -> Pixels:
+    orientation = _orientation_to_apply(name, header, annotated)
+    samples = header.decode()
+    if _is_truncated_jpeg(header):
+        _warn_once(name, f"The JPEG {name!r} is truncated; what it lacks is grey. Replace it.")
+    if samples.dtype == np.uint16:
+        bit_depth = _depth_to_apply(name, samples, bit_depth)
+    return turn(to_pixels(samples, bit_depth), orientation)
+
+
+def _is_truncated_jpeg(header: Header) -> bool:
+    """Tell whether an image that can be decoded lacks pixels. In other formats, that fails."""
+    return header.format == "JPEG" and header.lacks_end
+
+
+def _depth_to_apply(name: str, samples: Samples, bit_depth: int) -> int:
+    """Return the depth to scale by, and warn if it does not suit the image."""
+    used = used_depth(samples)
+    if bit_depth == UNSET_DEPTH:
+        return used
+    if used <= bit_depth - _DARKENING_BITS:
+        outcome = "nearly black"
+    elif used >= bit_depth + _DARKENING_BITS:
+        outcome = "with its bright parts clipped"
+    else:
+        return bit_depth
+    _warn_once(
+        (outcome, bit_depth),
+        f"{name!r} uses up to {used} of its 16 bits, and comes out {outcome}, since "
+        f"INPUT.BIT_DEPTH is {bit_depth}. If all your images are like it, set that key to {used}.",
+    )
+    return bit_depth
+
+
+def _orientation_to_apply(name: str, header: Header, annotated: Size | None) -> int:
+    shown_size = _turned_size(header.stored_size, header.orientation)
+    if annotated is None or annotated == shown_size:
+        return header.orientation
+    if annotated == header.stored_size:
+        return UPRIGHT
+    raise InputError(
+        f"{name} is {shown_size[1]}x{shown_size[0]}, but annotated as "
+        f"{annotated[1]}x{annotated[0]}. Use the image that was labelled, or correct its record."
+    )
+
+
+def _turned_size(size: Size, orientation: int) -> Size:
+    height, width = size
+    return (width, height) if orientation in SIDES_SWAPPED else (height, width)
+
+
+def _describe(header: Header, orientation: int) -> list[str]:
     notes = []
     if header.has_transparency:
         notes.append("an image's transparency is dropped")
-
-    orientation = header.exif.get(ExifTags.Base.Orientation)
-    shown_size = header.stored_size[::-1] if orientation in _SIDES_SWAPPED else header.stored_size
-    size = annotated or shown_size
-    if size != shown_size:
-        _check_size(path, size, header.stored_size)
+    if orientation != header.orientation:
         notes.append("an image's EXIF rotation is ignored, since it was labelled as stored")
-    elif orientation in _TURNED_OR_FLIPPED:
+    elif orientation != UPRIGHT and header.format != "TIFF":  # Every program turns a TIFF.
         note = "an image is turned by its EXIF tag"
-        if shown_size == header.stored_size:
+        if _turned_size(header.stored_size, orientation) == header.stored_size:
             note += " (its size cannot confirm that it was labelled so)"
         notes.append(note)
-
-    if decode or header.has_over_8_bits or header.is_truncated:
-        size = read_image(path, annotated, notes).shape[:2]
-    return size, list(dict.fromkeys(notes))
-
-
-def _read_header(path: Path) -> _Header:
-    try:
-        with Image.open(path) as image:
-            return _Header(
-                stored_size=(image.height, image.width),
-                exif=_read_exif(image),
-                has_transparency=image.has_transparency_data,
-                # Pillow opens 16-bit colour as RGB, and names the depth only in its decoder's mode.
-                has_over_8_bits=image.mode.startswith(("I", "F")) or ";16" in str(image.tile),
-                is_truncated=_lacks_end_marker(path, image.format),
-            )
-    except Image.DecompressionBombError:
-        raise InputError(f"{path} has over {MAX_PIXELS:,} pixels. Shrink it.") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        # Pillow's messages end with the path in quotes, which ours has already.
-        cause = getattr(error, "strerror", None) or first_line(error).partition(" '")[0]
-        raise InputError(f"{path} cannot be read as an image ({cause}). {_FIX}") from None
+    if header.has_more_pages:
+        notes.append("an image has several pages or frames, and only the first is read")
+    if _is_truncated_jpeg(header):
+        notes.append("a JPEG is truncated; what it lacks is grey")
+    return notes
 
 
-def _read_exif(image: Image.Image) -> Mapping[int, Any]:
-    if image.format == "TIFF":
-        return {}  # Decoders always turn a TIFF, so its size is the turned one already.
-    if image.format == "PNG" and "exif" not in image.info:
-        return {}  # Pillow would decode the whole file in search of a tag.
-    return image.getexif()
-
-
-def _lacks_end_marker(path: Path, image_format: str | None) -> bool:
-    if image_format is None or image_format not in _END_MARKERS:
-        return False
-    marker = _END_MARKERS[image_format]
-    with path.open("rb") as file:
-        file.seek(-len(marker), os.SEEK_END)
-        return file.read() != marker
-
-
-def _check_size(path: Path, annotated: Size, actual: tuple[int, ...]) -> None:
-    if annotated != actual:
-        raise InputError(
-            f"{path} is {actual[1]}x{actual[0]}, but annotated as {annotated[1]}x{annotated[0]}. "
-            "Use the image that was labelled, or correct its record."
-        )
+def _warn_once(subject: object, message: str) -> None:
+    """Warn once in this process, be it a loader worker or a rank whose log is not shown."""
+    if subject in _warned_of:
+        return
+    _warned_of.add(subject)
+    if distributed.rank() == 0 and get_worker_info() is None:
+        log.warning(message)
+        return
+    if log.handlers:
+        log.warning(message, extra={"file_only": True})
+    # In a forked worker, `sys.stderr` may lead to a progress bar whose lock is never released.
+    line = f"detbench WARNING: {message}\n"
+    with suppress(OSError):
+        os.write(_STDERR, line.encode("ascii", "backslashreplace"))

@@ -11,6 +11,9 @@ Pixels = NDArray[np.uint8]  # [H, W, 3] RGB
 
 Size = tuple[int, int]  # height, width
 
+# Once OpenCV's thread pool has run, a forked loader worker can hang in it.
+cv2.setNumThreads(0)
+
 
 def resized_size(size: Size, short_side: int, max_long_side: int) -> Size:
     """Scale the short side to `short_side`, or less where the long side would pass its limit."""
@@ -44,6 +47,11 @@ def resize(pixels: Pixels, size: Size) -> Pixels:
 def mirrored(pixels: Pixels, axis: int) -> Pixels:
     """Flip an image upside down (axis 0) or left to right (axis 1)."""
     return np.asarray(cv2.flip(pixels, axis), np.uint8)  # NumPy would copy three bytes at a time.
+
+
+def transposed(pixels: Pixels) -> Pixels:
+    """Swap an image's rows and columns."""
+    return np.asarray(cv2.transpose(pixels), np.uint8)
 
 
 def stack(images: list[Pixels], canvas: Size) -> Pixels:
