@@ -25,9 +25,10 @@ _FIX = "Convert it to JPEG, PNG, TIFF, WebP or BMP."
 
 _PREFIX_BYTES = 16
 _OTHER_SIGNATURES = {b"ftyphei": "HEIC", b"JXL ": "JPEG XL", b"%PDF": "PDF", b"<svg": "SVG"}
-_END_MARKERS = {"GIF": b";", "JPEG2000": b"\xff\xd9"}
+_GIF_END = b";"
 
 _JPEG2000_START = b"\xff\x4f\xff\x51"
+_JPEG2000_END = b"\xff\xd9"
 _JPEG2000_DEPTH_OFFSET = 42  # from that start, to the first channel's bits less one
 _JPEG2000_SIGNED_FLAG = 0x80
 _MAX_16_BITS = 2**16 - 1
@@ -73,7 +74,18 @@ def _open(file: IO[bytes], name: str) -> ImageFile:
     """Open a file without `Image.open`, which warns of sizes that are within `limits`."""
     file.seek(0)
     factory, _ = Image.OPEN[name]
-    return factory(file, "")
+    image = factory(file, "")
+    # A user's script may have told Pillow to accept truncated files, which then end in black.
+    if name not in ("WEBP", "AVIF"):  # Their decoders refuse those regardless.
+        vars(image)["load_read"] = partial(_read_more, file)
+    return image
+
+
+def _read_more(file: IO[bytes], count: int) -> bytes:
+    content = file.read(count)
+    if not content:
+        raise Damaged("it ends early")
+    return content
 
 
 def _read_other_header(file: IO[bytes], name: str) -> Header:
@@ -99,10 +111,10 @@ def _read_other_header(file: IO[bytes], name: str) -> Header:
 
 
 def _may_lack_end(file: IO[bytes], image: ImageFile) -> bool:
-    if image.format in _END_MARKERS:
-        return not ends_with(file, _END_MARKERS[image.format])
-    if image.format == "WEBP":
-        return False  # Opening it has parsed all of it.
+    if image.format == "GIF":
+        return not ends_with(file, _GIF_END)
+    if image.format in ("WEBP", "JPEG2000"):
+        return False  # The whole file has been looked at.
     codec, _, offset, args = image.tile[0]
     if image.format == "BMP" and codec == "raw" and isinstance(args, tuple):
         _, row_bytes, _ = args
@@ -113,13 +125,16 @@ def _may_lack_end(file: IO[bytes], image: ImageFile) -> bool:
 def _check_jpeg2000(file: IO[bytes], image: ImageFile) -> None:
     file.seek(0)
     content = file.read()
-    depth = content[content.index(_JPEG2000_START) + _JPEG2000_DEPTH_OFFSET]
+    start = content.index(_JPEG2000_START)
+    if content.rfind(_JPEG2000_END) < start:
+        raise Damaged("it ends early")
+    depth = content[start + _JPEG2000_DEPTH_OFFSET]
     if depth & _JPEG2000_SIGNED_FLAG or (depth >= 8 and not has_16_bits(image)):
         raise Unsupported("is a JPEG 2000 with signed or deep colour pixels. Convert it to PNG.")
 
 
 def _adapt_to_ppm(file: IO[bytes], image: ImageFile, header: Header) -> Header:
-    """Read samples of two bytes as they are. Pillow would scale them one by one, colour to 8 bits."""
+    """Read samples of two bytes as they are. Pillow would cut colour to 8 bits, and slowly."""
     codec, _, offset, args = image.tile[0]
     white = _MAX_16_BITS if image.mode == "I" else 255
     if codec != "raw" and isinstance(args, tuple):
@@ -128,10 +143,11 @@ def _adapt_to_ppm(file: IO[bytes], image: ImageFile, header: Header) -> Header:
         if white == _MAX_16_BITS and image.mode != "I":
             raise Unsupported("is a text PPM with 16-bit colour pixels. Convert it to PNG.")
         return header
-    sample_bits = 1 if image.mode == "1" else 8 if white <= 255 else 16
+    sample_bytes = 1 if white <= 255 else 2
+    sample_bits = 1 if image.mode == "1" else 8 * sample_bytes
     row_bytes = math.ceil(image.width * len(image.getbands()) * sample_bits / 8)
     header = header._replace(lacks_end=offset + row_bytes * image.height > file_size(file))
-    if sample_bits < 16:
+    if sample_bytes == 1:
         return header
     decode = partial(_decode_deep_ppm, file, image.mode, white)
     return header._replace(decode=decode, has_16_bits=white == _MAX_16_BITS)

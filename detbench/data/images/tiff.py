@@ -193,7 +193,7 @@ class _Page:
 
     def decode(self) -> Samples:
         if self._keeps_layout():
-            samples = samples_of(self._open(self._blocks, self._tags()))
+            samples = samples_of(self._open(self._blocks, self._tags({})))
             return stretched(samples, 2**self.bits - 1) if self.bits > 8 else samples
         per_plane = len(self._blocks) // self._num_planes
         starts = range(0, len(self._blocks), per_plane)
@@ -236,7 +236,7 @@ class _Page:
             raise _layout_error(f"{self._num_samples} channels that are not grey, RGB or CMYK")
         if self._directory.number(_IMAGE_DEPTH_TAG, 1) > 1:
             raise _layout_error("a volume of slices")
-        if self.colours == _PALETTE and len(self._directory.numbers(Tag.ColorMap)) < 3 << self.bits:
+        if self.colours == _PALETTE and len(self._palette()) < 3 << self.bits:
             raise Damaged("its palette is too short")
         is_reversed = self._directory.number(Tag.FillOrder, 1) == _REVERSED_BITS
         if is_reversed and self.bits > 8:
@@ -250,7 +250,7 @@ class _Page:
         if self.colours == _YCBCR and self._compression == _NONE and not self._is_plain_ycbcr():
             raise _layout_error("uncompressed YCbCr that is subsampled or of limited range")
         try:
-            TiffImageFile(io.BytesIO(self._rewritten([(0, 0)], self._tags())))
+            TiffImageFile(io.BytesIO(self._rewritten([(0, 0)], self._tags({}))))
         except SyntaxError:
             layout = (
                 f"{self._num_samples} samples of {self.bits} bits in colour type {self.colours}"
@@ -283,11 +283,16 @@ class _Page:
             raise _layout_error("strips or tiles that are left out")
         return list(zip(offsets, lengths, strict=True))
 
-    def _tags(self) -> _Tags:
-        tags = {tag: self._directory.numbers(tag) for tag in _PIXEL_TAGS}
+    def _palette(self) -> Samples:
+        content = self._directory.content(Tag.ColorMap) if Tag.ColorMap in self._directory else b""
+        return np.frombuffer(content, f"{self._directory.byte_order}u2")
+
+    def _tags(self, changed: _Tags) -> _Tags:
+        """Return the tags for a page with one plane."""
+        tags = {tag: self._directory.numbers(tag) for tag in _PIXEL_TAGS if tag not in changed}
         tags[Tag.PhotometricInterpretation] = (self.colours,)
         tags[Tag.PlanarConfiguration] = ()
-        return tags
+        return tags | changed
 
     def _decode_plane(self, blocks: list[tuple[int, int]]) -> Samples:
         """Return a plane's [H, W, S] samples."""
@@ -302,7 +307,7 @@ class _Page:
             Tag.ColorMap: (),
             Tag.Predictor: (),
         }
-        samples = samples_of(self._open(blocks, self._tags() | as_grey))
+        samples = samples_of(self._open(blocks, self._tags(as_grey)))
         samples = samples.reshape(self.height, self.width, num_samples)
         if self._predictor != _DIFFERENCES or self._compression not in _WITH_PREDICTOR:
             return samples
@@ -314,9 +319,9 @@ class _Page:
         channels = _CHANNELS[self.colours]
         colours = samples[..., :channels]
         if self.colours == _PALETTE:
-            palette = np.array(self._directory.numbers(Tag.ColorMap)[: 3 << self.bits])
+            palette = self._palette()[: 3 << self.bits]
             if palette.max() > 255:  # Some programs write a palette of 8 bits.
-                palette >>= 8
+                palette = palette >> 8
             return palette.astype(np.uint8).reshape(3, -1).T[colours[..., 0]]
         if self.extras[:1] == (_PREMULTIPLIED_ALPHA,) and self._num_samples > channels:
             alpha = np.maximum(samples[..., channels, None], 1)
