@@ -6,13 +6,14 @@ Checking and reading a file go through one header, so they agree on its size and
 import os
 import stat
 import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from torch.utils.data import get_worker_info
@@ -21,9 +22,9 @@ from detbench import distributed
 from detbench.console import log
 from detbench.data.images import formats, tiff
 from detbench.data.images.header import Damaged, Header, Samples, Unsupported
+from detbench.data.images.orientation import UPRIGHT, orientation_in, turn, turned_size
 from detbench.data.images.resize import Pixels, Size
 from detbench.data.images.samples import UNSET_DEPTH, samples_of, to_pixels, used_depth
-from detbench.data.images.tags import SIDES_SWAPPED, UPRIGHT, turn, valid_orientation
 from detbench.data.limits import MAX_PIXELS, size_problem
 from detbench.errors import InputError, first_line
 
@@ -41,6 +42,10 @@ _PARSING_ERRORS = (
 )
 _DARKENING_BITS = 4  # An image that leaves so many of its high bits unused is nearly black.
 _STDERR = 2
+
+# detbench has its own limit on pixels, and ignores malformed tags.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
 _warned_of: set[object] = set()
 
@@ -79,9 +84,9 @@ def examine_image(path: Path, annotated: Size | None, *, decode: bool) -> Examin
     """
     with _opened(path) as header:
         orientation = _orientation_to_apply(str(path), header, annotated)
-        if decode or header.lacks_end:
+        if decode or header.may_be_truncated:
             header.decode()
-    size = _turned_size(header.stored_size, orientation)
+    size = turned_size(header.stored_size, orientation)
     return Examined(size, _describe(header, orientation), header.has_16_bits)
 
 
@@ -136,26 +141,19 @@ def _header_of(image: Image.Image) -> Header:
         raise Unsupported("has no pixels. Give an image of at least 1x1.")
     if isinstance(image, ImageFile) and image.tile:  # It has not been loaded.
         if image.format == "EPS":
-            raise formats.format_error(image.format)
+            raise formats.format_error()
         if image.fp is None or image.fp.closed:
             raise Unsupported("was closed before it was loaded. Give its path, or keep it open.")
-        if isinstance(image, TiffImageFile):
-            return _within_limits(tiff.read_header(image.fp, image.tag_v2.offset))
         is_as_opened = image.tell() == 0 and not image.decoderconfig  # `draft` sets that.
         if image.format in formats.FORMATS and is_as_opened:
             return _within_limits(formats.read_header(image.fp))
-    samples = (
-        tiff.samples_of_loaded(image) if isinstance(image, TiffImageFile) else samples_of(image)
-    )
-    return Header("PIL", samples.shape[:2], _orientation_in_memory(image), lambda: samples)
-
-
-def _orientation_in_memory(image: Image.Image) -> int:
-    """Ask the image itself, since its owner may have turned it or changed its tags."""
-    if not isinstance(image, TiffImageFile):  # Pillow turns a TIFF as it loads it.
-        with suppress(*_PARSING_ERRORS):
-            return valid_orientation(image.getexif().get(ExifTags.Base.Orientation, UPRIGHT))
-    return UPRIGHT
+    if isinstance(image, TiffImageFile):
+        samples = tiff.samples_of_page(image)
+        orientation = UPRIGHT
+    else:
+        samples = samples_of(image)
+        orientation = orientation_in(image.info.get("exif", b""))
+    return Header("PIL", samples.shape[:2], orientation, lambda: samples)
 
 
 def _read(name: str, header: Header, annotated: Size | None, bit_depth: int) -> Pixels:
@@ -170,7 +168,7 @@ def _read(name: str, header: Header, annotated: Size | None, bit_depth: int) -> 
 
 def _is_truncated_jpeg(header: Header) -> bool:
     """Tell whether an image that can be decoded lacks pixels. In other formats, that fails."""
-    return header.format == "JPEG" and header.lacks_end
+    return header.format == "JPEG" and header.may_be_truncated
 
 
 def _depth_to_apply(name: str, samples: Samples, bit_depth: int) -> int:
@@ -193,7 +191,7 @@ def _depth_to_apply(name: str, samples: Samples, bit_depth: int) -> int:
 
 
 def _orientation_to_apply(name: str, header: Header, annotated: Size | None) -> int:
-    shown_size = _turned_size(header.stored_size, header.orientation)
+    shown_size = turned_size(header.stored_size, header.orientation)
     if annotated is None or annotated == shown_size:
         return header.orientation
     if annotated == header.stored_size:
@@ -204,11 +202,6 @@ def _orientation_to_apply(name: str, header: Header, annotated: Size | None) -> 
     )
 
 
-def _turned_size(size: Size, orientation: int) -> Size:
-    height, width = size
-    return (width, height) if orientation in SIDES_SWAPPED else (height, width)
-
-
 def _describe(header: Header, orientation: int) -> list[str]:
     notes = []
     if header.has_transparency:
@@ -217,7 +210,7 @@ def _describe(header: Header, orientation: int) -> list[str]:
         notes.append("an image's EXIF rotation is ignored, since it was labelled as stored")
     elif orientation != UPRIGHT and header.format != "TIFF":  # Every program turns a TIFF.
         note = "an image is turned by its EXIF tag"
-        if _turned_size(header.stored_size, orientation) == header.stored_size:
+        if turned_size(header.stored_size, orientation) == header.stored_size:
             note += " (its size cannot confirm that it was labelled so)"
         notes.append(note)
     if header.has_more_pages:

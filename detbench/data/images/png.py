@@ -1,34 +1,25 @@
-"""Reads PNG files. Pillow gets them without their metadata, so nothing odd in it can matter."""
+"""Opens PNG files. Pillow refuses one with an odd profile or comment, so it gets none of those."""
 
 import io
+import os
 import struct
-import zlib
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import IO, NamedTuple
 
 import numpy as np
 from PIL.PngImagePlugin import PngImageFile
 
-from detbench.data.images.header import Damaged, Header, Samples, file_size, read_at
-from detbench.data.images.samples import colour_of_16_bits, samples_of
-from detbench.data.images.tags import find_orientation
+from detbench.data.images.header import Damaged, Header, Samples
+from detbench.data.images.orientation import orientation_in
+from detbench.data.images.samples import colour_of_16_bits, raw_mode, samples_of, with_raw_mode
 
-SIGNATURES = (b"\x89PNG\r\n\x1a\n",)
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 _CHUNK_START = struct.Struct(">I4s")  # the content's length, and the kind
 _CHECKSUM_BYTES = 4
-_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
-_XMP_KEYWORD = b"XML:com.adobe.xmp\0"
-_MAX_XMP_BYTES = 2**20
-
-# Colour types.
-_GREY = 0
-_RGB = 2
-_PALETTE = 3
-_GREY_AND_ALPHA = 4
-_RGBA = 6
+_LAYOUT_CHUNKS = (b"IHDR", b"PLTE")
+_PIXEL_CHUNKS = (*_LAYOUT_CHUNKS, b"IDAT", b"IEND")
+_NO_PIXELS = _CHUNK_START.pack(0, b"IDAT")
 
 
 class _Chunk(NamedTuple):
@@ -38,87 +29,60 @@ class _Chunk(NamedTuple):
 
 
 def read_header(file: IO[bytes]) -> Header:
-    chunks = list(_chunks(file))
-    first_of_kind = {chunk.kind: chunk for chunk in reversed(chunks)}
-    if b"IHDR" not in first_of_kind or b"IDAT" not in first_of_kind:
-        raise Damaged("it has no size or no pixels")
-    fields = _content(_read_chunk(file, first_of_kind[b"IHDR"]))
-    width, height, bits, colour_type = struct.unpack_from(">IIBB", fields)
-    if colour_type == _PALETTE and b"PLTE" not in first_of_kind:
-        raise Damaged("it has no palette")
+    chunks = _list_chunks(file)
+    kinds = {chunk.kind for chunk in chunks}
+    layout = _join(file, chunks, _LAYOUT_CHUNKS)
+    image = PngImageFile(io.BytesIO(SIGNATURE + layout + _NO_PIXELS))
+    exif = _join(file, chunks, (b"eXIf",))  # It may come after the pixels.
     return Header(
         format="PNG",
-        stored_size=(height, width),
-        orientation=_orientation(file, chunks),
-        decode=partial(_decode, file, chunks, bits, colour_type),
-        has_16_bits=bits == 16,
-        has_transparency=colour_type in (_GREY_AND_ALPHA, _RGBA) or b"tRNS" in first_of_kind,
-        has_more_pages=b"fdAT" in first_of_kind,
+        stored_size=(image.height, image.width),
+        orientation=orientation_in(exif[_CHUNK_START.size : -_CHECKSUM_BYTES]),
+        decode=partial(_decode, file, chunks),
+        has_16_bits=";16" in raw_mode(image),
+        has_transparency=image.has_transparency_data or b"tRNS" in kinds,
+        has_more_pages=b"fdAT" in kinds,
     )
 
 
-def _chunks(file: IO[bytes]) -> Iterator[_Chunk]:
-    """Find every chunk, since the orientation may come after the pixels."""
-    offset = len(SIGNATURES[0])
-    size = file_size(file)
+def _list_chunks(file: IO[bytes]) -> list[_Chunk]:
+    file_size = file.seek(0, os.SEEK_END)
+    offset = len(SIGNATURE)
+    chunks = []
     kind = b""
     while kind != b"IEND":
-        if offset + _CHUNK_START.size + _CHECKSUM_BYTES > size:
+        if offset + _CHUNK_START.size + _CHECKSUM_BYTES > file_size:
             raise Damaged("it ends early")
         file.seek(offset)
         content_length, kind = _CHUNK_START.unpack(file.read(_CHUNK_START.size))
         if not kind.isalpha():
             raise Damaged("a chunk has no name")
         length = _CHUNK_START.size + content_length + _CHECKSUM_BYTES
-        yield _Chunk(kind, offset, length)
+        chunks.append(_Chunk(kind, offset, length))
         offset += length
+    return chunks
 
 
-def _read_chunk(file: IO[bytes], chunk: _Chunk) -> bytes:
-    """Return a whole chunk, if its checksum is right. Pillow would not test that of the pixels."""
-    whole = read_at(file, chunk.offset, chunk.length)
-    checksum = zlib.crc32(_content(whole), zlib.crc32(chunk.kind))
-    if checksum != int.from_bytes(whole[-_CHECKSUM_BYTES:], "big"):
-        raise Damaged(f"its {chunk.kind.decode()} chunk has a wrong checksum")
-    return whole
-
-
-def _content(whole_chunk: bytes) -> bytes:
-    return whole_chunk[_CHUNK_START.size : -_CHECKSUM_BYTES]
-
-
-def _orientation(file: IO[bytes], chunks: list[_Chunk]) -> int:
-    exif = xmp = b""
+def _join(file: IO[bytes], chunks: list[_Chunk], kinds: tuple[bytes, ...]) -> bytes:
+    parts = []
     for chunk in chunks:
-        with suppress(Damaged, zlib.error):
-            if chunk.kind == b"eXIf":
-                exif = exif or _content(_read_chunk(file, chunk))
-            elif chunk.kind == b"iTXt" and chunk.length <= _MAX_XMP_BYTES:
-                xmp = xmp or _xmp_in(_content(_read_chunk(file, chunk)))
-    return find_orientation(exif, xmp)
+        if chunk.kind in kinds:
+            file.seek(chunk.offset)
+            parts.append(file.read(chunk.length))
+    return b"".join(parts)
 
 
-def _xmp_in(text_chunk: bytes) -> bytes:
-    if not text_chunk.startswith(_XMP_KEYWORD):
-        return b""
-    fields = text_chunk.removeprefix(_XMP_KEYWORD)
-    is_compressed = fields.startswith(b"\1")
-    *_, text = fields[2:].split(b"\0", 2)  # after the language, and the keyword in it
-    return zlib.decompressobj().decompress(text, _MAX_XMP_BYTES) if is_compressed else text
+def _decode(file: IO[bytes], chunks: list[_Chunk]) -> Samples:
+    content = SIGNATURE + _join(file, chunks, _PIXEL_CHUNKS)
 
+    def reopen() -> PngImageFile:
+        return PngImageFile(io.BytesIO(content))
 
-def _decode(file: IO[bytes], chunks: list[_Chunk], bits: int, colour_type: int) -> Samples:
-    kept = [_read_chunk(file, chunk) for chunk in chunks if chunk.kind in _PIXEL_CHUNKS]
-    content = b"".join([*SIGNATURES, *kept])
-    if bits != 16 or colour_type == _GREY:
-        return samples_of(PngImageFile(io.BytesIO(content)))
-
-    def unpacked_as(raw_mode: str) -> PngImageFile:
-        image = PngImageFile(io.BytesIO(content))
-        image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
-        return image
-
-    if colour_type == _GREY_AND_ALPHA:
-        four_bytes = np.asarray(unpacked_as("RGBA"))
+    reopen().verify()  # Decoding alone does not test the pixels' checksums.
+    image = reopen()
+    if raw_mode(image) == "LA;16B":
+        four_bytes = np.asarray(with_raw_mode(image, "RGBA"))
         return four_bytes.view(">u2")[..., 0].astype(np.uint16)
-    return colour_of_16_bits(unpacked_as, "RGB" if colour_type == _RGB else "RGBA")
+    if raw_mode(image) in ("RGB;16B", "RGBA;16B"):
+        return colour_of_16_bits(reopen)
+    return samples_of(image)

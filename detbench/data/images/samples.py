@@ -1,5 +1,6 @@
 """Gets grey or RGB samples out of Pillow's images, and scales those of 16 bits to 8."""
 
+import sys
 from collections.abc import Callable
 
 import cv2
@@ -58,24 +59,31 @@ def _rgb_of_cmyk_jpeg(inks: Samples) -> Samples:
     return (light - (inks[..., :3] * light >> 8)).astype(np.uint8)
 
 
-def colour_of_16_bits(unpacked_as: Callable[[str], ImageFile], mode: str) -> Samples:
-    """Decode big-endian colour, of which Pillow keeps one byte. The other takes a second pass.
-
-    Args:
-        unpacked_as: opens the image, so that it will be decoded with the given raw mode.
-    """
-    high_bytes = np.asarray(unpacked_as(f"{mode};16B"))
-    low_bytes = np.asarray(unpacked_as(f"{mode};16L"))
-    samples = high_bytes.astype(np.uint16)
+def colour_of_16_bits(reopen: Callable[[], ImageFile]) -> Samples:
+    """Decode 16-bit colour. Pillow keeps the high bytes, so a second pass swaps the byte order."""
+    image = reopen()
+    channels, order = raw_mode(image).split(";16")
+    is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
+    swapped = f"{channels};16L" if is_big_endian else f"{channels};16B"
+    samples = np.asarray(image)[..., :3].astype(np.uint16)
     samples <<= 8
-    samples |= low_bytes
-    return samples[..., :3]
+    samples |= np.asarray(with_raw_mode(reopen(), swapped))[..., :3]
+    return samples
 
 
-def stretched(samples: Samples, white: int) -> Samples:
-    """Scale samples to 8 bits, where the file itself says which value is white."""
-    levels = np.minimum(samples, white).astype(np.uint32) * 256 // (white + 1)
-    return levels.astype(np.uint8)
+def raw_mode(image: ImageFile) -> str:
+    """Return Pillow's name for how the samples are stored. Ask before the image is loaded."""
+    arguments = image.tile[0].args
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def with_raw_mode(image: ImageFile, mode: str) -> ImageFile:
+    """Make Pillow take an image's samples as stored in another way."""
+    image.tile = [
+        tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+        for tile in image.tile
+    ]
+    return image
 
 
 def used_depth(samples: Samples) -> int:
