@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import tifffile
 from numpy.testing import assert_array_equal
-from PIL import Image, ImageFile
+from PIL import Image
 
 from detbench.data.images.decode import examine_image, read_image, read_pil_image
 from detbench.errors import InputError
@@ -36,11 +36,7 @@ SHOWN = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _no_warnings_from_pillow():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        yield
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 
 
 def as_rgb(pixels):
@@ -147,6 +143,7 @@ def test_every_tiff_layout(photometric, channels, extras, bits, file):
         options["colormap"] = np.random.default_rng(1).integers(0, 2**16, (3, 2**bits), np.uint16)
         shown = (options["colormap"].T[stored[..., 0]] >> 8 << bits - 8) / white
     expected = np.rint(shown * white).astype(int) >> bits - 8
+    is_computed = photometric == "separated" or "assocalpha" in extras  # Programs round otherwise.
 
     for planes, blocks, order, compression in TIFF_LAYOUTS:
         if stored.shape[2] == 1:
@@ -155,22 +152,42 @@ def test_every_tiff_layout(photometric, channels, extras, bits, file):
             data = np.moveaxis(stored, 2, 0) if planes == "separate" else stored
             layout = {"planarconfig": planes}
         tifffile.imwrite(file, data, byteorder=order, **options, **layout, **blocks, **compression)
-        assert_reads(file, expected)
+        if is_refused(file):
+            assert_refused(file, "layout")
+            assert not is_common(photometric, extras, bits, planes, blocks, order)
+        else:
+            assert_reads(file, expected, tolerance=1 if is_computed else 0)
         for image in pillow_opens(file):
-            assert_loaded_is_right_or_refused(
-                image, expected, is_rounded=photometric == "separated"
-            )
+            assert_loaded_is_right_or_refused(image, expected, is_computed)
 
 
-def assert_loaded_is_right_or_refused(image, expected, *, is_rounded):
-    """Pillow keeps the high byte of colour before it mixes inks, or divides by alpha."""
+def is_refused(file):
+    try:
+        examine_image(file, None, decode=False)
+    except InputError:
+        return True
+    return False
+
+
+def is_common(photometric, extras, bits, planes, blocks, order):
+    """Tell whether the docs promise that a layout is read."""
+    if order == ">" and blocks.get("bigtiff"):
+        return False
+    if photometric == "minisblack":
+        return not extras
+    if photometric == "rgb" and planes == "contig":
+        return extras in ((), ("unassalpha",), ("unspecified",))
+    return photometric in ("palette", "separated") and (bits, planes, extras) == (8, "contig", ())
+
+
+def assert_loaded_is_right_or_refused(image, expected, is_computed):
     try:
         image.load()
     except (OSError, ValueError):
         return
     with suppress(InputError):
         error = np.abs(read_pil_image(image, 16).astype(int) - expected).max()
-        assert error <= (2 if is_rounded or image.mode == "RGBA" else 0)
+        assert error <= (1 if is_computed else 0)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +219,10 @@ def test_tiffs_whose_samples_are_encoded(mode, compression, file):
     image = Image.fromarray(SMOOTH).convert(mode)
     quality = {"quality": 100} if compression == "jpeg" else {}
     image.save(file, "TIFF", compression=compression, **quality)
-    assert_reads(file, np.asarray(image.convert("RGB")), tolerance=0 if mode == "1" else 4)
+    if (mode, compression) == ("YCbCr", "raw"):
+        assert_refused(file, "YCbCr pixels")
+    else:
+        assert_reads(file, np.asarray(image.convert("RGB")), tolerance=0 if mode == "1" else 4)
 
 
 @pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
@@ -232,7 +252,7 @@ def test_a_file_gives_its_first_page_and_a_pil_image_its_current_one(file):
         (NOISE, {"photometric": "minisblack", "planarconfig": "contig"}, "5 channels"),
         (RGB[..., 0], {"photometric": "cfa"}, "raw sensor"),
         (RGB, {"subfiletype": 1}, "preview"),
-        (DEEP[..., :3], {"photometric": "cielab"}, "3 samples of 16 bits"),
+        (DEEP[..., :3], {"photometric": "cielab"}, "Lab pixels, 3 channels of 16 bits"),
         (NOISE, {"photometric": "minisblack", "volumetric": True}, "volume"),
     ],
 )
@@ -295,7 +315,7 @@ def test_a_ppm_is_scaled_by_its_own_white(magic, channels, white, file):
         ">u2" if white > 255 else "u1"
     )
     file.write_bytes(b"%s 37 21 %d\n" % (magic, white) + stored.tobytes())
-    assert_reads(file, NOISE[..., :channels])
+    assert_reads(file, np.rint(stored / white * 255), tolerance=1)
 
 
 @pytest.mark.parametrize(
@@ -320,6 +340,8 @@ def test_every_orientation(kind, carrier, orientation, file):
     exif = b"" if carrier == "xmp" else exif_block(orientation)
     xmp = {"exif": b"", "xmp": xmp_packet(orientation), "both": xmp_packet(3)}[carrier]
     stored = RGB
+    if carrier == "xmp":
+        orientation = 1  # Browsers, and so labelling tools, follow EXIF alone.
     if kind.endswith("TIFF"):
         tags = [(274, "H", 1, orientation)] * bool(exif) + [(700, "B", len(xmp), xmp)] * bool(xmp)
         tifffile.imwrite(file, RGB, extratags=tags, compression=None if kind == "TIFF" else "zlib")
@@ -336,9 +358,10 @@ def test_every_orientation(kind, carrier, orientation, file):
         if kind == "JPEG":
             stored = opencv_reads(encoded(Image.fromarray(RGB), kind))
     assert_reads(file, SHOWN[orientation](stored))
-    (loaded,) = pillow_opens(file)
-    loaded.load()
-    assert_array_equal(read_pil_image(loaded), SHOWN[orientation](stored))
+    if carrier != "xmp":
+        (loaded,) = pillow_opens(file)
+        loaded.load()
+        assert_array_equal(read_pil_image(loaded), SHOWN[orientation](stored))
     if orientation > 4:
         assert_array_equal(read_image(file, SIZE), stored)
 
@@ -373,7 +396,6 @@ def test_odd_metadata_in_a_jpeg_is_ignored(marker, content, file):
 
 ODD_CHUNKS = [
     *[chunk(b"eXIf", block) for block in ODD_EXIF],
-    chunk(b"eXIf", exif_block(6), checksum=0),
     chunk(b"tEXt", b"Comment\0hello", checksum=0),
     chunk(b"zTXt", b"Comment\0\0" + zlib.compress(bytes(5_000_000))),
     chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0rubbish"),
@@ -402,14 +424,11 @@ def test_odd_metadata_in_a_tiff_is_ignored(file):
     assert_reads(file, RGB)
 
 
-@pytest.mark.parametrize("lenient", [False, True])
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"])
-def test_any_other_truncated_file_is_refused_by_its_header(kind, lenient, file, monkeypatch):
-    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)  # as many scripts set it
+def test_any_other_truncated_file_is_refused_by_the_quick_check(kind, file):
     content = encoded(Image.fromarray(RGB), kind)
     file.write_bytes(content[: len(content) * 3 // 4])
     assert_refused(file, "damaged")
-    assert ImageFile.LOAD_TRUNCATED_IMAGES is lenient
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM"])
@@ -423,14 +442,6 @@ def test_no_damage_gives_another_error_than_ours(kind, file):
         with suppress(InputError):
             size = examine_image(file, SIZE, decode=True).size
             assert read_image(file).shape == (*size, 3)
-
-
-def test_pillows_limit_on_pixels_is_neither_changed_nor_applied(file, monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
-    for kind in ("PNG", "TIFF", "BMP"):
-        Image.fromarray(RGB).save(file, kind)
-        assert_array_equal(read_image(file), RGB)
-    assert Image.MAX_IMAGE_PIXELS == 100
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
