@@ -394,6 +394,12 @@ def test_odd_metadata_in_a_jpeg_is_ignored(marker, content, file):
     assert_reads(file, opencv_reads(plain))
 
 
+def test_stray_bytes_between_a_jpegs_segments_are_skipped(file):
+    plain = encoded(Image.fromarray(RGB), "JPEG")
+    file.write_bytes(plain.replace(b"\xff\xdb", b"stray\xff\xff\xff\xdb", 1))
+    assert_reads(file, opencv_reads(plain))
+
+
 ODD_CHUNKS = [
     *[chunk(b"eXIf", block) for block in ODD_EXIF],
     chunk(b"tEXt", b"Comment\0hello", checksum=0),
@@ -416,12 +422,17 @@ def test_odd_metadata_in_a_tiff_is_ignored(file):
     tifffile.imwrite(
         file, RGB, extratags=[(274, "H", 1, 77), (700, "H", 2, (1, 2))], iccprofile=b"x"
     )
+    assert_reads(file, RGB)
+
+
+def test_a_tiff_whose_tags_lead_beyond_its_end_is_damaged(file):
+    tifffile.imwrite(file, RGB)
     with tifffile.TiffFile(file) as tiff:
         entry = tiff.pages[0].tags["ImageDescription"].offset
     content = bytearray(file.read_bytes())
-    content[entry + 8 : entry + 12] = b"\xff\xff\xff\x7f"  # Its text is beyond the end.
+    content[entry + 8 : entry + 12] = b"\xff\xff\xff\x7f"
     file.write_bytes(content)
-    assert_reads(file, RGB)
+    assert_refused(file, "damaged")
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"])

@@ -1,25 +1,20 @@
 """Tells a file's format by its content, and opens the formats that have no module of their own."""
 
-import io
 import os
 from functools import partial
 from typing import IO
 
 from PIL import Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
-from PIL.JpegImagePlugin import JpegImageFile
 
-from detbench.data.images import png, tiff
-from detbench.data.images.header import Damaged, Header, Samples, Unsupported
+from detbench.data.images import jpeg, png, tiff
+from detbench.data.images.header import Damaged, Header, Unsupported
 from detbench.data.images.orientation import orientation_in
 from detbench.data.images.samples import check_mode, has_16_bits, samples_of
 
 # Pillow's names. Among those left out are EPS and WMF, which are programs rather than pixels.
 _OTHER_FORMATS = ("WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "SUN")
 FORMATS = ("JPEG", "MPO", "PNG", "TIFF", *_OTHER_FORMATS)
-
-_JPEG_START = b"\xff\xd8\xff"
-_JPEG_END = b"\xff\xd9"
 
 
 def read_header(file: IO[bytes]) -> Header:
@@ -29,8 +24,8 @@ def read_header(file: IO[bytes]) -> Header:
     file.seek(0)
     if not start:
         raise Damaged("it is empty")
-    if start.startswith(_JPEG_START):
-        return _read_jpeg_header(file)
+    if start.startswith(jpeg.SIGNATURE):
+        return jpeg.read_header(file)
     if start.startswith(png.SIGNATURE):
         return png.read_header(file)
     if start.startswith(tiff.SIGNATURES):
@@ -42,38 +37,6 @@ def format_error() -> Unsupported:
     return Unsupported(
         "is in no image format that detbench reads. Convert it to JPEG, PNG, TIFF, WebP or BMP."
     )
-
-
-def _read_jpeg_header(file: IO[bytes]) -> Header:
-    try:
-        image = JpegImageFile(file)
-    except SyntaxError as error:
-        if str(error).startswith("cannot handle"):  # 12 bits, or two channels
-            raise Unsupported(f"is a JPEG of which Pillow {error}. Convert it to PNG.") from None
-        raise
-    return Header(
-        format="JPEG",
-        stored_size=(image.height, image.width),
-        orientation=orientation_in(image.info.get("exif", b"")),
-        decode=partial(_decode_jpeg, file),
-        may_be_truncated=_lacks_jpeg_end(file, first_pixel=file.tell()),
-    )
-
-
-def _lacks_jpeg_end(file: IO[bytes], first_pixel: int) -> bool:
-    file.seek(-len(_JPEG_END), os.SEEK_END)
-    if file.read() == _JPEG_END:
-        return False
-    file.seek(first_pixel)  # Phones append other things, such as a video.
-    return _JPEG_END not in file.read()
-
-
-def _decode_jpeg(file: IO[bytes]) -> Samples:
-    file.seek(0)
-    content = file.read() + _JPEG_END  # With it, the decoder fills in what a truncated file lacks.
-    image = JpegImageFile(io.BytesIO(content))
-    image.decodermaxblock = len(content)  # Arithmetic decoding cannot wait for more input.
-    return samples_of(image)
 
 
 def _read_other_header(file: IO[bytes]) -> Header:

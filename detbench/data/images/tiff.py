@@ -104,7 +104,9 @@ def samples_of_page(image: TiffImageFile) -> Samples:
 
 def check_page(tags: ImageFileDirectory_v2) -> _Layout:
     """Return a page's layout, unless its tags alone show that it cannot be read."""
-    if not all(tag in tags for tag in (Tag.ImageWidth, Tag.ImageLength)) or not _end_of_pixels(tags):
+    if not all(tag in tags for tag in (Tag.ImageWidth, Tag.ImageLength)) or not _end_of_pixels(
+        tags
+    ):
         raise Damaged("its tags give no size or no pixels")
     layout = _layout_of(tags)
     for sample_format in tags.get(Tag.SampleFormat, ()):

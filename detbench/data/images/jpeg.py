@@ -1,0 +1,92 @@
+"""Opens JPEG files. Pillow refuses one with malformed metadata, so it gets no metadata."""
+
+import io
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import IO, NamedTuple
+
+from PIL.JpegImagePlugin import JpegImageFile
+
+from detbench.data.images.header import Damaged, Header, Samples, Unsupported
+from detbench.data.images.orientation import orientation_in
+from detbench.data.images.samples import samples_of
+
+SIGNATURE = b"\xff\xd8\xff"
+
+_START = b"\xff\xd8"
+_END = b"\xff\xd9"
+_START_OF_SCAN = 0xDA
+_WITHOUT_CONTENT = (0x00, 0x01, *range(0xD0, 0xDA), 0xFF)
+_METADATA = range(0xE0, 0xF0)
+_EXIF = 0xE1
+# The JFIF and Adobe segments name the colour space, if they have at least so many bytes.
+_COLOUR_SEGMENT_BYTES = {0xE0: 14, 0xEE: 12}
+
+
+class _Segment(NamedTuple):
+    marker: int
+    content: bytes
+
+    def affects_pixels(self) -> bool:
+        if self.marker in _COLOUR_SEGMENT_BYTES:
+            return len(self.content) >= _COLOUR_SEGMENT_BYTES[self.marker]
+        return self.marker not in _METADATA
+
+    def to_bytes(self) -> bytes:
+        return (
+            bytes([0xFF, self.marker]) + (len(self.content) + 2).to_bytes(2, "big") + self.content
+        )
+
+
+def read_header(file: IO[bytes]) -> Header:
+    segments = list(_read_segments(file))
+    first_pixel = file.tell()
+    start = _START + b"".join(x.to_bytes() for x in segments if x.affects_pixels())
+    try:
+        image = JpegImageFile(io.BytesIO(start))
+    except SyntaxError as error:
+        if str(error).startswith("cannot handle"):  # 12 bits, or two channels
+            raise Unsupported(f"is a JPEG of which Pillow {error}. Convert it to PNG.") from None
+        raise
+    exif = (x.content for x in segments if x.marker == _EXIF and x.content.startswith(b"Exif"))
+    return Header(
+        format="JPEG",
+        stored_size=(image.height, image.width),
+        orientation=orientation_in(next(exif, b"")),
+        decode=partial(_decode, file, start, first_pixel),
+        may_be_truncated=_lacks_end(file, first_pixel),
+    )
+
+
+def _read_segments(file: IO[bytes]) -> Iterator[_Segment]:
+    """Yield the segments before the pixels. Like libjpeg, skip stray bytes between them."""
+    file.seek(len(_START))
+    previous = None
+    while byte := file.read(1):
+        marker = byte[0]
+        if previous != 0xFF or marker in _WITHOUT_CONTENT:
+            previous = marker
+            continue
+        length = int.from_bytes(file.read(2), "big")  # It counts its own two bytes.
+        yield _Segment(marker, file.read(max(length - 2, 0)))
+        if marker == _START_OF_SCAN:
+            return
+        previous = None
+    raise Damaged("it ends before its pixels")
+
+
+def _lacks_end(file: IO[bytes], first_pixel: int) -> bool:
+    file.seek(-len(_END), os.SEEK_END)
+    if file.read() == _END:
+        return False
+    file.seek(first_pixel)  # Phones append other things, such as a video.
+    return _END not in file.read()
+
+
+def _decode(file: IO[bytes], start: bytes, first_pixel: int) -> Samples:
+    file.seek(first_pixel)
+    content = start + file.read() + _END  # With it, the decoder fills in a truncated file.
+    image = JpegImageFile(io.BytesIO(content))
+    image.decodermaxblock = len(content)  # Arithmetic decoding cannot wait for more input.
+    return samples_of(image)
