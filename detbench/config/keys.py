@@ -3,7 +3,7 @@
 from numbers import Real
 from typing import Any
 
-from detbench.config.values import Key, Milestones, OneOf, Range
+from detbench.config.values import Key, Milestones, OneOf, Range, ZeroOrRange
 
 # People write a huge number, up to Python's sys.maxsize, for "no limit" or "never".
 HUGE = 2**63 - 1
@@ -353,6 +353,12 @@ KEYS: dict[str, Key] = {
             "Divides each channel, after the mean. Follows the weights.",
             SCALE,
             length=(3, 3),
+        ),
+        BIT_DEPTH=Key(
+            0,
+            "Bits that 16-bit images use; brighter values are clipped. 0: follows the training "
+            "data, or the trained model.",
+            ZeroOrRange(8, 16),
         ),
         HORIZONTAL_FLIP_PROB_TRAIN=Key(0.5, "Chance of a left-right flip.", FRACTION),
         VERTICAL_FLIP_PROB_TRAIN=Key(0.0, "Chance of an upside-down flip.", FRACTION),

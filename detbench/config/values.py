@@ -44,6 +44,16 @@ class Range:
         return f"{start}{_spell(self.low)} to {_spell(self.high)}"
 
 
+class ZeroOrRange(Range):
+    """A range that also accepts 0, which leaves the key unset."""
+
+    def __call__(self, value: float) -> str | None:
+        return None if value == 0 else super().__call__(value)
+
+    def __str__(self) -> str:
+        return f"0, or {super().__str__()}"
+
+
 class Milestones(Range):
     """A rule for a point in the schedule: a whole number of steps, or a fraction of the run."""
 
