@@ -1,4 +1,4 @@
-"""The stages of acceleration, each of which checks its example result.
+"""The stages of acceleration. Each is checked on example inputs against the plain path.
 
 Every stage runs on all ranks together, and counts as failed on all if it fails on one.
 """

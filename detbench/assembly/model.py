@@ -59,7 +59,9 @@ def copy_weights(
         )
     if any(name in ANCHOR_KEYS for name in changes):
         weights = _without_anchors(weights)
-    return load_into(model, weights, classes=classes, whole=strict, check=cfg.MODEL.WEIGHT_CHECK)
+    return load_into(
+        model, weights, classes=classes, strict=strict, check_norms=cfg.MODEL.WEIGHT_CHECK
+    )
 
 
 def legacy_class_names(weights: Weights, candidates: Iterable[Annotations]) -> list[str] | None:

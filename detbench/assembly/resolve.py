@@ -6,7 +6,7 @@ The stages come in this order, since each needs the one before:
 2. `follow_weights` fixes the geometry, among other things. A resumed run takes `follow_run`.
 3. The geometry decides which images are usable, and `follow_data` counts epochs in those.
 
-For a trained model, `follow_trained` stands in for the last two.
+For a trained model, `follow_trained` replaces `follow_weights` and `follow_data`.
 """
 
 import math
@@ -176,10 +176,11 @@ def _has_legacy_norm_choice(cfg: Config, norm_key: str) -> bool:
 def _warn_of_assumptions(cfg: Config, weights: Weights) -> None:
     """Warn if neither the file nor the user has settled the preprocessing."""
     chosen = cfg.chosen()
-    if weights.doubt and not any(name in chosen for name in PREPROCESSING_KEYS):
+    if weights.preprocessing_warning and not any(name in chosen for name in PREPROCESSING_KEYS):
         assumed = ", ".join(f"{name} {cfg.at(name)}" for name in CONVENTIONS)
         log.warning(
-            f"{weights.source}: {weights.doubt}. Assuming {assumed}; set those that are wrong."
+            f"{weights.source}: {weights.preprocessing_warning}. Assuming {assumed}; "
+            "set those that are wrong."
         )
 
 

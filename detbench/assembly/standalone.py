@@ -78,8 +78,8 @@ def _settings_in(weights: Weights, *, has_config_file: bool) -> dict[str, Any]:
         cfg = stored_config(weights.stored, weights.source)
     elif has_config_file:
         return {}
-    elif weights.recipe:
-        cfg = load_config("base/rcnn_fpn.yaml", weights.recipe)
+    elif weights.config_overrides:
+        cfg = load_config("base/rcnn_fpn.yaml", weights.config_overrides)
     else:
         raise InputError(
             f"{weights.source} ({weights.format}) holds no config. Add --config FILE, the one "

@@ -19,7 +19,7 @@ def check_plugins(cfg: Config, weights: Weights) -> None:
     """Refuse a checkpoint whose model needs plug-ins that are not loaded, and name them."""
     if weights.stored is None or not weights.stored["plugins"]:
         return
-    if missing := _unregistered_components(cfg):
+    if missing := _unregistered_names(cfg):
         raise InputError(
             f"{weights.source} needs {some(missing)}, from its plug-ins: "
             f"{some(weights.stored['plugins'])}. A checkpoint never imports code. If you trust "
@@ -28,7 +28,7 @@ def check_plugins(cfg: Config, weights: Weights) -> None:
         )
 
 
-def _unregistered_components(cfg: Config) -> list[str]:
+def _unregistered_names(cfg: Config) -> list[str]:
     missing = []
     for norm in dict.fromkeys(cfg.at(key) for key in NORM_KEYS):
         if norm and norm not in NORM_FUNC:

@@ -18,18 +18,18 @@ _DURATION_KEYS = (
 _CLOSE_FACTOR = 2  # Two batch sizes, or two learning rates, are close if within this factor.
 
 
-def apply_reference_batch(recipe: Config, cfg: Config, overridden: Collection[str]) -> Config:
+def apply_reference_batch(file_cfg: Config, cfg: Config, overridden: Collection[str]) -> Config:
     """Record the batch size that the rate and the schedule are for, and scale them if asked.
 
     Args:
-        recipe: the config files' values alone.
+        file_cfg: the config files' values alone.
         cfg: the same with the overrides applied.
         overridden: the keys that the overrides set. They are never scaled.
     """
     solver = cfg.SOLVER
     batch_size = solver.IMS_PER_BATCH
-    reference = solver.REFERENCE_BATCH_SIZE or recipe.SOLVER.IMS_PER_BATCH
-    linearly_scaled_lr = recipe.SOLVER.BASE_LR * batch_size / reference
+    reference = solver.REFERENCE_BATCH_SIZE or file_cfg.SOLVER.IMS_PER_BATCH
+    linearly_scaled_lr = file_cfg.SOLVER.BASE_LR * batch_size / reference
     if (
         "SOLVER.BASE_LR" in overridden
         and not solver.SCALE_TO_BATCH

@@ -102,10 +102,14 @@ KEYS: dict[str, Key] = {
     **_section(
         "MODEL.BACKBONE",
         CONV_BODY=Key(
-            "R-50-C4", "R-18 to R-152 or a plug-in's name; then -FPN, -FPN-RETINANET, -C4 or -C5."
+            "R-50-C4",
+            "R-18 to R-152, then -FPN, -FPN-RETINANET, -C4 or -C5. A plug-in's name takes the "
+            "first two.",
         ),
         FREEZE_CONV_BODY_AT=Key(
-            2, "Freeze the stem and the stages below this, statistics too.", between(-1, 5)
+            2,
+            "0 freezes nothing, 1 the stem, 2 also res2, and so on; statistics too.",
+            between(-1, 5),
         ),
     ),
     **_section(

@@ -37,9 +37,9 @@ def load_config(
         file_values = _merge(file_values, _given_values(layer))
     override_values = _given_values(override_layer)
 
-    recipe = Config.of(file_values)
+    file_cfg = Config.of(file_values)
     cfg = Config.of(_merge(file_values, override_values))
-    return apply_reference_batch(recipe, cfg, overridden=override_values)
+    return apply_reference_batch(file_cfg, cfg, overridden=override_values)
 
 
 def stored_config(content: Mapping[str, Any], source: str) -> Config:

@@ -126,7 +126,7 @@ def _native_format_error(name: str) -> InputError:
     fix = f"Use {coco_name}" if coco_name in CATALOG else "Convert it"
     return InputError(
         f"The data set {name} needs a native loader, such as VOC's or Cityscapes', and detbench "
-        f"reads only COCO's format. {fix}, or register a reader with @DATASETS.register."
+        f"reads only COCO's format. {fix}, or register the data set with @DATASETS.register."
     )
 
 

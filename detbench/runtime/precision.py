@@ -35,8 +35,8 @@ def training_dtype(setting: str, device: torch.device, begun_in: str | None) -> 
     """Return the precision of the step. All ranks must call it together, and get the same.
 
     Args:
-        begun_in: the `DTYPE` in the checkpoint that is resumed, or None for a new run. It is
-            `auto` in the checkpoints of release 0.1.0, which trained in the precision of inference.
+        begun_in: the `DTYPE` in the checkpoint that is resumed, or None for a new run. If it
+            is `auto`, that run trained in the precision of inference.
     """
     if setting != "auto":
         return _checked(setting, device)

@@ -41,21 +41,21 @@ def load_into(
     weights: Weights,
     *,
     classes: list[str] | None = None,
-    whole: bool = False,
-    check: bool = True,
+    strict: bool = False,
+    check_norms: bool = True,
 ) -> LoadReport:
     """Load what fits, and log what was loaded, reset and unused.
 
     Args:
         classes: the names of the model's labels. Per-class rows move to them by name.
-        whole: every layer must come from the file, as for testing.
-        check: if False, a norm of another kind than the file's only gets a warning.
+        strict: every layer must come from the file, as for testing.
+        check_norms: if False, a norm of another kind than the file's only gets a warning.
     """
     weights = relocate_tensors(weights, model)
     model_state, aliases = _state_and_aliases(model)
     fit.check_shared_tensors(weights, aliases)
 
-    file_state, optional = adapt_norms(model, weights, check=check)
+    file_state, optional = adapt_norms(model, weights, check=check_norms)
     file_state = {name: tensor for name, tensor in file_state.items() if name not in aliases}
     optional |= {name for name in model_state if _is_optional(name)}
 
@@ -74,7 +74,7 @@ def load_into(
         unused=weights.unused + [name for name in file_state if name not in model_state],
         kept_classes=kept_classes,
     )
-    if whole:
+    if strict:
         fit.check_nothing_reset(weights, report.reset)
     loaded_tensors = {name: file_state[name] for name in report.loaded}
     fit.check_finite(weights, loaded_tensors)

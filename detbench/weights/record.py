@@ -34,9 +34,9 @@ NORM_KEYS: tuple[str, ...] = (
 # formats/native.py refuses a checkpoint that lacks one of them. So before adding a key to either,
 # make that module fall back to the key's default, or existing checkpoints will no longer load.
 
-# Weights compute something else under any other value of these keys.
+# These fill `Weights.expects`: under any other value, the weights compute something else.
 CONVENTIONS = (*PREPROCESSING_KEYS, "MODEL.RESNETS.STRIDE_IN_1X1", "MODEL.GEOMETRY")
-# A new run takes these from the checkpoint unless it sets them itself.
+# These fill `Weights.suggests`: a new run takes them unless it sets them itself.
 PREFERENCES = (
     *ANCHOR_KEYS,
     *NORM_KEYS,
@@ -86,9 +86,9 @@ class Weights:
         norm_eps: the epsilon of each batch norm for which it is known.
         frozen_norms: the batch norms whose statistics were not updated in training.
         stored: the settings of the run, which only detbench's own files have.
-        recipe: the overrides that turn base/rcnn_fpn.yaml into an imported detector's config.
-        doubt: why the preprocessing is uncertain, or "". It becomes a warning if the config does
-            not set the preprocessing either.
+        config_overrides: what turns base/rcnn_fpn.yaml into an imported detector's config.
+        preprocessing_warning: why the preprocessing is uncertain, or "". It is shown if the config
+            does not set the preprocessing either.
     """
 
     source: str
@@ -102,8 +102,8 @@ class Weights:
     norm_eps: dict[str, float] = field(default_factory=dict)
     frozen_norms: Collection[str] = ()
     stored: StoredSettings | None = None
-    recipe: dict[str, Any] | None = None
-    doubt: str = ""
+    config_overrides: dict[str, Any] | None = None
+    preprocessing_warning: str = ""
 
     @property
     def class_count(self) -> int | None:

@@ -101,7 +101,10 @@ def test_a_resnets_last_stage_fills_a_c4_head_and_its_3x3s_deformable_ones(tmp_p
 
 
 def test_deformable_offsets_are_dy_dx_for_each_tap_and_then_the_gates():
-    layer, x = DeformableConv(4, 3, 3, fields=2, gated=True, bias=False), torch.randn(1, 4, 9, 9)
+    layer, x = (
+        DeformableConv(4, 3, 3, deformable_groups=2, modulated=True, bias=False),
+        torch.randn(1, 4, 9, 9),
+    )
     with torch.no_grad():  # The first two channels are read a row lower; the others are shut.
         layer.offset.bias[:18:2], layer.offset.bias[36:45], layer.offset.bias[45:] = 1, 30, -30
     expected = F.conv2d(x[:, :2, 1:], layer.conv.weight[:, :2])

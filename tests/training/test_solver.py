@@ -9,6 +9,7 @@ from support.helpers import read, shared
 from torch import nn
 
 from detbench import load_config
+from detbench.errors import InputError
 from detbench.training.solver.build import build_schedule, build_solver
 
 
@@ -85,3 +86,9 @@ def test_a_non_finite_gradient_changes_nothing_but_the_loss_scale(clip):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert not any(x.any() for x in solver.state_dict()["momentum"].values())
     assert solver.loss_scale == scale / 2
+
+
+def test_another_optimizers_state_is_refused():
+    solver = build_solver(load_config(), network(), torch.float32)
+    with pytest.raises(InputError, match="another optimizer"):
+        solver.load_state_dict({"exp_avg": {}})

@@ -71,13 +71,14 @@ def split_body(name: str) -> tuple[str, str]:
     match = re.fullmatch(f"(.+?)-({'|'.join(STRIDES)})", name)
     if match:
         body, neck = match.groups()
-        if body in BUILT_IN_BODIES or (body in BACKBONES and neck in _FPN_NECKS):
+        is_known = body in BUILT_IN_BODIES or body in BACKBONES
+        if body in _RESNET_DEPTHS or (is_known and neck in _FPN_NECKS):
             return body, neck
     bodies = [*BUILT_IN_BODIES, *BACKBONES]
     hint = suggest(name, (f"{body}-{neck}" for body in bodies for neck in STRIDES))
     raise InputError(
         f"MODEL.BACKBONE.CONV_BODY is {name!r}, but detbench has no such body.{hint} Join one of "
-        f"{', '.join(bodies)} with one of -{', -'.join(STRIDES)}. A backbone from PLUGINS needs "
+        f"{', '.join(bodies)} with one of -{', -'.join(STRIDES)}. Any body but a ResNet needs "
         "an FPN."
     )
 
@@ -149,7 +150,9 @@ def _stage_layers(cfg: Config, index: int) -> StageLayers:
     make_conv: Callable[..., nn.Module] = conv
     if node.STAGE_WITH_DCN[index]:
         make_conv = partial(
-            DeformableConv, fields=node.DEFORMABLE_GROUPS, gated=node.WITH_MODULATED_DCN
+            DeformableConv,
+            deformable_groups=node.DEFORMABLE_GROUPS,
+            modulated=node.WITH_MODULATED_DCN,
         )
     make_context = None
     if node.STAGE_WITH_CONTEXT[index]:

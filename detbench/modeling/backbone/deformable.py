@@ -19,22 +19,22 @@ class DeformableConv(nn.Module):
         out_channels: int,
         kernel: int,
         *,
-        fields: int,
-        gated: bool,
+        deformable_groups: int,
+        modulated: bool,
         groups: int = 1,
         bias: bool = True,
     ) -> None:
         """Build both convolutions.
 
         Args:
-            fields: the number of deformable groups, each of which has its own offsets.
-            gated: modulate, that is, also predict a weight for each tap.
+            deformable_groups: how many groups of channels have their own offsets.
+            modulated: also predict a weight for each tap.
         """
         super().__init__()
-        taps = fields * kernel**2
-        self.modulated = gated
+        taps = deformable_groups * kernel**2
+        self.modulated = modulated
         self.offset_channels = 2 * taps
-        modulation_channels = taps if gated else 0
+        modulation_channels = taps if modulated else 0
         predicted_channels = self.offset_channels + modulation_channels
         self.offset = conv(in_channels, predicted_channels, kernel, init=nn.init.zeros_)
         self.conv = conv(in_channels, out_channels, kernel, groups=groups, bias=bias)

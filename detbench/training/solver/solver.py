@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from detbench.errors import InputError
 from detbench.training.solver.loss_scaler import LossScaler
 
-# In a checkpoint, a kind of optimizer state has torch's name for it, unless it is listed here.
+# Checkpoints use torch's names for the optimizer's state, except for these.
 _STORED_NAMES = {"momentum_buffer": "momentum"}
 
 
@@ -71,6 +72,11 @@ class Solver:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the state alone. Settings always come from the config."""
         for kind, tensors in self._optimizer_state().items():
+            if kind not in state:
+                raise InputError(
+                    f"This run was begun with another optimizer: its checkpoint has no {kind}. "
+                    "Keep that optimizer, or give the checkpoint as MODEL.WEIGHT in a new run."
+                )
             for name, tensor in tensors.items():
                 if name in state[kind]:
                     tensor.copy_(state[kind][name])  # A copy keeps the parameter's memory layout.

@@ -110,8 +110,13 @@ def read(file: WeightFile) -> Weights | None:
         frozen_norms=folded,
     )
     if unfolded_eps:
-        doubt = "Unlike Detectron's own files it has statistics, and may expect another PIXEL_STD"
-        return replace(weights, expects={}, suggests=suggests | expects, doubt=doubt)
+        warning = "Unlike Detectron's own files it has statistics, and may expect another PIXEL_STD"
+        return replace(
+            weights,
+            expects={},
+            suggests=suggests | expects,
+            preprocessing_warning=warning,
+        )
     return weights
 
 

@@ -112,7 +112,9 @@ def read_detector(file: WeightFile) -> Weights | None:
         body, suggests=_usual_conventions(body), frozen_norms=untracked_norms(body.tensors)
     )
     if file.content.get("__author__") != "Detectron2 Model Zoo":
-        body = replace(body, doubt="A detectron2 file does not hold its preprocessing")
+        body = replace(
+            body, preprocessing_warning="A detectron2 file does not hold its preprocessing"
+        )
 
     detector = add_heads(
         body,

@@ -69,5 +69,5 @@ def add_heads(
         suggests=body.suggests | poolers,
         unused=unused,
         classes=coco_classes if len(coco_classes) == class_count(heads) else None,
-        recipe=architecture | poolers,
+        config_overrides=architecture | poolers,
     )

@@ -120,7 +120,7 @@ def read_state_dict(file: WeightFile) -> Weights | None:
         format="a detbench state dict",
         expects={},
         norm_eps={},
-        doubt="Unlike a checkpoint, a state dict does not hold its preprocessing",
+        preprocessing_warning="Unlike a checkpoint, a state dict does not hold its preprocessing",
     )
 
 

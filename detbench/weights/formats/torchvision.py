@@ -86,8 +86,13 @@ def read_resnet(file: WeightFile) -> Weights | None:
         # It is a detector's backbone, and was fine-tuned with frozen batch norm.
         weights = replace(weights, frozen_norms=batch_norms(tensors))
     if folded_norms(tensors):
-        doubt = "Its norms are folded, so it may have been converted from Caffe"
-        weights = replace(weights, expects={}, suggests=RESNET_CONVENTIONS, doubt=doubt)
+        warning = "Its norms are folded, so it may have been converted from Caffe"
+        weights = replace(
+            weights,
+            expects={},
+            suggests=RESNET_CONVENTIONS,
+            preprocessing_warning=warning,
+        )
     return weights
 
 
@@ -98,7 +103,7 @@ def read_detector(file: WeightFile) -> Weights | None:
         return None
     # Inside torchvision's own detector, the ResNet's conventions are certain.
     expects = RESNET_CONVENTIONS | {"MODEL.GEOMETRY": "torchvision"}
-    body = replace(body, expects=expects, suggests={}, doubt="")
+    body = replace(body, expects=expects, suggests={}, preprocessing_warning="")
     detector = add_heads(
         body,
         file.tensors,
