@@ -20,27 +20,27 @@ class DeformableConv(nn.Module):
         out_channels: int,
         kernel: int,
         *,
-        fields: int,
-        gated: bool,
+        deformable_groups: int,
+        modulated: bool,
         groups: int = 1,
         bias: bool = True,
     ) -> None:
         """Build both convolutions.
 
         Args:
-            fields: the number of deformable groups, each of which has its own offsets.
-            gated: modulate, that is, also predict a weight for each tap.
+            deformable_groups: how many groups of channels have their own offsets.
+            modulated: also predict a weight for each tap.
         """
         super().__init__()
-        if in_channels % fields:
+        if in_channels % deformable_groups:
             raise InputError(
-                f"MODEL.RESNETS.DEFORMABLE_GROUPS is {fields}, which does not divide the "
-                f"{in_channels} channels of a deformable convolution. Set it to a number that does."
+                f"MODEL.RESNETS.DEFORMABLE_GROUPS is {deformable_groups}, which does not divide "
+                f"a deformable convolution's {in_channels} channels. Set it to a number that does."
             )
-        taps = fields * kernel**2
-        self.modulated = gated
+        taps = deformable_groups * kernel**2
+        self.modulated = modulated
         self.offset_channels = 2 * taps
-        modulation_channels = taps if gated else 0
+        modulation_channels = taps if modulated else 0
         predicted_channels = self.offset_channels + modulation_channels
         self.offset = conv(in_channels, predicted_channels, kernel, init=nn.init.zeros_)
         self.conv = conv(in_channels, out_channels, kernel, groups=groups, bias=bias)
