@@ -55,6 +55,7 @@ def load_standalone(
         just_below = np.nextafter(np.float32(threshold), np.float32(0))
         model.postprocessor = replace(model.postprocessor, min_score=float(just_below))
     classes = ["object"] if model.is_rpn_only else _class_names(cfg, weights)
+    model.postprocessor = replace(model.postprocessor, max_label=len(classes))
     return cfg, model.eval(), classes
 
 

@@ -61,8 +61,6 @@ class Predictor:
             pixels = image
         batch = self._pipeline.resizer([pixels])
         (instances,) = self._pipeline(batch)
-        # A model can have more outputs than there are class names.
-        instances = [instance for instance in instances if instance.label <= len(self.classes)]
         return Prediction(
             file=file,
             size=pixels.shape[:2],
