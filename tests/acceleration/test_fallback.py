@@ -15,6 +15,8 @@ from detbench.ops.modes import FAST
 from detbench.training import fast_path
 from detbench.training.losses import LossModule, compute_losses
 
+pytestmark = pytest.mark.slow
+
 # An RPN alone has few operators, which the stand-in is slow at.
 SMALL = {
     "MODEL.RPN_ONLY": True,

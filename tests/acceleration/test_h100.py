@@ -6,7 +6,10 @@ import pytest
 from support import driverless
 from support.helpers import ROOT, TINY, everywhere, python, words
 
-pytestmark = pytest.mark.skipif(not driverless.is_possible(), reason="needs CUDA's torch, no GPU")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not driverless.is_possible(), reason="needs CUDA's torch, no GPU"),
+]
 
 
 def test_the_step_is_one_graph_whose_kernels_assemble_and_hold_no_iou_matrix():

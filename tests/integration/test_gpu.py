@@ -21,7 +21,7 @@ from detbench.ops.modes import FAST, PLAIN
 from detbench.training.losses import compute_losses
 
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 GPU = torch.device("cuda", 0)
 STRICT = {"MODEL.DEVICE": "cuda", "DTYPE": "float32"}
 

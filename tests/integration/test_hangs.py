@@ -10,7 +10,10 @@ import pytest
 from support.helpers import TRAIN_NET, read, write
 from support.processes import Job
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc"),
+]
 BUSY = {"SOLVER.MAX_ITER": 10**6, "DATALOADER.NUM_WORKERS": 1}
 
 STALLING_NORM = """

@@ -12,6 +12,8 @@ from support.comparisons import assert_identical
 from support.helpers import STATEFUL, TRAIN_NET, logged, saved, torchrun
 from support.processes import Job, kill_at_random
 
+pytestmark = pytest.mark.slow
+
 linux = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
 BUSY = {"SOLVER.MAX_ITER": 10**6, "DATALOADER.NUM_WORKERS": 1}
 

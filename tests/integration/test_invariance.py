@@ -22,6 +22,8 @@ from support.processes import Job
 from detbench.cli import main
 from detbench.data.shapes import draw_shapes
 
+pytestmark = pytest.mark.slow
+
 AUGMENTED = {
     "SOLVER.IMS_PER_BATCH": 4,
     "SOLVER.MAX_ITER": 2,

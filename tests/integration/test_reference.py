@@ -70,6 +70,7 @@ def test_detections(case, cli, folder):
         assert {name: found[name] for name in figures} == pytest.approx(figures, abs=0.01)
 
 
+@pytest.mark.slow
 def test_one_training_step(case, cli, folder):
     path, weights = case
     if path.name.endswith("_tta"):

@@ -26,6 +26,7 @@ INPUT.MAX_SIZE_TEST: 100
 DATASETS.VAL_FRACTION: 0.2
 SOLVER: {{MAX_ITER: 40, BASE_LR: 0.01, LOG_PERIOD: 10}}
 """
+THRESHOLD = 0.05  # So short a run gives no confident detections.
 
 
 @pytest.mark.slow
@@ -46,6 +47,8 @@ def test_from_an_export_to_onnx(cli, tmp_path, monkeypatch):
         for line in code.replace("\\\n", "").splitlines():
             if line.startswith("detbench "):
                 arguments = shlex.split(line, comments=True)[1:]
+                if arguments[0] == "predict":
+                    arguments += ["--threshold", THRESHOLD]
                 cli(*arguments)
                 commands.append(arguments[0])
 
@@ -58,7 +61,7 @@ def test_from_an_export_to_onnx(cli, tmp_path, monkeypatch):
 
 
 def assert_rows_are_the_models(rows):
-    predictions = Predictor("runs/mine/model_best.pth", threshold=0.5)("photos")
+    predictions = Predictor("runs/mine/model_best.pth", threshold=THRESHOLD)("photos")
     assert len(rows) == sum(map(len, predictions)) > 0
     for expected in predictions:
         own = [row for row in rows if row["file"] == expected.file]

@@ -21,6 +21,7 @@ NORMS = ["FrozenBN", "BN", "SyncBN", "ApexSyncBN", "GroupNorm"]
 
 
 @pytest.mark.parametrize(("ranks", "mode"), [(2, "eager"), (3, "eager"), (2, "inductor")])
+@pytest.mark.slow
 def test_sync_bn_equals_float64_batch_norm_on_the_joined_batch(ranks, mode):
     printed = python(*torchrun(ranks), ROOT / "tests/support/scripts/sync_bn.py", mode)
     assert printed.count("agrees") == ranks

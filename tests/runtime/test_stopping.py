@@ -25,7 +25,7 @@ def test_a_stop_is_seen_within_a_second_or_a_step(step_seconds, polls, monkeypat
     request = signals.StopRequest(math.inf)
     for _ in range(200):
         clock[0] += step_seconds
-        assert request.poll(20) == (0, False)
+        assert request.poll(20) == (None, False)
     assert len(asked_at) == pytest.approx(polls, abs=1)
 
     request.receive(signal.SIGTERM, None)
