@@ -1,7 +1,8 @@
 """Makes checked, normalised copies of the ground truth and the results, for the COCO evaluator.
 
 The copies number images, classes and objects from 1, and have every field. That removes the inputs
-on which evaluators crash or disagree: id 0, repeated or textual ids, no area, no `info`.
+on which evaluators crash or disagree: id 0, repeated or textual ids, no area, no `info`, or a name
+that is not valid Unicode.
 """
 
 from collections import defaultdict
@@ -60,13 +61,14 @@ def fill_image_sizes(truth: Annotations, results: list[Result]) -> Annotations:
 def normalize_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
     """Return the content of a COCO annotation file, with the labels that an IoU type needs."""
     has_mask = truth.masks.present()
+    num_classes = len(truth.names)
     return {
         "info": {},
         "images": [
             {"id": number, "height": height, "width": width, "file_name": ""}
             for number, (height, width) in enumerate(truth.sizes.tolist(), 1)
         ],
-        "categories": [{"id": number, "name": name} for number, name in enumerate(truth.names, 1)],
+        "categories": [{"id": number, "name": str(number)} for number in range(1, num_classes + 1)],
         "annotations": [
             _annotation(truth, index, image, iou_type, has_mask=has_mask[index])
             for index, image in enumerate(truth.image_of_object.tolist())

@@ -8,6 +8,7 @@ A new kind of output needs a row in `ownership.py`, which says how to recognise 
 
 from detbench.outputs.lock import FolderLock
 from detbench.outputs.ownership import CONFIG_HEADER, claim, is_ours
+from detbench.outputs.pictures import encode_picture
 from detbench.outputs.writing import (
     append,
     append_json,
@@ -32,6 +33,7 @@ __all__ = [
     "claim",
     "delete",
     "drop_unfinished_line",
+    "encode_picture",
     "is_ours",
     "remove_partial_files",
     "rename",

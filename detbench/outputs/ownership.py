@@ -17,6 +17,9 @@ CONFIG_HEADER = "# Written by detbench. This file can be given as --config.\n"
 _HEAD_BYTES = 2**16
 _PICKLE_BYTES = 2**22  # A checkpoint starts with its pickle, which is shorter than this.
 _ZIP_HEADER_BYTES = 512
+_PICKLED_VERSION_KEY = (
+    b"X\x0e\0\0\0format_version"  # torch's archive has an entry of that name too.
+)
 _JSON_STRING = rb'\s*"(?:[^"\\]|\\.)*"\s*'
 _NAMES_BY_ID = rb"\A\{(%b:%b,?)+\}\s*\Z" % (_JSON_STRING, _JSON_STRING)
 _LOG_LINE = rb"\d\d:\d\d:\d\d,\d+ (detbench|maskrcnn_benchmark)[\w.]* [A-Z]+: "
@@ -127,11 +130,13 @@ def _is_checkpoint(path: Path) -> bool:
     """Recognise a checkpoint without loading it, even a damaged one."""
     head = _head(path, _PICKLE_BYTES)
     has_model = b"backbone.body." in head
-    if has_model and b"format_version" in head[:_ZIP_HEADER_BYTES]:
+    if has_model and _PICKLED_VERSION_KEY in head[:_ZIP_HEADER_BYTES]:
         return True
-    if not _exists_and_is_ours(path.with_name("last_checkpoint")):
+    pointer = path.with_name("last_checkpoint")
+    if not _exists_and_is_ours(pointer):
         return False
-    is_legacy = has_model and b"optimizer" in head
+    is_pointed_to = _head(pointer).rstrip().endswith(os.fsencode(path.name))
+    is_legacy = has_model and (b"optimizer" in head or is_pointed_to)
     is_cut_short = head.startswith(b"PK") and len(head) < _ZIP_HEADER_BYTES
     is_zeroed = not head.strip(b"\0")  # as after a power cut
     return is_legacy or is_cut_short or is_zeroed

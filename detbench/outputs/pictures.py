@@ -25,7 +25,7 @@ _MIN_GAP_BRIGHTNESS = 230
 _MAX_MEAN_DIFFERENCE = 2  # between two drawings of one thing, in levels of 255
 
 
-def encode(picture: Image.Image, suffix: str, *, quality: int) -> bytes:
+def encode_picture(picture: Image.Image, suffix: str, *, quality: int = 75) -> bytes:
     """Return the content of a marked .jpg or .png file."""
     buffer = io.BytesIO()
     picture.save(buffer, _FORMATS[suffix], quality=quality)

@@ -13,8 +13,8 @@ from typing import IO, Any
 from PIL import Image
 
 from detbench.errors import InputError
-from detbench.outputs import pictures
 from detbench.outputs.ownership import claim, is_ours
+from detbench.outputs.pictures import encode_picture
 
 _TOKEN_LENGTH = 8  # hexadecimal digits, which keep two writers of one file apart
 _MAX_STEM_LENGTH = 40  # in a partial file's name, which must fit even if the final one barely does
@@ -92,7 +92,7 @@ def write_picture(path: Path, picture: Image.Image, *, quality: int = 75) -> Non
 
     It is encoded in memory, since Pillow's own writer takes no notice of a write that stops short.
     """
-    write_bytes(path, pictures.encode(picture, path.suffix, quality=quality), durable=False)
+    write_bytes(path, encode_picture(picture, path.suffix, quality=quality), durable=False)
 
 
 def append(path: Path, content: bytes) -> None:

@@ -28,12 +28,14 @@ def draw_samples(
 ) -> None:
     """Save the first `count` images of these batches, with their labels, as `sample_N.jpg`."""
     classes = make_batch.dataset.classes
+    pictures = {}
     for path, plan in zip(sample_paths(folder, count), _single_image_plans(plans), strict=False):
         batch = make_batch(plan)
         labels = batch.labels[batch.valid].tolist()
         marks = [_mark(batch, slot, label, classes[label - 1]) for slot, label in enumerate(labels)]
         picture = draw(batch.images[0].numpy(), marks, max_side=_MAX_PICTURE_SIDE)
-        outputs.write_picture(path, picture)
+        pictures[path] = outputs.encode_picture(picture, path.suffix)
+    outputs.write_all(pictures)
 
 
 def _single_image_plans(plans: Iterable[BatchPlan]) -> Iterator[BatchPlan]:

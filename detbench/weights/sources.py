@@ -30,7 +30,7 @@ _HTTP_UNAUTHORISED = 401
 _HTTP_FORBIDDEN = 403
 # As in Hugging Face's own paths, a slash in a revision is written %2F, except in these two kinds.
 _HUB_NAME = re.compile(
-    r"(?P<repository>[^/@]+(?:/[^/@]+)?)"
+    r"(?P<repository>[^/@]+(?:/[^/@]*)?+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
     r"(?:/(?P<file>.*))?"
 )

@@ -96,8 +96,9 @@ def test_evaluate_takes_overrides(shapes, cli, tmp_path):
 
 
 def test_labels_without_a_name_are_never_given(train, shapes, folder):
-    train({"MODEL.ROI_BOX_HEAD.NUM_CLASSES": 15, "SOLVER.MAX_ITER": 1}, test=True)
-    (found,) = Predictor(folder, threshold=0.05)(shapes.with_suffix("") / "0001.jpg")
+    settings = {"MODEL.ROI_BOX_HEAD.NUM_CLASSES": 15, "MODEL.ROI_HEADS.SCORE_THRESH": 0}
+    train(settings | {"SOLVER.MAX_ITER": 1}, test=True)
+    (found,) = Predictor(folder, threshold=0)(shapes.with_suffix("") / "0001.jpg")
     assert len(found) == 10 and found.labels.max() <= 3
     scored = [x for x in read(folder / "inference/shapes/bbox.json") if x["image_id"] == 1]
     assert [x["category_id"] for x in scored] == found.labels.tolist()

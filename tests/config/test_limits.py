@@ -80,6 +80,8 @@ def test_no_value_at_a_bound_breaks_the_model(shapes):
     cases = [(name, key.rule.low) for name, key in NUMERIC.items()]
     cases += [(name, keys.HUGE) for name, key in NUMERIC.items() if key.rule.high == keys.HUGE]
     cases = [(name, value) for name, value in cases if name.startswith("MODEL")]
+    # Too few classes are refused when the data is read, which this test does not do.
+    cases = [(name, value) for name, value in cases if not name.endswith("NUM_CLASSES")]
     batch = first_batch(shapes, KEYPOINTS)
     for name, value in random.Random(0).sample(cases, 25):
         if isinstance(KEYS[name].default, tuple):

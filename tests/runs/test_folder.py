@@ -8,7 +8,7 @@ import pytest
 from support.helpers import saved
 
 from detbench.errors import InputError
-from detbench.runs.folder import RunFolder
+from detbench.runs.folder import run_folder
 
 
 def make_flock_fail(monkeypatch, number):
@@ -24,12 +24,10 @@ def make_flock_fail(monkeypatch, number):
 
 
 def test_a_folder_serves_one_run_at_a_time(folder):
-    with RunFolder(folder) as first:
-        first.claim()
-        with pytest.raises(InputError, match="right now"), RunFolder(folder):
-            pass
-    with RunFolder(folder) as second:
-        second.claim()
+    with run_folder(folder), pytest.raises(InputError, match="right now"), run_folder(folder):
+        pass
+    with run_folder(folder) as second:
+        assert second.path.is_dir()
 
 
 @pytest.mark.parametrize("name", ["ENOSYS", "ENOLCK", "EOPNOTSUPP", "EINVAL"])
@@ -43,13 +41,11 @@ def test_a_run_trains_and_resumes_on_a_file_system_without_locks(name, train, fo
 
 def test_without_locks_a_killed_run_does_not_block_the_next(folder, monkeypatch):
     make_flock_fail(monkeypatch, errno.ENOSYS)
-    never_released = RunFolder(folder)
-    never_released.claim()
-    with RunFolder(folder) as second:
-        second.claim()
+    with run_folder(folder) as first, run_folder(folder) as second:
+        assert first.path == second.path
 
 
 def test_other_errors_of_the_lock_are_not_hidden(folder, monkeypatch):
     make_flock_fail(monkeypatch, errno.EIO)
-    with RunFolder(folder) as run, pytest.raises(OSError, match=os.strerror(errno.EIO)):
-        run.claim()
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)), run_folder(folder):
+        pass

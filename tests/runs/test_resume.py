@@ -58,10 +58,12 @@ def test_an_extended_run_falls_back_to_whichever_checkpoint_is_newest(train, fol
 
 def test_a_run_is_never_silently_started_over(train, folder):
     train()
+    whole = (folder / "model_final.pth").read_bytes()
     (folder / "last_checkpoint").unlink()
     assert "complete" in train().out
     torch.save({"model": saved(folder)["model"]}, folder / "model_final.pth")
-    assert "could be overwritten" in train(status=2).err
+    assert "would overwrite" in train(status=2).err
+    (folder / "model_final.pth").write_bytes(whole)
     truncate(folder / "model_final.pth")
     assert "No checkpoint" in train(status=2).err
 

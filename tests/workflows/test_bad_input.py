@@ -111,7 +111,7 @@ def test_an_output_folder_that_is_a_file(train, shapes):
 def test_the_users_own_files_are_not_overwritten(name, train, shapes, folder):
     folder.mkdir()
     shutil.copy(shapes, folder / name)
-    assert "which no run wrote" in train(status=2).err
+    assert "what it did not write" in train(status=2).err
     assert (folder / name).read_text() == shapes.read_text()
 
 
