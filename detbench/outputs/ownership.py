@@ -17,9 +17,7 @@ CONFIG_HEADER = "# Written by detbench. This file can be given as --config.\n"
 _HEAD_BYTES = 2**16
 _PICKLE_BYTES = 2**22  # A checkpoint starts with its pickle, which is shorter than this.
 _ZIP_HEADER_BYTES = 512
-_PICKLED_VERSION_KEY = (
-    b"X\x0e\0\0\0format_version"  # torch's archive has an entry of that name too.
-)
+_PICKLED_VERSION_KEY = b"X\x0e\0\0\0format_version"  # The bare words occur in any torch file.
 _JSON_STRING = rb'\s*"(?:[^"\\]|\\.)*"\s*'
 _NAMES_BY_ID = rb"\A\{(%b:%b,?)+\}\s*\Z" % (_JSON_STRING, _JSON_STRING)
 _LOG_LINE = rb"\d\d:\d\d:\d\d,\d+ (detbench|maskrcnn_benchmark)[\w.]* [A-Z]+: "

@@ -8,9 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
 
 from detbench.errors import InputError, first_line
 from detbench.weights.pickles import ForbiddenGlobal, load_numpy_pickle, load_torch_tar
@@ -99,8 +98,10 @@ def _load_torch(path: Path) -> Any:
 
 def _load_safetensors(path: Path) -> dict[str, Any]:
     """Return the tensors or, for a file that detbench exported, the checkpoint around them."""
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
+    content = path.read_bytes()  # The library cannot open a path that is not valid UTF-8.
+    tensors = dict(sorted(safetensors.torch.load(content).items()))
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    metadata = json.loads(content[8:header_end]).get("__metadata__") or {}
     if checkpoint_json := metadata.get("detbench"):
-        return json.loads(checkpoint_json) | {"model": load_file(path)}
-    return load_file(path)
+        return json.loads(checkpoint_json) | {"model": tensors}
+    return tensors
