@@ -57,7 +57,7 @@ def test_every_command_survives_any_name(encoding, shapes, tmp_path, monkeypatch
     )
     assert status_of("predict", run, home / "gone.jpg", "--output", home / "out") == 2
     with pytest.raises(SystemExit):
-        status_of("bench", f"--{FILE}")
+        status_of("bench", "--steps", FILE)
 
     console.flush()
     assert r"\x1b[2J" in console.text()
