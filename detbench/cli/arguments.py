@@ -3,18 +3,19 @@
 import argparse
 import os
 import re
+import sys
 from pathlib import Path
 from typing import NoReturn
 
 from detbench.files import checked_path
-from detbench.terminal import printable
+from detbench.terminal import encodable, printable
 
 _KEY = re.compile(r"[A-Z][A-Z_0-9]*(\.[A-Z_0-9]+)*(=.*)?", re.DOTALL)  # KEY, or KEY=VALUE
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))  # It may quote a file's name.
+        super().error(encodable(printable(message), sys.stderr))  # It may quote a file's name.
 
 
 def add_config_arguments(
