@@ -111,7 +111,7 @@ KEYS: dict[str, Key] = {
         ),
         WEIGHT_CHECK=Key(True, "False: settings that contradict the weights only get a warning."),
         RECALIBRATE_NORMS=Key(
-            True, "Measure statistics for frozen or folded norms that become live."
+            True, "Fit the weights to norms other than their own, by measuring training batches."
         ),
         DEVICE=Key("auto", "cpu, cuda or cuda:N. auto: cuda where there is a GPU."),
         GEOMETRY=Key(
@@ -181,6 +181,11 @@ KEYS: dict[str, Key] = {
             0,
             "Recompute statistics on this many batches before evaluations and the last save.",
             Range(0, 10**6),
+        ),
+        FREEZE_AFTER=Key(
+            1.0,
+            "After this share of the steps, measure the statistics and keep them fixed. 1: never.",
+            FRACTION,
         ),
     ),
     **_section(

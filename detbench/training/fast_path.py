@@ -23,7 +23,7 @@ from detbench.data.images.resize import Size
 from detbench.data.loader.batches import TrainLoader
 from detbench.data.sampler import BatchPlan
 from detbench.errors import InputError, Mismatch
-from detbench.norms.kinds import is_synchronised
+from detbench.norms.kinds import is_synchronised, live_norms
 from detbench.norms.state import buffers_kept
 from detbench.ops.modes import FAST
 from detbench.runtime.device import DevicePolicy, forget_peak_memory
@@ -143,7 +143,8 @@ def _time_plain_pass(loss_module: LossModule, batch: Batch) -> float:
 
 
 def _has_collectives(loss_module: LossModule) -> bool:
-    return distributed.world_size() > 1 and any(map(is_synchronised, loss_module.modules()))
+    layers = live_norms(loss_module).values()
+    return distributed.world_size() > 1 and any(map(is_synchronised, layers))
 
 
 def _is_wanted(setting: str, policy: DevicePolicy) -> bool:

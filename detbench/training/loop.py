@@ -1,5 +1,6 @@
 """The training loop. Every rank runs it, and makes the same collective calls in the same order."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from detbench.console import ProgressBar, log
@@ -7,9 +8,11 @@ from detbench.errors import Stopped
 from detbench.runs.checkpointer import Checkpointer
 from detbench.runs.metrics import MetricLogger, StepMetrics
 from detbench.runtime.signals import StopRequest
+from detbench.structures import Batch
 from detbench.training.events import StopReason, Timetable
+from detbench.training.fast_path import prepare_fast_path
 from detbench.training.health import diagnosis
-from detbench.training.precise_bn import log_bn_drift, update_precise_bn
+from detbench.training.precise_bn import log_bn_drift, measure_and_freeze, update_precise_bn
 from detbench.training.run import TrainingRun
 from detbench.training.validation import Validation
 
@@ -32,7 +35,7 @@ def train_until_stop(
     logger = MetricLogger(
         checkpointer.folder, max_iter=max_iter, clip_norm=health.clip_norm, device=run.policy.device
     )
-    batches = logger.timed(run.loader.steps(run.start_iteration, max_iter - run.start_iteration))
+    batches = _remaining_batches(run, logger)
     reason = StopReason.LAST_STEP
 
     with ProgressBar("training", max_iter, done=run.start_iteration) as bar:
@@ -79,6 +82,27 @@ def train_until_stop(
                     break
             logger.restart_clock()
     return iteration, reason
+
+
+def _remaining_batches(run: TrainingRun, logger: MetricLogger) -> Iterator[tuple[Batch, ...]]:
+    """Yield each step's micro-batches. Between the two steps where it is due, freeze batch norm."""
+    start = run.start_iteration
+    end = run.schedule.max_iter
+    if start <= run.last_live_step < end:
+        yield from logger.timed(run.loader.steps(start, run.last_live_step - start))
+        start = run.last_live_step
+        logger.add([])  # This keeps the time of the steps that are not read yet.
+        _freeze_batch_norms(run, range(start, end))
+    yield from logger.timed(run.loader.steps(start, end - start))
+
+
+def _freeze_batch_norms(run: TrainingRun, steps: range) -> None:
+    with run.step.rebuilt():
+        upcoming = partial(run.loader, steps.start)
+        measure_and_freeze(run.model, upcoming, run.cfg.MODEL.BATCH_NORM.PRECISE_BATCHES)
+        run.loader = prepare_fast_path(
+            run.cfg.ACCELERATE, run.policy, run.step.loss_module, run.loader, steps
+        )
 
 
 def save_checkpoint(

@@ -22,6 +22,7 @@ class TrainingRun:
     loader: TrainLoader
     test_sets: list[Dataset]
     start_iteration: int  # the steps that a resumed run has already taken
+    last_live_step: int  # After it, the statistics of batch norms are frozen.
     schedule: Schedule
     health: HealthMonitor
 

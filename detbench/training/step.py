@@ -1,7 +1,8 @@
 """One update: forward, backward, all-reduce and the solver. It never waits for the device."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -43,13 +44,31 @@ class Step:
         self.count = 0  # of the whole steps taken
         self.is_updating = False  # Still true after an error, it means half-changed weights.
         self._allow_unused = allow_unused
-        self._ddp: DistributedDataParallel | None = None
-        if distributed.is_active():
-            self._ddp = wrap_in_ddp(
-                loss_module, sync_buffers=self.buffers.affect_training, allow_unused=allow_unused
-            )
+        self._ddp = self._wrap_in_ddp()
         self._term_names: tuple[str, ...] = ()
         self._unread: list[_UnreadMetrics] = []
+
+    def _wrap_in_ddp(self) -> DistributedDataParallel | None:
+        if not distributed.is_active():
+            return None
+        return wrap_in_ddp(
+            self.loss_module,
+            sync_buffers=self.buffers.affect_training,
+            allow_unused=self._allow_unused,
+        )
+
+    @contextmanager
+    def rebuilt(self) -> Iterator[None]:
+        """Let the block change the model's modes, and prepare a new fast path. Use on all ranks.
+
+        DDP is made anew afterwards, since graphs cannot be captured while it holds the gradients.
+        """
+        self.loss_module.fast.release()
+        self._ddp = None
+        gc.collect()
+        yield
+        self.buffers = ChangingBuffers(self.loss_module.model)
+        self._ddp = self._wrap_in_ddp()
 
     def __call__(self, micro_batches: Sequence[Batch], lr: float) -> None:
         """Update from the mean gradient of the micro-batches, each normalised by itself.

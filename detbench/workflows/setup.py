@@ -37,6 +37,7 @@ from detbench.training.health.norm_report import (
     warn_if_frozen_at_random,
 )
 from detbench.training.losses import LossModule
+from detbench.training.precise_bn import freeze_statistics, last_live_step
 from detbench.training.run import TrainingRun
 from detbench.training.solver.build import build_expectations, build_schedule, build_solver
 from detbench.training.solver.solver import Solver
@@ -101,9 +102,24 @@ def set_up(
     )
     if checkpoint:
         _restore(checkpoint, solver, health)
-    step, loader = _make_step(cfg, policy, model, dtype, solver, loader, start_iteration)
+    max_iter = cfg.SOLVER.MAX_ITER
+    last_live = last_live_step(model, cfg.MODEL.BATCH_NORM.FREEZE_AFTER, max_iter)
+    steps = range(start_iteration, last_live)  # The loop prepares the step again for the rest.
+    if last_live < min(start_iteration, max_iter):
+        freeze_statistics(model)
+        steps = range(start_iteration, max_iter)
+    step, loader = _make_step(cfg, policy, model, dtype, solver, loader, steps)
     return TrainingRun(
-        cfg, policy, model, step, loader, test_sets, start_iteration, build_schedule(cfg), health
+        cfg=cfg,
+        policy=policy,
+        model=model,
+        step=step,
+        loader=loader,
+        test_sets=test_sets,
+        start_iteration=start_iteration,
+        last_live_step=last_live,
+        schedule=build_schedule(cfg),
+        health=health,
     )
 
 
@@ -178,12 +194,11 @@ def _make_step(
     dtype: torch.dtype,
     solver: Solver,
     loader: TrainLoader,
-    start_iteration: int,
+    steps: range,
 ) -> tuple[Step, TrainLoader]:
     """Return the step, accelerated as far as the config asks, and a loader that suits it."""
     loss_module = LossModule(model, policy.device, dtype)
-    remaining = range(start_iteration, cfg.SOLVER.MAX_ITER)
-    loader = prepare_fast_path(cfg.ACCELERATE, policy, loss_module, loader, remaining)
+    loader = prepare_fast_path(cfg.ACCELERATE, policy, loss_module, loader, steps)
     upload = choose_upload(cfg.ACCELERATE, policy, loader)
     step = Step(loss_module, solver, upload, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
     return step, loader
