@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from detbench.assembly.calibration import calibrate, uncalibrated_layers
+from detbench.assembly.calibration import calibrate, calibrate_swaps, uncalibrated_layers
 from detbench.assembly.model import assemble_model, copy_weights
 from detbench.assembly.resolve import follow_images, follow_weights, resolve
+from detbench.assembly.swap.plan import Kind, Swap
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.build import build_datasets, build_train_loader, build_training_set
@@ -43,7 +44,8 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
     """Load anything that `MODEL.WEIGHT` can name into a model from `build_model`.
 
     Preprocessing and stride placement follow the weights, where the config left them unset.
-    Frozen or folded norms that are live in the model are recalibrated on `DATASETS.TRAIN`.
+    Frozen or folded norms that are live in the model are recalibrated on `DATASETS.TRAIN`, and so
+    are norms of another kind than the file's. That can add biases, so make the optimizer afterwards.
     """
     if "cfg" not in vars(model):
         raise InputError("load_weights takes a model that build_model made.")
@@ -60,15 +62,17 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
             f"{source} was trained with {', '.join(too_late)}, but the model was built otherwise. "
             "Set that in the config before calling build_model."
         )
-    report = copy_weights(cfg, model, weights, classes=None, strict=False)
+    _, report, swaps = copy_weights(cfg, model, weights, classes=None, strict=False)
     model.normalize = build_normalize(cfg).to(model.normalize.mean)
     place_strides(model, in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
     with in_mode(model, training=True):
-        _calibrate_if_possible(cfg, model, weights)
+        _calibrate_if_possible(cfg, model, weights, swaps)
     return report
 
 
-def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights) -> None:
+def _calibrate_if_possible(
+    cfg: Config, model: GeneralizedRCNN, weights: Weights, swaps: list[Swap]
+) -> None:
     """Calibrate as training does, but only warn where there is no data to do it on."""
 
     def first_batches(steps: int) -> Iterator[Batch]:
@@ -81,8 +85,17 @@ def _calibrate_if_possible(cfg: Config, model: GeneralizedRCNN, weights: Weights
 
     lacks_data = cfg.MODEL.RECALIBRATE_NORMS and all(map(is_missing_builtin, cfg.DATASETS.TRAIN))
     if not lacks_data:
+        calibrate_swaps(model, swaps, first_batches)
         calibrate(cfg, model, weights, first_batches)
-    elif layers := uncalibrated_layers(model, weights):
+        return
+    if not all(swap.is_exact for swap in swaps):
+        raise InputError(
+            f"{weights.source} was trained with another kind of norm than the model has, and there "
+            "is no training data to fit it to the new one. Set DATASETS.TRAIN."
+        )
+    layers = [*uncalibrated_layers(model, weights)]
+    layers += [swap.site.names.layer for swap in swaps if swap.new_kind is Kind.BATCH]
+    if layers:
         log.warning(
             f"{weights.source} has folded or frozen statistics in {len(layers)} layers that are "
             "live batch norms here, and there is no training data to recalibrate them on. The "

@@ -1,15 +1,19 @@
-"""Makes frozen or folded weights fit for live batch norm, by measuring training batches."""
+"""Fits loaded weights to norms other than their own, by measuring training batches."""
 
 from collections.abc import Callable, Iterable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from detbench.assembly.swap.measure import as_in_the_file, fit_swaps
+from detbench.assembly.swap.plan import Kind, Swap
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.errors import InputError
+from detbench.errors import InputError, some
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.calibration import recalibrate
 from detbench.norms.kinds import live_norms
+from detbench.norms.state import in_mode
 from detbench.runtime.uploads import to_device
 from detbench.structures import Batch
 from detbench.weights.placement import relocate_tensors
@@ -19,6 +23,48 @@ BatchSource = Callable[[int], Iterable[Batch]]
 """Takes a number of training batches, and yields this rank's share of them."""
 
 _CALIBRATION_BATCHES = 8
+_KIND_NAMES = {
+    Kind.NONE: "no norm",
+    Kind.BATCH: "batch norm",
+    Kind.PER_SAMPLE: "a norm without statistics",
+}
+
+
+@torch.no_grad()
+def calibrate_swaps(model: GeneralizedRCNN, swaps: list[Swap], batches: BatchSource) -> None:
+    """Fit the swapped norms to the data, and log what that has changed. Call on all ranks."""
+    if not swaps:
+        return
+    *calibration, unseen = batches(_CALIBRATION_BATCHES + 1)
+    unseen = to_device(unseen, model.device)
+    layer_names = [swap.site.names.layer for swap in swaps]
+    with in_mode(model, training=False):
+        with as_in_the_file(model, swaps):
+            old_features = _features(model, unseen)
+            old_loss = _loss(model, unseen)
+        fit_swaps(model, swaps, forward_passes(model, layer_names, calibration))
+        distance = (_features(model, unseen) - old_features).norm() / old_features.norm()
+        new_loss = _loss(model, unseen)
+
+    changes = dict.fromkeys(
+        f"from {_KIND_NAMES[x.old_kind]} to {_KIND_NAMES[x.new_kind]} in MODEL.{x.site.section}"
+        for x in swaps
+    )
+    log.info(
+        f"Converted {len(swaps)} layers {some(changes)}, on {_CALIBRATION_BATCHES} training "
+        f"batches. On another batch, the backbone's features moved by {distance:.1%} of their "
+        f"size, and the loss went from {old_loss:.3f} to {new_loss:.3f}"
+    )
+
+
+def _features(model: GeneralizedRCNN, batch: Batch) -> Tensor:
+    levels = model.backbone(model.normalize(batch.images, batch.sizes), batch.sizes)
+    return torch.cat([level.flatten() for level in levels])
+
+
+def _loss(model: GeneralizedRCNN, batch: Batch) -> float:
+    losses = [term for name, term in model(batch).items() if name.startswith("loss_")]
+    return sum(float(term.total / term.count.clamp(min=1)) for term in losses)
 
 
 def calibrate(

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from detbench.assembly.swap.convert import swapped_weights
+from detbench.assembly.swap.plan import Swap, find_swaps, fit_structure
 from detbench.config.load import convert_settings
 from detbench.config.node import Config
 from detbench.console import log
@@ -11,12 +13,14 @@ from detbench.data.annotations.table import Annotations
 from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.load import LoadReport, load_into
+from detbench.weights.placement import relocate_tensors
 from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
 
 class AssembledModel(NamedTuple):
     model: GeneralizedRCNN  # on the CPU
     report: LoadReport  # empty if there were no weights
+    swaps: list[Swap]  # the norms that are of another kind than the file's; `calibrate` fits them
 
 
 def assemble_model(
@@ -29,15 +33,16 @@ def assemble_model(
         weights: None leaves the weights that `SEED` draws.
         classes: the names of the model's labels. Where the weights have other classes, those of
             the same name keep their rows. None takes the rows as they are.
-        strict: every layer must come from the weights, as for testing or resuming.
+        strict: every layer must come from the weights, as for testing or resuming. A norm
+            is then swapped only where that changes no result.
     """
     model = build_detector(cfg)
     names = classes or (weights.classes if weights else None)
     if names:
         model.postprocessor = replace(model.postprocessor, max_label=len(names))
     if weights is None:
-        return AssembledModel(model, LoadReport())
-    return AssembledModel(model, copy_weights(cfg, model, weights, classes, strict=strict))
+        return AssembledModel(model, LoadReport(), swaps=[])
+    return copy_weights(cfg, model, weights, classes, strict=strict)
 
 
 def copy_weights(
@@ -47,7 +52,7 @@ def copy_weights(
     classes: list[str] | None,
     *,
     strict: bool,
-) -> LoadReport:
+) -> AssembledModel:
     """Do the second half of `assemble_model`. Anchors that the user has changed are kept."""
     trained_with = convert_settings(weights.suggests.items(), weights.source)
     changes = {
@@ -62,9 +67,19 @@ def copy_weights(
         )
     if any(name in ANCHOR_KEYS for name in changes):
         weights = _without_anchors(weights)
-    return load_into(
-        model, weights, classes=classes, strict=strict, check_norms=cfg.MODEL.WEIGHT_CHECK
+    weights = relocate_tensors(weights, model)
+    fit_structure(cfg, model, weights)
+    swaps = find_swaps(cfg, model, weights) if cfg.MODEL.RECALIBRATE_NORMS else []
+    if strict:
+        swaps = [swap for swap in swaps if swap.is_exact]
+    report = load_into(
+        model,
+        swapped_weights(model, weights, swaps),
+        classes=classes,
+        strict=strict,
+        check_norms=cfg.MODEL.WEIGHT_CHECK,
     )
+    return AssembledModel(model, report, swaps)
 
 
 def legacy_class_names(weights: Weights, candidates: Iterable[Annotations]) -> list[str] | None:

@@ -20,7 +20,13 @@ def build_norm(cfg: Config, section: str, legacy_name: str, *, on_rois: bool) ->
     name = cfg.MODEL[section].NORM_FUNC or legacy_name
     if name == "ApexSyncBN" and on_rois:
         name = "SyncBN"  # apex's kernels do not guard against a rank without RoIs.
-    factory = _with_marking(NORM_FUNC.lookup(name, key=f"MODEL.{section}.NORM_FUNC"))
+    NORM_FUNC.lookup(name, key=f"MODEL.{section}.NORM_FUNC")
+    return build_named_norm(cfg, name)
+
+
+def build_named_norm(cfg: Config, name: str) -> NormFactory:
+    """Return the factory of a registered norm, with the config's settings for it."""
+    factory = _with_marking(NORM_FUNC[name])
     batch_norm = cfg.MODEL.BATCH_NORM
     group_norm = cfg.MODEL.GROUP_NORM
     if name == "FrozenBN":

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from detbench import distributed
-from detbench.assembly.calibration import calibrate
+from detbench.assembly.calibration import calibrate, calibrate_swaps
 from detbench.assembly.consistency import warn_of_capped_sizes, warn_of_idle_keys
 from detbench.assembly.model import assemble_model, legacy_class_names
 from detbench.assembly.resolve import (
@@ -78,7 +78,12 @@ def set_up(
     _log_data(loader)
 
     # Make the model, and check it against the data and the other ranks.
-    model, load_report = assemble_model(cfg, weights, classes, strict=resuming)
+    model, load_report, swaps = assemble_model(cfg, weights, classes, strict=resuming)
+    if checkpoint and swaps:
+        raise InputError(
+            f"{checkpoint.path} has other norms than this config, so its run cannot go on. Give it "
+            "as MODEL.WEIGHT, with another OUTPUT_DIR."
+        )
     _warn_about_data(model, loader, test_sets)
     check_same_start(model, start_iteration)
     model.to(device).train()
@@ -89,6 +94,7 @@ def set_up(
         hazards[Hazard.FROZEN_AT_RANDOM] = warning
     if weights and not resuming:
         first_batches = partial(loader, 0)
+        calibrate_swaps(model, swaps, first_batches)
         if warning := calibrate(cfg, model, weights, first_batches):
             hazards[Hazard.FOLDED_STATISTICS] = warning
 

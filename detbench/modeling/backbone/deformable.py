@@ -54,6 +54,7 @@ class DeformableConv(nn.Module):
                 x.float(),
                 offsets,
                 self.conv.weight,
+                self.conv.bias,
                 stride=self.conv.stride,
                 padding=self.conv.padding,
                 mask=modulation,

@@ -1,0 +1,168 @@
+"""Finds the layers whose norm in the model is of another kind than in the file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detbench.assembly.swap.sites import Names, Site, sites_of
+from detbench.config.node import Config
+from detbench.modeling.detector import GeneralizedRCNN
+from detbench.norms.build import build_named_norm
+from detbench.norms.frozen import FrozenBatchNorm
+from detbench.norms.group import GroupNorm
+from detbench.norms.kinds import BATCH_NORM_FIELDS, has_statistics
+from detbench.norms.registry import NORM_FUNC
+from detbench.weights.record import Weights
+
+_SAMPLE_CHANNELS = 32  # of a norm that is built only to learn its kind
+
+
+class Kind(Enum):
+    NONE = auto()
+    BATCH = auto()  # has running statistics, be it live or frozen
+    PER_SAMPLE = auto()  # has none, as GroupNorm
+
+
+def kind_of(norm: nn.Module | None) -> Kind:
+    if norm is None:
+        return Kind.NONE
+    return Kind.BATCH if any(map(has_statistics, norm.modules())) else Kind.PER_SAMPLE
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A site as the file has it, and the kind of norm that it is to have."""
+
+    site: Site
+    old_names: Names
+    kernel: Tensor
+    bias: Tensor  # zero if the layer had none
+    old_norm: FrozenBatchNorm | GroupNorm | None
+    new_kind: Kind
+
+    @property
+    def old_kind(self) -> Kind:
+        return kind_of(self.old_norm)
+
+    @property
+    def is_exact(self) -> bool:
+        """Tell whether the site can compute what it did, at least in eval mode."""
+        return Kind.PER_SAMPLE not in (self.old_kind, self.new_kind)
+
+
+def fit_structure(cfg: Config, model: GeneralizedRCNN, weights: Weights) -> None:
+    """Change the model where it must be as the file is, whatever the config says.
+
+    A frozen stage cannot adapt to another norm, so it gets the file's. A layer has a bias before a
+    per-sample norm if it got one in an earlier swap.
+    """
+    for site, old_names in _sites_in_file(model, weights):
+        if site.names.norm is None or old_names.norm is None:
+            continue
+        layer: Any = model.get_submodule(site.names.layer)
+        old_norm = _norm_in_file(cfg, weights, site, old_names.norm)
+        norm = model.get_submodule(site.names.norm)
+        is_frozen = not layer.weight.requires_grad
+        if is_frozen and old_norm is not None and kind_of(old_norm) is not kind_of(norm):
+            name = "FrozenBN" if kind_of(old_norm) is Kind.BATCH else "GroupNorm"
+            norm = build_named_norm(cfg, name)(len(layer.weight)).to(layer.weight)
+            model.set_submodule(site.names.norm, norm.requires_grad_(False).eval())
+        had_bias = f"{old_names.layer}.bias" in weights.tensors
+        set_bias(layer, present=had_bias and kind_of(norm) is Kind.PER_SAMPLE)
+
+
+def set_bias(layer: Any, *, present: bool) -> None:
+    """Give a layer a bias of zero, or take its bias away."""
+    if not present:
+        layer.bias = None
+    elif layer.bias is None:
+        zeros = layer.weight.new_zeros(len(layer.weight))
+        layer.bias = nn.Parameter(zeros, layer.weight.requires_grad)
+
+
+def find_swaps(cfg: Config, model: GeneralizedRCNN, weights: Weights) -> list[Swap]:
+    """List the swaps that can be made. Loading refuses any other difference, with its cause."""
+    swaps = []
+    for site, old_names in _sites_in_file(model, weights):
+        old_norm = None
+        if old_names.norm is not None:
+            old_norm = _norm_in_file(cfg, weights, site, old_names.norm)
+            if old_norm is None:
+                continue
+        new_norm = model.get_submodule(site.names.norm) if site.names.norm else None
+        if kind_of(new_norm) is kind_of(old_norm):
+            continue
+        kernel = weights.tensors[f"{old_names.layer}.weight"]
+        has_same_shape = kernel.shape == model.get_parameter(f"{site.names.layer}.weight").shape
+        if has_same_shape and (new_norm is None or affine_part(new_norm, len(kernel)) is not None):
+            bias = weights.tensors.get(f"{old_names.layer}.bias", torch.zeros(len(kernel)))
+            swaps.append(Swap(site, old_names, kernel, bias, old_norm, kind_of(new_norm)))
+    return swaps
+
+
+def affine_part(norm: nn.Module, channels: int) -> str | None:
+    """Return the path, within a norm, of the module that has each channel's weight and bias."""
+    needs_statistics = kind_of(norm) is Kind.BATCH
+    for path, module in norm.named_modules():
+        terms = [getattr(module, name, None) for name in ("weight", "bias")]
+        is_affine = all(isinstance(term, Tensor) and term.numel() == channels for term in terms)
+        if is_affine and has_statistics(module) == needs_statistics:
+            return path
+    return None
+
+
+def tensors_under(weights: Weights, module: str) -> dict[str, Tensor]:
+    prefix = f"{module}."
+    return {name: tensor for name, tensor in weights.tensors.items() if name.startswith(prefix)}
+
+
+def _sites_in_file(model: GeneralizedRCNN, weights: Weights) -> Iterator[tuple[Site, Names]]:
+    """Yield the sites that the file has tensors for, each with the file's names."""
+    for site in list(sites_of(model)):
+        fitting = [names for names in site.spellings if _is_in_file(names, weights)]
+        if fitting:
+            yield site, fitting[0]
+
+
+def _is_in_file(names: Names, weights: Weights) -> bool:
+    if f"{names.layer}.weight" not in weights.tensors:
+        return False
+    if names.norm is None:
+        return f"{names.layer}.bias" in weights.tensors
+    return bool(tensors_under(weights, names.norm))
+
+
+def _norm_in_file(
+    cfg: Config, weights: Weights, site: Site, name: str
+) -> FrozenBatchNorm | GroupNorm | None:
+    """Rebuild the file's norm. Return None if its tensors do not tell what it computes."""
+    tensors = tensors_under(weights, name)
+    fields = {key.rpartition(".")[2]: tensor for key, tensor in tensors.items()}
+    fields.pop("num_batches_tracked", None)
+    shapes = {tensor.shape for tensor in fields.values()}
+    if len(shapes) != 1 or "weight" not in fields or fields["weight"].dim() != 1:
+        return None
+    channels = len(fields["weight"])
+    norm: Any
+    if set(fields) == set(BATCH_NORM_FIELDS):
+        holder = next(iter(tensors)).rpartition(".")[0]
+        norm = FrozenBatchNorm(channels, weights.norm_eps.get(holder, cfg.MODEL.BATCH_NORM.EPSILON))
+    elif set(fields) == {"weight", "bias"} and _is_group_norm(weights, site):
+        norm = build_named_norm(cfg, "GroupNorm")(channels)
+    else:
+        return None
+    norm.load_state_dict(fields)
+    return norm.requires_grad_(False)
+
+
+def _is_group_norm(weights: Weights, site: Site) -> bool:
+    """Tell whether a norm without statistics is GroupNorm, rather than a plug-in's."""
+    name = weights.suggests.get(f"MODEL.{site.section}.NORM_FUNC")
+    if name in (None, "", "GN", "GroupNorm"):
+        return True
+    # In a batch-norm model, it is one that a frozen stage has kept.
+    return name in NORM_FUNC and kind_of(NORM_FUNC[name](_SAMPLE_CHANNELS)) is Kind.BATCH
