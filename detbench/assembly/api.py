@@ -45,7 +45,7 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
 
     Preprocessing and stride placement follow the weights, where the config left them unset.
     Frozen or folded norms that are live in the model are recalibrated on `DATASETS.TRAIN`, and so
-    are norms of another kind than the file's. That can add biases, so make the optimizer afterwards.
+    are norms of another kind than the file's. That can add biases, so make the optimizer last.
     """
     if "cfg" not in vars(model):
         raise InputError("load_weights takes a model that build_model made.")

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from detbench.assembly.swap.convert import converted_tensors, describe
-from detbench.assembly.swap.plan import Kind, Swap, affine_part, set_bias
+from detbench.assembly.swap.plan import Kind, Swap, set_bias
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.batch import SyncBatchNorm
 from detbench.norms.calibration import Moments, measure_inputs
-from detbench.norms.kinds import DEFAULT_EPS
 
 _MomentsBySite = dict[str, Moments]  # under the name of the site's layer
 
@@ -85,8 +84,6 @@ def fit_swaps(model: GeneralizedRCNN, swaps: list[Swap], run: Callable[[], None]
         for tensor_name, value in converted_tensors(model, swap, old).items():
             path, _, field = tensor_name.rpartition(".")
             getattr(model.get_submodule(path), field).copy_(value)
-    if per_sample := [swap for swap in swaps if swap.new_kind is Kind.PER_SAMPLE]:
-        _match_outputs(model, per_sample, outputs, run)
 
 
 def _once_each(model: GeneralizedRCNN, swaps: list[Swap]) -> list[Swap]:
@@ -113,31 +110,6 @@ def _live_batch_norm(swap: Swap, outputs: Moments) -> nn.Module:
     norm.weight.copy_(swap.old_norm.weight.sign() * outputs.var.cpu().sqrt())
     norm.bias.copy_(outputs.mean)
     return norm.to(outputs.mean.device)
-
-
-def _match_outputs(
-    model: GeneralizedRCNN, swaps: list[Swap], targets: _MomentsBySite, run: Callable[[], None]
-) -> None:
-    """Adjust each new norm's weight and bias, so that its output has the old mean and variance."""
-    probes = {}
-    replacements: dict[str, nn.Module] = {}
-    affine_parts: dict[str, Any] = {}
-    for swap in swaps:
-        name, norm_name = swap.site.names
-        assert norm_name is not None
-        norm = model.get_submodule(norm_name)
-        probes[name] = _Probe(model.get_submodule(name))
-        replacements[norm_name] = nn.Sequential(norm, probes[name])
-        affine_parts[name] = norm.get_submodule(affine_part(norm, len(swap.kernel)) or "")
-    with _replaced(model, replacements):
-        found = measure_inputs(probes, run)
-
-    for name in found.keys() & targets.keys():
-        ratio = ((targets[name].var + DEFAULT_EPS) / (found[name].var + DEFAULT_EPS)).sqrt()
-        weight = affine_parts[name].weight.view(-1)
-        bias = affine_parts[name].bias.view(-1)
-        weight.copy_(weight * ratio)
-        bias.copy_((bias - found[name].mean) * ratio + targets[name].mean)
 
 
 @contextmanager
