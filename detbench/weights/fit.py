@@ -151,6 +151,6 @@ def _fix_for_added_norm(missing_layers: list[str], extra_layers: list[str]) -> s
     if not any(f"{layer}.0" in missing_layers for layer in extra_layers):
         return None
     return (
-        "The file has no norm in that part, and a trained part cannot gain one: unset its "
-        "NORM_FUNC, or start from backbone weights."
+        "The file has no norm in that part. Unset its NORM_FUNC. To gain a norm, train with "
+        "MODEL.RECALIBRATE_NORMS on, and a norm that has a weight and a bias."
     )

@@ -104,12 +104,14 @@ def _mismatch_message(weights: Weights, layers: list[str], model_norm: str) -> s
         return (
             f"{weights.source} was trained with batch norm, but the model has {model_norm} there "
             f"({location}). That norm lacks its statistics, or its weight and bias, so it cannot "
-            "compute the same. Keep FrozenBN, BN or SyncBN there; or use weights trained with "
-            "this norm, such as catalog://ImageNetPretrained/MSRA/R-50-GN for GroupNorm; or train "
-            'from scratch with MODEL.WEIGHT "".'
+            "compute the same. Training converts the weights, if MODEL.RECALIBRATE_NORMS is on and "
+            "the norm has a weight and a bias. Or keep FrozenBN, BN or SyncBN there; or use "
+            "weights trained with this norm, such as catalog://ImageNetPretrained/MSRA/R-50-GN for "
+            'GroupNorm; or train from scratch with MODEL.WEIGHT "".'
         )
     return (
         f"{weights.source} was trained with a norm that keeps no statistics, such as "
         f"GroupNorm, but the model has {model_norm} there ({location}). Set that part's NORM_FUNC "
-        "to the file's norm, or use batch-norm weights."
+        "to the file's norm, or use batch-norm weights. Training converts GroupNorm's, if "
+        "MODEL.RECALIBRATE_NORMS is on."
     )

@@ -87,7 +87,7 @@ def set_up(
     _warn_about_data(model, loader, test_sets)
     check_same_start(model, start_iteration)
     model.to(device).train()
-    report_norms(model, images_per_pass)
+    report_norms(model, images_per_pass, freezes_later=cfg.MODEL.BATCH_NORM.FREEZE_AFTER < 1)
     check_synchronisation(model, device)
     hazards = {}
     if warning := warn_if_frozen_at_random(model, load_report.loaded):

@@ -1,4 +1,4 @@
-"""Any norm with any weights trains, or is refused before the first step with the reason."""
+"""Any norm trains from any weights. Without recalibration, a misfit is refused with its reason."""
 
 import math
 import pickle
@@ -27,7 +27,7 @@ from detbench.errors import InputError
 from detbench.modeling.components import components_of
 
 NORMS = ["FrozenBN", "BN", "SyncBN", "ApexSyncBN", "GroupNorm"]
-STARTS = ["folded", "statistics", "scratch"]
+STARTS = ["folded", "statistics", "group", "scratch"]
 RESNET = {
     "MODEL.BACKBONE.CONV_BODY": "R-50-FPN",
     "MODEL.RESNETS.RES2_OUT_CHANNELS": 16,
@@ -38,7 +38,7 @@ LAYER = "backbone.body.layer3.0.bn2"
 
 @pytest.fixture(scope="module")
 def starts(tmp_path_factory):
-    """A narrow ResNet-50 whose layers differ in scale as real ones do, in two formats."""
+    """A narrow ResNet-50 whose layers differ in scale as real ones do, in three forms."""
     torch.manual_seed(0)
     body = foreign.trained_looking(
         tiny_model(RESNET | {"MODEL.RESNETS.NORM_FUNC": "BN"}).backbone.body
@@ -48,11 +48,22 @@ def starts(tmp_path_factory):
     root = tmp_path_factory.mktemp("weights")
     torch.save(state, root / "statistics.pth")
     (root / "folded.pkl").write_bytes(pickle.dumps(foreign.caffe2_blobs(state)))
-    files = {"folded": root / "folded.pkl", "statistics": root / "statistics.pth", "scratch": ""}
+    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    torch.save({k: x for k, x in state.items() if not k.endswith(statistics)}, root / "group.pth")
+    files = {
+        "folded": root / "folded.pkl",
+        "statistics": root / "statistics.pth",
+        "group": root / "group.pth",
+        "scratch": "",
+    }
     return {name: RESNET | {"MODEL.WEIGHT": file} for name, file in files.items()}
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=lambda ranks: f"{ranks} ranks")
+@pytest.fixture(
+    scope="module",
+    params=[1, pytest.param(2, marks=pytest.mark.slow)],
+    ids=lambda ranks: f"{ranks} ranks",
+)
 def matrix(request, starts, shapes, tmp_path_factory):
     root, commands = tmp_path_factory.mktemp("matrix"), {}
     for name, norm, start in ((f"{n} {s}", n, s) for n in NORMS for s in STARTS):
@@ -66,13 +77,10 @@ def matrix(request, starts, shapes, tmp_path_factory):
     return root, on_ranks(request.param, commands, root)
 
 
-def test_five_norms_by_three_starts(matrix):
+def test_five_norms_by_four_starts(matrix):
     root, statuses = matrix
-    assert {name: x for name, x in statuses.items() if x} == {
-        "GroupNorm folded": 2,
-        "GroupNorm statistics": 2,
-    }
-    for name in (name for name, status in statuses.items() if not status):
+    assert set(statuses.values()) == {0}
+    for name in statuses:
         (norm, start), text = name.split(), (root / name / "log.txt").read_text()
         assert [math.isfinite(x["loss"]) and not x["skipped"] for x in logged(root / name)] == [
             True,
@@ -83,7 +91,9 @@ def test_five_norms_by_three_starts(matrix):
             not torch.equal(first[key], last[key]) for key in first if key.endswith("running_mean")
         }
         assert moved == {"FrozenBN": {False}, "GroupNorm": set()}.get(norm, {True}), name
-        assert ("Recalibrated" in text) == (start == "folded" and norm != "FrozenBN")
+        assert ("Recalibrated" in text) == (start == "folded" and norm in NORMS[1:4])
+        is_of_other_kind = start != "scratch" and (start == "group") != (norm == "GroupNorm")
+        assert ("Converted 53 layers" in text) == is_of_other_kind
         assert ("No weights were loaded into stem" in text) == (name == "FrozenBN scratch")
 
 
@@ -168,8 +178,11 @@ def test_folded_weights_are_told_by_content_in_any_format(starts, train, tmp_pat
     )
 
 
-def test_group_norm_and_batch_norm_weights_do_not_mix(starts, train, folder, tmp_path):
-    message = train(starts["statistics"] | {"MODEL.RESNETS.NORM_FUNC": "GN"}, status=2).err
+def test_group_norm_and_batch_norm_weights_need_recalibration_to_mix(
+    starts, train, folder, tmp_path
+):
+    off = {"MODEL.RECALIBRATE_NORMS": False}
+    message = train(starts["statistics"] | off | {"MODEL.RESNETS.NORM_FUNC": "GN"}, status=2).err
     assert "R-50-GN" in message
     assert "from scratch" in message
     train({"MODEL.RESNETS.NORM_FUNC": "GN"})
@@ -178,7 +191,7 @@ def test_group_norm_and_batch_norm_weights_do_not_mix(starts, train, folder, tmp
         "MODEL.RESNETS.NORM_FUNC": "BN",
         "OUTPUT_DIR": tmp_path / "b",
     }
-    assert "such as GroupNorm" in train(settings, status=2).err
+    assert "such as GroupNorm" in train(settings | off, status=2).err
 
 
 @pytest.mark.parametrize("trained", NORMS[:3])
@@ -302,7 +315,6 @@ class Wrapped(nn.Module):
     def forward(self, x):
         return self.inner(x)
 
-NORM_FUNC.register("Layer")(lambda channels: nn.GroupNorm(1, channels))
 """
 
 
@@ -318,10 +330,6 @@ def test_a_users_norm_needs_one_decorator_and_gets_the_same_checks(
     assert "PLUGINS" in train(settings, status=2).err
     settings["PLUGINS"] = tmp_path / "my norms.py"
     assert "folded statistics" in train(settings | {"MODEL.RECALIBRATE_NORMS": False}, status=2).err
-    assert (
-        "trained with batch norm"
-        in train(settings | {"MODEL.RESNETS.NORM_FUNC": "Layer"}, status=2).err
-    )
     assert "no `valid` mask" in train(settings | {"ACCELERATE": "on"}, status=2).err
     assert "Recalibrated 53 " in train(settings, test=True).out
     before = saved(folder)["model"]
@@ -368,12 +376,13 @@ def test_a_checkpoints_norms_yield_to_the_users_choice(train, folder, tmp_path):
         "MODEL.WEIGHT": folder / "model_final.pth",
         "OUTPUT_DIR": tmp_path / "b",
         "MODEL.ROI_MASK_HEAD.USE_GN": True,
+        "MODEL.RECALIBRATE_NORMS": False,
     }
     assert (
         "trained with batch norm"
         in train(settings | {"MODEL.RESNETS.STEM_FUNC": "StemWithGN"}, status=2).err
     )
-    assert "cannot gain one" in train(settings | {"MODEL.FPN.NORM_FUNC": "SyncBN"}, status=2).err
+    assert "To gain a norm" in train(settings | {"MODEL.FPN.NORM_FUNC": "SyncBN"}, status=2).err
     assert "NUM_GROUPS 4, not 1" in train(settings | {"MODEL.GROUP_NORM.NUM_GROUPS": 1}).err
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchvision.ops import sigmoid_focal_loss
 
 from detbench.modeling.layers import conv, gaussian
-from detbench.modeling.losses import masked_sum
+from detbench.modeling.losses import masked_sum, score_metrics
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.rpn.anchors import AnchorGenerator
 from detbench.ops.boxes import BoxCoder, gather_rows
@@ -113,6 +113,7 @@ class RetinaNet(nn.Module):
                 masked_sum(class_loss, positive | negative), class_count
             ),
             "loss_retina_reg": SumAndCount(masked_sum(box_loss, positive), box_count),
+            **score_metrics(logits.amax(2).sigmoid(), positive, negative),
         }
 
     def candidates(

@@ -62,7 +62,7 @@ def explain_divergence(run: TrainingRun) -> RunFailed:
 
 
 def explain_death(run: TrainingRun, iteration: int) -> RunFailed:
-    """Return an error that says how the RPN fails, and the likely cause."""
+    """Return an error that says what has learnt nothing, and the likely cause."""
     health = run.health
     clipping = "Clipping has been hiding a divergence. " if health.clipped_hard else ""
     causes = _likely_causes(run, iteration, suspect_anchors=not health.hazards)

@@ -1,7 +1,8 @@
 """Decides from each step's metrics whether a run has diverged or died.
 
 A run has diverged when its loss or gradient keeps overflowing or exploding. It is dead when its
-numbers are finite, but its RPN finds no objects.
+numbers are finite, but its RPN finds no objects, or its classifier does not tell them from the
+background.
 """
 
 import math
@@ -19,11 +20,15 @@ _FAULT_WINDOW = 20
 # A loss has exploded at this multiple of its lowest level so far, or of 1 if that is more.
 _EXPLOSION_FACTOR = 30
 
-# The RPN is judged by its averages over this many steps.
-_RPN_WINDOW = 40
+# The RPN and the classifier are judged by their averages over this many steps.
+_LEARNING_WINDOW = 40
 _MIN_RECALL = 0.02
 _MIN_TOP_RECALL = 0.15
 _GUESSING_SHARE = 0.85  # An objectness loss above this share of a guesser's is no better.
+# A classifier must score objects at least so many times as high as the background. RetinaNet gets
+# part of that from its biases alone, since some shapes of anchor match more often than others.
+_MIN_BOX_HEAD_CONTRAST = 1.1
+_MIN_RETINANET_CONTRAST = 2
 # Live batch norm on uncalibrated weights is judged from this step on, whatever the schedule.
 _MAX_GRACE_WHEN_FOLDED = 100
 
@@ -59,7 +64,7 @@ class HealthMonitor:
         """Start watching.
 
         Args:
-            grace_steps: the RPN is judged only after these, so that a slow start is not a death.
+            grace_steps: learning is judged only after these, so that a slow start is not a death.
             patience: the steps from a dead run's warning to its end. 0 never ends it.
             clip_norm: the gradient norm that the solver clips to, or 0.
             hazards: the warning that was given for each.
@@ -72,7 +77,7 @@ class HealthMonitor:
         self._recent_faults: deque[Fault | None] = deque(maxlen=_FAULT_WINDOW)  # None: a good step
         self._recent_losses: deque[float] = deque(maxlen=_FAULT_WINDOW)
         self._lowest_median_loss = math.inf
-        self._recent_means: deque[dict[str, float]] = deque(maxlen=_RPN_WINDOW)
+        self._recent_means: deque[dict[str, float]] = deque(maxlen=_LEARNING_WINDOW)
         self._steps_dead = 0
         self._recent_grad_norms: deque[float] = deque(maxlen=_CLIP_WINDOW)
         self._warned_of_clipping = False
@@ -107,9 +112,9 @@ class HealthMonitor:
         self._recent_faults.append(fault)
         if not metrics.was_skipped:
             self._watch_clipping(metrics.grad_norm)
-        has_proposals_and_objects = metrics.counts.get("proposal_recall")
-        if has_proposals_and_objects and self._grace_is_over(iteration):
-            self._watch_rpn(metrics.means)
+        has_objects = metrics.counts.get("proposal_recall") or metrics.counts.get("positive_score")
+        if has_objects and self._grace_is_over(iteration):
+            self._watch_learning(metrics.means)
         return fault
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,12 +160,12 @@ class HealthMonitor:
                 "the weights, the norms and SOLVER.BASE_LR."
             )
 
-    def _watch_rpn(self, means: dict[str, float]) -> None:
+    def _watch_learning(self, means: dict[str, float]) -> None:
         self._recent_means.append(means)
-        if len(self._recent_means) < _RPN_WINDOW:
+        if len(self._recent_means) < _LEARNING_WINDOW:
             return
         averages = {name: fmean(step[name] for step in self._recent_means) for name in means}
-        self.cause_of_death = _describe_rpn_failure(averages)
+        self.cause_of_death = _describe_rpn_failure(averages) or _describe_stalled_head(averages)
         if self.cause_of_death is None:
             self._steps_dead = 0
             return
@@ -173,6 +178,8 @@ class HealthMonitor:
 
 
 def _describe_rpn_failure(averages: dict[str, float]) -> str | None:
+    if "proposal_recall" not in averages:
+        return None
     recall = averages["proposal_recall"]
     if recall < _MIN_RECALL:
         return f"the RPN's proposals have a recall of {recall:.0%}"
@@ -187,3 +194,22 @@ def _describe_rpn_failure(averages: dict[str, float]) -> str | None:
             f"is {objectness:.2f}, where guessing gives {guessing:.2f}"
         )
     return None
+
+
+def _describe_stalled_head(averages: dict[str, float]) -> str | None:
+    if "positive_score" not in averages:
+        return None
+    if "loss_retina_cls" in averages:
+        head = "RetinaNet"
+        min_contrast = _MIN_RETINANET_CONTRAST
+    else:
+        head = "the box head"
+        min_contrast = _MIN_BOX_HEAD_CONTRAST
+    positive = averages["positive_score"]
+    negative = averages["negative_score"]
+    if positive > min_contrast * negative:
+        return None
+    return (
+        f"{head} does not tell objects from the background: their mean scores are {positive:.3f} "
+        f"and {negative:.3f}"
+    )

@@ -14,7 +14,7 @@ from detbench.modeling.components import Component, components_of
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.apex import ApexAdapter
 from detbench.norms.frozen import FrozenBatchNorm
-from detbench.norms.kinds import has_statistics, is_live, is_synchronised
+from detbench.norms.kinds import has_statistics, is_live, is_synchronised, live_norms
 from detbench.norms.registry import NORM_FUNC
 from detbench.report.tables import table
 
@@ -22,10 +22,12 @@ _MIN_IMAGES_FOR_BATCH_NORM = 8
 _SYNC_TOLERANCE = 1e-3
 
 
-def report_norms(model: GeneralizedRCNN, images_per_pass: int) -> None:
+def report_norms(model: GeneralizedRCNN, images_per_pass: int, *, freezes_later: bool) -> None:
     """Log each component's norm, and warn where batch norm sees too few images.
 
-    `images_per_pass` is how many images one rank runs at a time.
+    Args:
+        images_per_pass: how many images one rank runs at a time.
+        freezes_later: the statistics will be frozen, which is the remedy for too few images.
     """
     rows = [["part", "norm", "trains", "normalises over"]]
     too_few: dict[str, int] = {}
@@ -43,14 +45,16 @@ def report_norms(model: GeneralizedRCNN, images_per_pass: int) -> None:
         if images is not None and images < _MIN_IMAGES_FOR_BATCH_NORM and not component.on_rois:
             too_few[component.name] = images
     log.info(f"Norms:\n{table(rows, left=4)}")
-    if too_few:
+    if freezes_later and not live_norms(model):
+        log.warning("MODEL.BATCH_NORM.FREEZE_AFTER has no effect without a live batch norm.")
+    if too_few and not freezes_later:
         fewest = min(too_few.values())
         syncing_helps = fewest < images_per_pass * distributed.world_size()
         fix = "Use SyncBN" if syncing_helps else "Run more images at a time"
         log.warning(
             f"Batch norm in {some(too_few, 6)} normalises over too few images ({fewest}); under "
-            f"{_MIN_IMAGES_FOR_BATCH_NORM}, its statistics are noisy. {fix}, or use FrozenBN or "
-            "GroupNorm."
+            f"{_MIN_IMAGES_FOR_BATCH_NORM}, its statistics are noisy. {fix}, or set "
+            "MODEL.BATCH_NORM.FREEZE_AFTER 0.5, or use FrozenBN or GroupNorm."
         )
 
 
