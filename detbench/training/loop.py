@@ -89,9 +89,10 @@ def _remaining_batches(run: TrainingRun, logger: MetricLogger) -> Iterator[tuple
     start = run.start_iteration
     end = run.schedule.max_iter
     if start <= run.last_live_step < end:
-        yield from logger.timed(run.loader.steps(start, run.last_live_step - start))
+        if live_steps := run.last_live_step - start:
+            yield from logger.timed(run.loader.steps(start, live_steps))
+            logger.add([])  # This keeps the time of the steps that are not read yet.
         start = run.last_live_step
-        logger.add([])  # This keeps the time of the steps that are not read yet.
         _freeze_batch_norms(run, range(start, end))
     yield from logger.timed(run.loader.steps(start, end - start))
 

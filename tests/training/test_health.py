@@ -248,3 +248,23 @@ def test_out_of_memory_says_what_to_lower_and_spares_the_checkpoint(register, tr
     message = train({"MODEL.FPN.NORM_FUNC": "Test", "SOLVER.CHECKPOINT_PERIOD": 2}, status=3).err
     assert re.search("Out of memory.*SOLVER.ACCUMULATION_STEPS.*MIN_SIZE_TRAIN", message)
     assert saved(folder, "model_0000002.pth")["iteration"] == 2
+
+
+# Each kills a layer's ReLUs, as one large step can.
+@pytest.mark.parametrize(
+    ("settings", "layer", "message"),
+    [
+        ({}, "roi_heads.box.feature_extractor.fc7", "the box head does not tell objects"),
+        (FAMILIES["RetinaNet"][0], "rpn.head.cls_tower.0", "RetinaNet does not tell objects"),
+    ],
+    ids=["box head", "RetinaNet"],
+)
+def test_a_stalled_classifier_stops_the_run(settings, layer, message, train, tmp_path):
+    settings = settings | {"MODEL.RESNETS.NORM_FUNC": "GN", "MODEL.MASK_ON": False}
+    train(settings | {"SOLVER.MAX_ITER": 1, "OUTPUT_DIR": tmp_path / "start"})
+    checkpoint = saved(tmp_path / "start")
+    checkpoint["model"][f"{layer}.bias"].fill_(-100)
+    torch.save(checkpoint, tmp_path / "stalled.pth")
+    solver = {"BASE_LR": 0.0625, "CLIP_GRAD_NORM": 1, "MAX_ITER": 500, "DEAD_RUN_PATIENCE": 5}
+    stalled = {"MODEL.WEIGHT": tmp_path / "stalled.pth", "SOLVER": solver}
+    assert message in train(settings | stalled, status=3).err.partition("The run is dead")[2]

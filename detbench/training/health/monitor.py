@@ -28,7 +28,7 @@ _GUESSING_SHARE = 0.85  # An objectness loss above this share of a guesser's is 
 # A classifier must score objects at least so many times as high as the background. RetinaNet gets
 # part of that from its biases alone, since some shapes of anchor match more often than others.
 _MIN_BOX_HEAD_CONTRAST = 1.1
-_MIN_RETINANET_CONTRAST = 2
+_MIN_RETINANET_CONTRAST = 2.0
 # Live batch norm on uncalibrated weights is judged from this step on, whatever the schedule.
 _MAX_GRACE_WHEN_FOLDED = 100
 
