@@ -22,6 +22,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detbench.data.images.resize import Size, padded_size, resized_size
+from detbench.data.limits import size_problem
+from detbench.errors import InputError
 
 _SHUFFLE_STREAM = 0
 _SAMPLE_STREAM = 1
@@ -187,7 +189,12 @@ class GlobalBatchSampler:
 
     def _resized_size(self, image: int, short_side: int) -> Size:
         height, width = self.sizes[image].tolist()
-        return resized_size((height, width), short_side, self.max_long_side)
+        size = resized_size((height, width), short_side, self.max_long_side)
+        if problem := size_problem(size):
+            raise InputError(
+                f"Lower INPUT.MIN_SIZE_TRAIN or MAX_SIZE_TRAIN: once resized, an image {problem}"
+            )
+        return size
 
     def _tight_canvas(self, sizes: list[Size]) -> Size:
         max_height = max(height for height, _ in sizes)

@@ -19,8 +19,11 @@ from detbench.files import missing_file
 
 Source = str | os.PathLike[str] | NDArray[np.uint8] | Image.Image
 
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".ppm", ".gif"}
-_UNREADABLE_SUFFIXES = {".heic", ".heif", ".avif", ".jxl", ".dng", ".dcm"}
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif", ".ras"),
+}
+_UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".dcm"}
 
 
 def list_images(source: Any, bit_depth: int = UNSET_DEPTH) -> Iterator[str | Pixels]:

@@ -10,6 +10,7 @@ from detbench.outputs.lock import FolderLock
 from detbench.outputs.ownership import CONFIG_HEADER, claim, is_ours
 from detbench.outputs.pictures import encode_picture
 from detbench.outputs.writing import (
+    adopt_picture,
     append,
     append_json,
     delete,
@@ -28,6 +29,7 @@ from detbench.outputs.writing import (
 __all__ = [
     "CONFIG_HEADER",
     "FolderLock",
+    "adopt_picture",
     "append",
     "append_json",
     "claim",

@@ -18,7 +18,7 @@ _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 class FolderLock:
     """Makes a folder, and locks it through a file in it. Take it before reading the folder.
 
-    On leaving, it removes the file and the empty folders that it has made. So a command that
+    On leaving, it removes the file, and the empty folders that it has made. So a command that
     refuses its input leaves nothing behind.
     """
 
@@ -32,7 +32,6 @@ class FolderLock:
 
     def __enter__(self) -> Self:
         claim([self._file])
-        self._keeps_file = self._file.exists()
         self._made_folders = list(takewhile(lambda x: not os.path.lexists(x), self._file.parents))
         self._file.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -184,7 +184,7 @@ def _is_unmarked_picture(path: Path, replacement: bytes | None) -> bool:
     """Recognise the demo's drawn images, and the pictures of release 0.1.0, which have no mark.
 
     A sample picture with nothing else to vouch for it must look like its replacement. Until that
-    is known, it passes.
+    is known, it passes. The pictures of `predict` can have any name, so that command adopts them.
     """
     folder = path.absolute().parent
     is_numbered = re.fullmatch(r"\d{4}", path.stem) is not None
@@ -193,8 +193,6 @@ def _is_unmarked_picture(path: Path, replacement: bytes | None) -> bool:
     if path.suffix == ".png":
         has_source = (folder.parent / "shapes" / "val" / f"{path.stem}.jpg").is_file()
         return is_numbered and has_source and pictures.is_release_demo_picture(path)
-    if pictures.is_release_jpeg(path, quality=90):
-        return any(_exists_and_is_ours(x / "predictions.json") for x in (folder, *folder.parents))
     if not pictures.is_release_jpeg(path, quality=75):
         return False
     if re.fullmatch(r"worst_\d", path.stem):

@@ -29,7 +29,7 @@ def encode_picture(picture: Image.Image, suffix: str, *, quality: int = 75) -> b
     """Return the content of a marked .jpg or .png file."""
     buffer = io.BytesIO()
     picture.save(buffer, _FORMATS[suffix], quality=quality)
-    return _with_mark(buffer.getvalue(), suffix)
+    return with_mark(buffer.getvalue(), suffix)
 
 
 def has_mark(path: Path) -> bool:
@@ -41,7 +41,7 @@ def has_mark(path: Path) -> bool:
         return _MARK_TEXT in mark and mark == _mark(before + file.read(), path.suffix)
 
 
-def _with_mark(content: bytes, suffix: str) -> bytes:
+def with_mark(content: bytes, suffix: str) -> bytes:
     offset = _MARK_OFFSETS[suffix]
     return content[:offset] + _mark(content, suffix) + content[offset:]
 
@@ -92,6 +92,12 @@ def look_alike(path: Path, other: bytes) -> bool:
     if first is None or second is None or first.shape != second.shape:
         return False
     return bool(np.abs(first - second).mean() < _MAX_MEAN_DIFFERENCE)
+
+
+def size_of(jpeg: Path) -> tuple[int, int] | None:
+    """Return a picture's width and height, or None if it cannot be decoded."""
+    pixels = _pixels(jpeg.read_bytes())
+    return None if pixels is None else (pixels.shape[1], pixels.shape[0])
 
 
 def _pixels(jpeg: bytes) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from detbench.errors import InputError
 from detbench.outputs.ownership import claim, is_ours
-from detbench.outputs.pictures import encode_picture
+from detbench.outputs.pictures import encode_picture, with_mark
 
 _TOKEN_LENGTH = 8  # hexadecimal digits, which keep two writers of one file apart
 _MAX_STEM_LENGTH = 40  # in a partial file's name, which must fit even if the final one barely does
@@ -93,6 +93,13 @@ def write_picture(path: Path, picture: Image.Image, *, quality: int = 75) -> Non
     It is encoded in memory, since Pillow's own writer takes no notice of a write that stops short.
     """
     write_bytes(path, encode_picture(picture, path.suffix, quality=quality), durable=False)
+
+
+def adopt_picture(path: Path) -> None:
+    """Mark a picture that the caller has recognised as one of release 0.1.0. No pixel changes."""
+    content = with_mark(path.read_bytes(), path.suffix)
+    with _replacing_unchecked(path, durable=False) as file:
+        file.write(content)
 
 
 def append(path: Path, content: bytes) -> None:

@@ -11,6 +11,7 @@ from detbench.errors import InputError
 from detbench.runs.checkpoint import POINTER, Checkpoint, read_checkpoint
 
 LOG = "log.txt"
+_LOCK = ".lock"
 _LINE_LOGS = ("metrics.jsonl", "validation.jsonl")
 _CHECKPOINT_NAME = re.compile(r"model_(\d+|final|best)\.pth")
 
@@ -41,7 +42,7 @@ class RunFolder:
 def run_folder(path: Path) -> Iterator[RunFolder]:
     """Lock a folder, and refuse it if it has foreign files under a run's names."""
     lock = outputs.FolderLock(
-        path / ".lock",
+        path / _LOCK,
         busy_message=(
             f"Another run is training in OUTPUT_DIR {path} right now. Wait for it, stop it, or "
             "choose another OUTPUT_DIR."
@@ -50,6 +51,8 @@ def run_folder(path: Path) -> Iterator[RunFolder]:
     with ExitStack() as stack:
         if distributed.rank() == 0:
             check_writable(path)
+            if (path / _LOCK).exists():
+                lock.keep_file()
             stack.enter_context(lock)
             outputs.claim(run_files(path))
         distributed.barrier()  # No rank may read the folder before it is locked.

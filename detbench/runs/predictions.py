@@ -64,8 +64,10 @@ class PredictionJournal:
                     yield from json.loads(journal.readline())["rows"]
 
     def publish(self, files: list[str]) -> None:
-        """Write `predictions.json` for these files, and end the journal."""
+        """Write `predictions.json` for these files."""
         self._write_results(self.rows(files))
+
+    def end(self) -> None:
         outputs.delete(self._path)
 
     def publish_so_far(self, files: list[str]) -> None:

@@ -72,6 +72,8 @@ def _describe_changes(old: Config, new: Config) -> dict[str, str]:
     }
     if old.DTYPE == "auto" and "DTYPE" in new.derived:  # It has only been spelled out.
         changes.pop("DTYPE", None)
+    if not old.INPUT.BIT_DEPTH and "INPUT.BIT_DEPTH" in new.derived:
+        changes.pop("INPUT.BIT_DEPTH", None)
     return changes
 
 

@@ -18,6 +18,7 @@ from detbench.inference.prediction import Prediction
 from detbench.inference.predictor import Predictor
 from detbench.inference.sources import list_images
 from detbench.runs.predictions import JOURNAL, RESULTS, PredictionJournal, file_stamp
+from detbench.runs.unmarked import adopt_unmarked_pictures
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.shortages import is_out_of_memory
 from detbench.runtime.signals import stop_requests
@@ -51,6 +52,7 @@ def predict(
     with outputs.FolderLock(output / ".predict.lock", busy_message=busy):
         files = _list_files(sources, output)
         pictures = dict(zip(files, picture_paths(files, output), strict=True))
+        adopt_unmarked_pictures(output, pictures)
         outputs.claim([output / RESULTS, output / JOURNAL, *pictures.values()])
         identity = _model_identity(checkpoint, config, overrides, threshold)
         predictor = Predictor(checkpoint, threshold=threshold, config=config, overrides=overrides)
@@ -66,7 +68,11 @@ def predict(
             _keep_finished(journal, pictures, output, error)
             raise
         summary.objects_by_class.update(row["category_name"] for row in journal.rows(files))
-        journal.publish(files)
+        if len(summary.skipped) == len(files):
+            journal.publish_so_far(files)  # There is nothing to put in place of earlier results.
+        else:
+            journal.publish(files)
+        journal.end()
         return summary
 
 

@@ -192,3 +192,8 @@ def test_an_impossible_path_is_refused(name, message, cli, arguments, tmp_path, 
     ]
     for command in commands:
         assert message in cli(*command, status=2).err, command
+
+
+def test_an_image_that_is_resized_past_the_limit_is_refused(train):
+    sizes = {"INPUT.MIN_SIZE_TRAIN": 10_100, "INPUT.MAX_SIZE_TRAIN": 20_000}
+    assert "Lower INPUT.MIN_SIZE_TRAIN" in train(sizes, status=2).err

@@ -111,6 +111,13 @@ def test_a_command_runs_again_on_its_own_outputs(name, by_the_release, commands,
     assert all(map(outputs.is_ours, contents(folder)))
 
 
+def test_the_releases_pictures_without_objects_are_recognised(commands, cli, tmp_path):
+    command = [*commands["predict"](tmp_path / "out"), "--threshold", 1]
+    cli(*command)
+    as_the_release_wrote_it(tmp_path / "out")
+    assert "Found nothing" in cli(*command).out
+
+
 @pytest.mark.parametrize(
     "file", ["samples/sample_1.jpg", "inference/shapes/worst_1.jpg", "model_best.pth"]
 )

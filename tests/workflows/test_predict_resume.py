@@ -7,6 +7,7 @@ import signal
 import sys
 
 import pytest
+from PIL import Image
 from support.helpers import ROOT, read
 from support.processes import Job
 
@@ -144,3 +145,22 @@ def test_killed_at_random_moments_it_gives_the_results_of_one_run(
             assert job.end() == -signal.SIGKILL
     assert "Going on" in predict().err
     assert contents(folder) == contents(tmp_path / "whole")
+
+
+def test_a_call_that_reads_nothing_keeps_the_earlier_results(predict, cli, folder, tmp_path):
+    predict()
+    before = read(folder / "predictions.json")
+    (tmp_path / "broken.png").write_text("not an image")
+    cli("predict", MODEL, tmp_path / "broken.png", "--output", folder, status=2)
+    assert read(folder / "predictions.json") == before != []
+
+
+@pytest.mark.parametrize("place", [".", "holiday"])
+def test_a_photo_near_earlier_results_is_no_picture_of_ours(place, predict, folder):
+    predict()
+    photo = folder / place / "0002.jpg"
+    photo.parent.mkdir(exist_ok=True)
+    Image.effect_noise((640, 480), 60).convert("RGB").save(photo, quality=90)
+    before = photo.read_bytes()
+    assert "0002.jpg" in predict(output=photo.parent, status=2).err
+    assert photo.read_bytes() == before

@@ -34,9 +34,7 @@ def read_header(file: IO[bytes]) -> Header:
 
 
 def format_error() -> Unsupported:
-    return Unsupported(
-        "is in no image format that detbench reads. Convert it to JPEG, PNG, TIFF, WebP or BMP."
-    )
+    return Unsupported("is in no image format that detbench reads. Convert it to JPEG or PNG.")
 
 
 def _read_other_header(file: IO[bytes]) -> Header:

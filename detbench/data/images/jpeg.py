@@ -19,6 +19,7 @@ _END = b"\xff\xd9"
 _START_OF_SCAN = 0xDA
 _WITHOUT_CONTENT = (0x00, 0x01, *range(0xD0, 0xDA), 0xFF)
 _METADATA = range(0xE0, 0xF0)
+_TABLES = (0xC4, 0xDB)  # Huffman and quantisation
 _EXIF = 0xE1
 # The JFIF and Adobe segments name the colour space, if they have at least so many bytes.
 _COLOUR_SEGMENT_BYTES = {0xE0: 14, 0xEE: 12}
@@ -43,8 +44,10 @@ def read_header(file: IO[bytes]) -> Header:
     segments = list(_read_segments(file))
     first_pixel = file.tell()
     start = _START + b"".join(x.to_bytes() for x in segments if x.affects_pixels())
+    # Only the decoder needs the tables, and Pillow is slow to parse them.
+    outline = (x for x in segments if x.affects_pixels() and x.marker not in _TABLES)
     try:
-        image = JpegImageFile(io.BytesIO(start))
+        image = JpegImageFile(io.BytesIO(_START + b"".join(x.to_bytes() for x in outline)))
     except SyntaxError as error:
         if str(error).startswith("cannot handle"):  # 12 bits, or two channels
             raise Unsupported(f"is a JPEG of which Pillow {error}. Convert it to PNG.") from None
@@ -54,7 +57,7 @@ def read_header(file: IO[bytes]) -> Header:
         format="JPEG",
         stored_size=(image.height, image.width),
         orientation=orientation_in(next(exif, b"")),
-        decode=partial(_decode, file, start, first_pixel),
+        decode=partial(_decode, image, file, start, first_pixel),
         may_be_truncated=_lacks_end(file, first_pixel),
     )
 
@@ -84,9 +87,9 @@ def _lacks_end(file: IO[bytes], first_pixel: int) -> bool:
     return _END not in file.read()
 
 
-def _decode(file: IO[bytes], start: bytes, first_pixel: int) -> Samples:
+def _decode(image: JpegImageFile, file: IO[bytes], start: bytes, first_pixel: int) -> Samples:
     file.seek(first_pixel)
     content = start + file.read() + _END  # With it, the decoder fills in a truncated file.
-    image = JpegImageFile(io.BytesIO(content))
+    image.fp = io.BytesIO(content)
     image.decodermaxblock = len(content)  # Arithmetic decoding cannot wait for more input.
     return samples_of(image)
