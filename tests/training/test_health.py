@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from support.families import RETINANET
 from support.helpers import TRAIN_NET, everywhere, logged, on_ranks, python, saved
 from torch import nn
 
@@ -255,7 +256,7 @@ def test_out_of_memory_says_what_to_lower_and_spares_the_checkpoint(register, tr
     ("settings", "layer", "message"),
     [
         ({}, "roi_heads.box.feature_extractor.fc7", "the box head does not tell objects"),
-        (FAMILIES["RetinaNet"][0], "rpn.head.cls_tower.0", "RetinaNet does not tell objects"),
+        (RETINANET, "rpn.head.cls_tower.0", "RetinaNet does not tell objects"),
     ],
     ids=["box head", "RetinaNet"],
 )
@@ -265,6 +266,11 @@ def test_a_stalled_classifier_stops_the_run(settings, layer, message, train, tmp
     checkpoint = saved(tmp_path / "start")
     checkpoint["model"][f"{layer}.bias"].fill_(-100)
     torch.save(checkpoint, tmp_path / "stalled.pth")
-    solver = {"BASE_LR": 0.0625, "CLIP_GRAD_NORM": 1, "MAX_ITER": 500, "DEAD_RUN_PATIENCE": 5}
-    stalled = {"MODEL.WEIGHT": tmp_path / "stalled.pth", "SOLVER": solver}
+    stalled = {
+        "MODEL.WEIGHT": tmp_path / "stalled.pth",
+        "SOLVER.BASE_LR": 0.0625,
+        "SOLVER.CLIP_GRAD_NORM": 1,
+        "SOLVER.MAX_ITER": 200,
+        "SOLVER.DEAD_RUN_PATIENCE": 5,
+    }
     assert message in train(settings | stalled, status=3).err.partition("The run is dead")[2]
