@@ -11,10 +11,6 @@ def masked_sum(values: Tensor, valid: Tensor) -> Tensor:
     return values.masked_fill(~valid, 0).sum()
 
 
-def score_metrics(scores: Tensor, positive: Tensor, negative: Tensor) -> dict[str, SumAndCount]:
-    """Return a classifier's mean foreground score on objects, and on the background."""
-    scores = scores.detach()
-    return {
-        "positive_score": SumAndCount(masked_sum(scores, positive), positive.sum()),
-        "negative_score": SumAndCount(masked_sum(scores, negative), negative.sum()),
-    }
+def masked_mean(values: Tensor, valid: Tensor) -> SumAndCount:
+    """Return a metric: the mean of the values where `valid` is true, without a gradient."""
+    return SumAndCount(masked_sum(values.detach(), valid), valid.sum())

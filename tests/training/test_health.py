@@ -255,8 +255,8 @@ def test_out_of_memory_says_what_to_lower_and_spares_the_checkpoint(register, tr
 @pytest.mark.parametrize(
     ("settings", "layer", "message"),
     [
-        ({}, "roi_heads.box.feature_extractor.fc7", "the box head does not tell objects"),
-        (RETINANET, "rpn.head.cls_tower.0", "RetinaNet does not tell objects"),
+        ({}, "roi_heads.box.feature_extractor.fc7", "the box head gives objects the same"),
+        (RETINANET, "rpn.head.cls_tower.6", "RetinaNet gives objects the same"),
     ],
     ids=["box head", "RetinaNet"],
 )

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detbench.modeling.layers import conv, gaussian, layer_then_norm, linear, run_on_rois, with_norm
-from detbench.modeling.losses import masked_sum, score_metrics
+from detbench.modeling.losses import masked_mean, masked_sum
 from detbench.modeling.pooler import Pooler, SelectedRoIs
 from detbench.norms.registry import NormFactory
 from detbench.ops.boxes import BoxCoder, gather_rows
@@ -127,7 +127,8 @@ class BoxHead(nn.Module):
         return {
             "loss_classifier": SumAndCount(masked_sum(class_loss, valid), valid.sum()),
             "loss_box_reg": SumAndCount(masked_sum(box_loss, labels > 0), valid.sum()),
-            **score_metrics(foreground_scores, labels > 0, valid & (labels == 0)),
+            "object_score": masked_mean(foreground_scores, labels > 0),
+            "baseline_score": masked_mean(foreground_scores, valid & (labels == 0)),
         }
 
     def candidates(

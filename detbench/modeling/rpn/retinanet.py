@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchvision.ops import sigmoid_focal_loss
 
 from detbench.modeling.layers import conv, gaussian
-from detbench.modeling.losses import masked_sum, score_metrics
+from detbench.modeling.losses import masked_mean, masked_sum
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.rpn.anchors import AnchorGenerator
 from detbench.ops.boxes import BoxCoder, gather_rows
@@ -33,6 +33,7 @@ class RetinaHead(nn.Module):
         """`num_classes` leaves out the background. All scores start near `prior_probability`."""
         super().__init__()
         self.num_classes = num_classes
+        self.anchors_per_cell = anchors_per_cell
         self.cls_tower = _tower(channels, num_convs)
         self.bbox_tower = _tower(channels, num_convs)
         self.cls_logits = _conv3x3(channels, anchors_per_cell * num_classes)
@@ -105,6 +106,9 @@ class RetinaNet(nn.Module):
             deltas, target_deltas, beta=self.smooth_l1_beta, reduction="none"
         ).sum(-1)
 
+        scores = [level_logits.detach().amax(2).sigmoid() for level_logits, _ in outputs]
+        baselines = [self._mean_over_cells(level_scores) for level_scores in scores]
+
         num_positives = positive.sum()
         class_count = num_positives + len(labels)  # One more per image keeps it above 0.
         box_count = num_positives * self.box_loss_divisor
@@ -113,8 +117,17 @@ class RetinaNet(nn.Module):
                 masked_sum(class_loss, positive | negative), class_count
             ),
             "loss_retina_reg": SumAndCount(masked_sum(box_loss, positive), box_count),
-            **score_metrics(logits.amax(2).sigmoid(), positive, negative),
+            "object_score": masked_mean(torch.cat(scores, 1), positive),
+            "baseline_score": masked_mean(torch.cat(baselines, 1), positive),
         }
+
+    def _mean_over_cells(self, scores: Tensor) -> Tensor:
+        """Replace each of a level's [B, A] scores by the mean of all anchors of its shape.
+
+        The biases alone favour some shapes, so only this shows whether the image has a say.
+        """
+        by_shape = scores.unflatten(1, (-1, self.head.anchors_per_cell))
+        return by_shape.mean(1, keepdim=True).expand_as(by_shape).flatten(1)
 
     def candidates(
         self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode

@@ -65,7 +65,8 @@ def explain_death(run: TrainingRun, iteration: int) -> RunFailed:
     """Return an error that says what has learnt nothing, and the likely cause."""
     health = run.health
     clipping = "Clipping has been hiding a divergence. " if health.clipped_hard else ""
-    causes = _likely_causes(run, iteration, suspect_anchors=not health.hazards)
+    suspect_anchors = not health.hazards and not health.has_stalled
+    causes = _likely_causes(run, iteration, suspect_anchors=suspect_anchors)
     return RunFailed(
         f"The run is dead at step {iteration}: {health.cause_of_death}. AP will stay near 0, "
         f"however the loss falls. {clipping}\n{causes}\n"

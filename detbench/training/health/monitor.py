@@ -1,12 +1,12 @@
 """Decides from each step's metrics whether a run has diverged or died.
 
 A run has diverged when its loss or gradient keeps overflowing or exploding. It is dead when its
-numbers are finite, but its RPN finds no objects, or its classifier does not tell them from the
-background.
+numbers are finite, but its RPN finds no objects, or its classifier ignores the image.
 """
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from enum import Enum
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -25,10 +25,7 @@ _LEARNING_WINDOW = 40
 _MIN_RECALL = 0.02
 _MIN_TOP_RECALL = 0.15
 _GUESSING_SHARE = 0.85  # An objectness loss above this share of a guesser's is no better.
-# A classifier must score objects at least so many times as high as the background. RetinaNet gets
-# part of that from its biases alone, since some shapes of anchor match more often than others.
-_MIN_BOX_HEAD_CONTRAST = 1.1
-_MIN_RETINANET_CONTRAST = 2.0
+_SAME_SCORE = 0.01  # the relative difference below which a classifier ignores its input
 # Live batch norm on uncalibrated weights is judged from this step on, whatever the schedule.
 _MAX_GRACE_WHEN_FOLDED = 100
 
@@ -99,6 +96,10 @@ class HealthMonitor:
         return 0 < self._patience < self._steps_dead
 
     @property
+    def has_stalled(self) -> bool:
+        return _describe_stalled_classifier(self._recent_means) is not None
+
+    @property
     def clipped_hard(self) -> bool:
         far_above = sum(norm > _CLIP_MARGIN * self.clip_norm for norm in self._recent_grad_norms)
         return self.clip_norm > 0 and far_above >= _CLIP_SHARE * _CLIP_WINDOW
@@ -112,7 +113,7 @@ class HealthMonitor:
         self._recent_faults.append(fault)
         if not metrics.was_skipped:
             self._watch_clipping(metrics.grad_norm)
-        has_objects = metrics.counts.get("proposal_recall") or metrics.counts.get("positive_score")
+        has_objects = metrics.counts.get("proposal_recall") or metrics.counts.get("object_score")
         if has_objects and self._grace_is_over(iteration):
             self._watch_learning(metrics.means)
         return fault
@@ -165,7 +166,9 @@ class HealthMonitor:
         if len(self._recent_means) < _LEARNING_WINDOW:
             return
         averages = {name: fmean(step[name] for step in self._recent_means) for name in means}
-        self.cause_of_death = _describe_rpn_failure(averages) or _describe_stalled_head(averages)
+        self.cause_of_death = _describe_rpn_failure(averages)
+        if self.cause_of_death is None:
+            self.cause_of_death = _describe_stalled_classifier(self._recent_means)
         if self.cause_of_death is None:
             self._steps_dead = 0
             return
@@ -196,20 +199,12 @@ def _describe_rpn_failure(averages: dict[str, float]) -> str | None:
     return None
 
 
-def _describe_stalled_head(averages: dict[str, float]) -> str | None:
-    if "positive_score" not in averages:
+def _describe_stalled_classifier(steps: Sequence[dict[str, float]]) -> str | None:
+    """A classifier that is merely slow to learn has scores that vary, and is left alone."""
+    if "object_score" not in steps[0]:
         return None
-    if "loss_retina_cls" in averages:
-        head = "RetinaNet"
-        min_contrast = _MIN_RETINANET_CONTRAST
-    else:
-        head = "the box head"
-        min_contrast = _MIN_BOX_HEAD_CONTRAST
-    positive = averages["positive_score"]
-    negative = averages["negative_score"]
-    if positive > min_contrast * negative:
-        return None
-    return (
-        f"{head} does not tell objects from the background: their mean scores are {positive:.3f} "
-        f"and {negative:.3f}"
-    )
+    for step in steps:
+        if not math.isclose(step["object_score"], step["baseline_score"], rel_tol=_SAME_SCORE):
+            return None
+    head = "RetinaNet" if "loss_retina_cls" in steps[0] else "the box head"
+    return f"{head} gives objects the same score as the background, whatever the image"
