@@ -59,6 +59,7 @@ FAMILIES = {
     | {
         "MODEL.RETINANET_ON": True,
         "SOLVER.CLIP_GRAD_NORM": 1,  # From scratch, one spike of the focal loss kills the towers.
+        "SOLVER.BASE_LR": 0.05,  # That limit shrinks every step about fivefold.
         "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET",
         "MODEL.RETINANET": {
             "NUM_CONVS": 1,
@@ -86,7 +87,9 @@ def main() -> None:
     common = {
         "DATASETS.TRAIN": draw_shapes(args.output / "train.json", 400, seed=0),
         "DATASETS.TEST": draw_shapes(args.output / "val.json", 60, seed=1),
-        "SOLVER": {"MAX_ITER": args.steps, "IMS_PER_BATCH": 4, "BASE_LR": 0.01},
+        "SOLVER.MAX_ITER": args.steps,
+        "SOLVER.IMS_PER_BATCH": 4,
+        "SOLVER.BASE_LR": 0.01,
     }
     for name in args.only:
         settings = common | FAMILIES[name] | {"OUTPUT_DIR": args.output / name}
