@@ -25,6 +25,7 @@ COMMANDS = {
     "predict": "find objects in images, and write pictures and predictions.json",
     "export": "save a checkpoint as ONNX, or its weights as safetensors",
     "bench": "measure training speed and memory",
+    "compare": "train with several values of a key and several seeds, and tell which differ",
 }
 
 

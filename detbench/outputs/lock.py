@@ -22,9 +22,11 @@ class FolderLock:
     refuses its input leaves nothing behind.
     """
 
-    def __init__(self, file: Path, *, busy_message: str) -> None:
+    def __init__(self, file: Path, *, busy_message: str, wait_seconds: float = 0) -> None:
+        """`wait_seconds` is how long another command may take to leave the folder."""
         self._file = file
         self._busy_message = busy_message
+        self._wait_seconds = wait_seconds
         # A lock that is only a marker file would outlive a command that is killed.
         self._lock = filelock.FileLock(file, fallback_to_soft=False)
         self._made_folders: list[Path] = []  # innermost first
@@ -36,7 +38,7 @@ class FolderLock:
         self._made_folders = list(takewhile(lambda x: not os.path.lexists(x), self._file.parents))
         self._file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._lock.acquire(blocking=False)
+            self._lock.acquire(timeout=self._wait_seconds)
         except filelock.Timeout:
             raise InputError(self._busy_message) from None
         except OSError as error:

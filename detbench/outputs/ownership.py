@@ -223,6 +223,8 @@ _RECOGNISERS: dict[str, _Recogniser] = {
     r"\.?model_.*\.pth(\.partial)?": _is_checkpoint,
     r"events\.out\.tfevents\.detbench": _is_event_file,
     r"report\.html": _head_matches(rb"detbench</title>"),
+    r"compare\.html": _head_matches(rb"detbench</title>"),
+    r"compared?\.json": _head_matches(rb'\A\{\n  "detbench": "compar'),
     r"analysis\.json": _is_analysis,
     r"(bbox|segm|keypoints)\.json": _is_result(rb'\A(\[\]\s*\Z|\[\{"image_id": )'),
     r"metrics\.json": _is_result(rb'\A\{\n  "(bbox|box_proposal)": \{\n    "A[PR]'),

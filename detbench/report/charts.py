@@ -74,15 +74,20 @@ def _max_without_outliers(values: list[float]) -> float:
     return min(ordered[-1], _OUTLIER_FACTOR * percentile_90)
 
 
-def _ticks(end: float) -> list[float]:
-    """Return evenly spaced round numbers, from 0 to `end` or just beyond it."""
-    power_of_ten = 10 ** math.floor(math.log10(end / _MAX_TICK_INTERVALS))
+def round_step(span: float) -> float:
+    """Return a round distance between the ticks of an axis of this length."""
+    power_of_ten = 10 ** math.floor(math.log10(span / _MAX_TICK_INTERVALS))
     round_steps = [power_of_ten * factor for factor in (1, 2, 5, 10)]
-    step = next(
+    return next(
         candidate
         for candidate in round_steps
-        if candidate * (_MAX_TICK_INTERVALS + _ROUNDING_SLACK) >= end
+        if candidate * (_MAX_TICK_INTERVALS + _ROUNDING_SLACK) >= span
     )
+
+
+def _ticks(end: float) -> list[float]:
+    """Return evenly spaced round numbers, from 0 to `end` or just beyond it."""
+    step = round_step(end)
     intervals = math.ceil(end / step - 1e-6)
     return [step * index for index in range(intervals + 1)]
 

@@ -4,17 +4,14 @@ import base64
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from detbench import outputs
 from detbench.console import log
 from detbench.files import read_json, read_json_lines, read_text
-from detbench.report.charts import HEIGHT, WIDTH, Chart, Points, line_chart
-from detbench.report.tables import percent
+from detbench.report.charts import Chart, Points, line_chart
+from detbench.report.templates import template
 
 _Record = dict[str, Any]  # a line of `metrics.jsonl` or `validation.jsonl`
 _Result = dict[str, Any]  # what is shown for one test set
@@ -44,7 +41,7 @@ def write_report(folder: Path, tested: Sequence[str] = (), model: str = "") -> N
             results.append(result)
     config = folder / "config.yml"
     samples = sorted(folder.glob("samples/sample_*.jpg"))
-    page = _template().render(
+    page = template("page.html").render(
         name=folder.resolve().name,
         steps=steps[-1]["iteration"] if steps else 0,
         curves=_training_charts(steps, validations),
@@ -205,16 +202,3 @@ def _data_url(picture: Path) -> str:
     """Embed a JPEG file in a URL. A missing file gives an empty picture."""
     content = picture.read_bytes() if picture.is_file() else b""
     return "data:image/jpeg;base64," + base64.b64encode(content).decode()
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["percent"] = percent
-    return environment.get_template("page.html", globals={"W": WIDTH, "H": HEIGHT})

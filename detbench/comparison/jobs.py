@@ -1,0 +1,116 @@
+"""The two forms of `detbench compare`: train what is missing, or read runs that have ended."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from detbench import distributed, outputs
+from detbench.comparison.finished import group_runs
+from detbench.comparison.outcome import Outcome
+from detbench.comparison.page import PAGE, render_page
+from detbench.comparison.plan import PlannedRun, Request, check_variant, plan_runs, settings_of
+from detbench.comparison.process import train_in_process
+from detbench.comparison.record import RECORD, recorded_outcome, write_record
+from detbench.comparison.summary import Comparison, Run, Variant
+from detbench.comparison.text import describe_outcome, label
+from detbench.errors import InputError
+from detbench.runs.checkpoint import FINAL, POINTER
+from detbench.runs.folder import LOG
+from detbench.terminal import say
+
+_SUMMARY = "compare.json"
+_SAVING_SECONDS = 120  # for the run of a killed comparison to save and stop
+
+
+def compare_variants(request: Request) -> Comparison:
+    """Train each variant with each seed, but for the runs that have ended before."""
+    if distributed.world_size() > 1:
+        raise InputError("compare starts its processes itself. Use --nproc, and no launcher.")
+    runs = plan_runs(request)
+    with _output_folder(request.output):
+        outputs.claim(run.folder / RECORD for run in runs)
+        outcomes = {run.folder: recorded_outcome(run) for run in runs}
+        pending = [run for run in runs if outcomes[run.folder] is None]
+        for value in dict.fromkeys(run.value for run in pending):
+            check_variant(request, value)
+        if len(pending) < len(runs):
+            say(f"{len(runs) - len(pending)} of the {len(runs)} runs have ended before.")
+
+        for number, run in enumerate(runs, 1):
+            outcome = outcomes[run.folder]
+            if outcome is None:
+                say(f"Run {number} of {len(runs)}: {label(run.value)}, seed {run.seed}")
+                outcome = _train(request, run)
+                say(f"  {describe_outcome(outcome)}")
+                outcomes[run.folder] = outcome
+                _write_results(_summarise(request, runs, outcomes), request.output)
+
+        comparison = _summarise(request, runs, outcomes)
+        _write_results(comparison, request.output)
+    return comparison
+
+
+def compare_runs(folders: Sequence[Path], output: Path | None) -> Comparison:
+    comparison = group_runs(folders)
+    if output:
+        with _output_folder(output):
+            _write_results(comparison, output)
+    return comparison
+
+
+@contextmanager
+def _output_folder(folder: Path) -> Iterator[None]:
+    busy_message = (
+        f"Another comparison is writing to {folder} right now. Wait for it, stop it, or choose "
+        "another --output."
+    )
+    lock = outputs.FolderLock(folder / ".compare.lock", busy_message=busy_message)
+    with outputs.writing_to(folder), lock:
+        outputs.claim([folder / _SUMMARY, folder / PAGE])
+        outputs.remove_partial_files(folder, "compare.*")
+        yield
+
+
+def _train(request: Request, run: PlannedRun) -> Outcome:
+    """Bring a run to its end, and record that."""
+    if settings_of(request, run.value) != run.settings:
+        raise InputError(
+            f"The config {request.config} has changed since the comparison started. Undo that, or "
+            "choose another --output."
+        )
+    busy_message = f"Another run is training in {run.folder} right now. Wait for it, or stop it."
+    lock = outputs.FolderLock(
+        run.folder / ".lock", busy_message=busy_message, wait_seconds=_SAVING_SECONDS
+    )
+    with lock:
+        write_record(run, None)
+    say(f"  The log is {run.folder / LOG}")
+    outcome = train_in_process(request, run)
+    # Before the record, since no later call looks at a run that has one.
+    _remove_spare_checkpoints(run.folder, keep_final=outcome.status == "finished")
+    write_record(run, outcome)
+    return outcome
+
+
+def _remove_spare_checkpoints(folder: Path, *, keep_final: bool) -> None:
+    if not keep_final:
+        outputs.delete(folder / POINTER)
+    for file in folder.glob("model_*.pth"):
+        if not (keep_final and file.name == FINAL):
+            outputs.delete(file)
+
+
+def _summarise(
+    request: Request, runs: list[PlannedRun], outcomes: dict[Path, Outcome | None]
+) -> Comparison:
+    variants = {value: Variant(value, []) for value in request.values}
+    for run in runs:
+        if outcome := outcomes[run.folder]:
+            variants[run.value].runs.append(Run(run.seed, run.folder, outcome))
+    runs_left = list(outcomes.values()).count(None)
+    return Comparison(request.keys, list(variants.values()), runs_left)
+
+
+def _write_results(comparison: Comparison, output: Path) -> None:
+    outputs.write_json(output / _SUMMARY, comparison.to_json(output), indent=2)
+    outputs.write_text(output / PAGE, render_page(comparison))

@@ -1,0 +1,86 @@
+"""Reads how a run ended from the logs in its folder."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple
+
+from detbench.files import read_json_lines, read_text
+from detbench.runs.checkpoint import FINAL, POINTER
+from detbench.runs.folder import LOG
+
+# The figure that stands for each task. Proposals have no AP.
+METRIC_OF_TASK = {"bbox": "AP", "segm": "AP", "keypoints": "AP", "box_proposal": "AR@100"}
+
+_START_OF_TRAINING = " detbench INFO: Training for "
+# A lack of memory or of disk space has the same exit status, so only the message tells them apart.
+_FAILURE = re.compile(
+    r" detbench ERROR: (?:Rank \d+ stopped: )?((?:Training (diverged)|The run is (dead)) .*)"
+)
+_PEAK_MEMORY = re.compile(r"  max mem: (\d+)  ")
+
+
+class Outcome(NamedTuple):
+    status: str  # finished, diverged or dead
+    scores: dict[str, float]  # of the final model, by task, from 0 to 1
+    step_seconds: float | None = None
+    peak_mib: float | None = None
+    message: str | None = None  # why it failed
+
+
+def read_success(folder: Path) -> Outcome | None:
+    """Return the outcome of a run whose final model has been scored, and else None.
+
+    The scores come from `validation.jsonl`. Those under `inference/` are of whichever checkpoint
+    was tested last.
+    """
+    pointer = folder / POINTER
+    if not pointer.is_file() or not pointer.read_bytes().rstrip().endswith(FINAL.encode()):
+        return None
+    steps = read_json_lines(folder / "metrics.jsonl")
+    evaluations = read_json_lines(folder / "validation.jsonl")
+    if not steps or not evaluations:
+        return None
+    iteration = evaluations[-1]["iteration"]
+    if iteration < steps[-1]["iteration"]:
+        return None
+    final = {line["data_set"]: line for line in evaluations if line["iteration"] == iteration}
+    # After a resume an iteration can come twice. The median leaves out the warm-up.
+    seconds = {line["iteration"]: line["time"] for line in steps}
+    return Outcome(
+        status="finished",
+        scores=_mean_scores(list(final.values())),
+        step_seconds=median(seconds.values()),
+        peak_mib=_peak_mib(folder),
+    )
+
+
+def read_failure(folder: Path) -> Outcome | None:
+    """Return the outcome of a run whose latest training diverged or died, and else None."""
+    _, _, latest_training = _read_log(folder).rpartition(_START_OF_TRAINING)
+    failure = _FAILURE.search(latest_training)
+    if failure is None:
+        return None
+    message, diverged, dead = failure.groups()
+    return Outcome(status=diverged or dead, scores={}, message=message.strip())
+
+
+def _mean_scores(evaluations: list[dict[str, float]]) -> dict[str, float]:
+    """Average each task's score over the test sets."""
+    scores = defaultdict(list)
+    for task, metric in METRIC_OF_TASK.items():
+        for evaluation in evaluations:
+            score = evaluation.get(f"{task}_{metric}", -1)
+            if score >= 0:  # -1 means that there was nothing to score.
+                scores[task].append(score)
+    return {task: fmean(values) for task, values in scores.items()}
+
+
+def _peak_mib(folder: Path) -> float | None:
+    logged = [int(mib) for mib in _PEAK_MEMORY.findall(_read_log(folder))]
+    return max(logged, default=0) or None  # A system that cannot tell logs 0.
+
+
+def _read_log(folder: Path) -> str:
+    return read_text(folder / LOG, "log") if (folder / LOG).is_file() else ""
