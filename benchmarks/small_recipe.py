@@ -1,8 +1,7 @@
-"""Trains the small recipe in a process of its own, as a user would, and reads the results."""
+"""The command line that trains the small recipe as a user would, and the reading of its results."""
 
 import argparse
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -23,16 +22,10 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def command(data: Path, folder: Path, overrides: list[object], verb: str = "train") -> list[str]:
+def command(data: Path, folder: Path, overrides: list[object]) -> list[str]:
     settings = ["DATASETS.TRAIN", data / "train.json", "DATASETS.TEST", data / "val.json"]
     words = ["--config", RECIPE, *settings, "OUTPUT_DIR", folder, *overrides]
-    return [sys.executable, "-m", "detbench", verb, *map(str, words)]
-
-
-def train(data: Path, folder: Path, overrides: list[object]) -> Result:
-    """A folder that holds a finished run is only scored again, so a benchmark can be resumed."""
-    subprocess.run(command(data, folder, overrides), check=True, stdout=subprocess.DEVNULL)
-    return read_result(folder)
+    return [sys.executable, "-m", "detbench", "train", *map(str, words)]
 
 
 def read_result(folder: Path) -> Result:

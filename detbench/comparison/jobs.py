@@ -86,9 +86,8 @@ def _train(request: Request, run: PlannedRun) -> Outcome:
         write_record(run, None)
     say(f"  The log is {run.folder / LOG}")
     outcome = train_in_process(request, run)
-    # Before the record, since no later call looks at a run that has one.
-    _remove_spare_checkpoints(run.folder, keep_final=outcome.status == "finished")
     write_record(run, outcome)
+    _remove_spare_checkpoints(run.folder, keep_final=outcome.status == "finished")
     return outcome
 
 

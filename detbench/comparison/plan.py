@@ -116,8 +116,8 @@ def _settings_by_value(request: Request) -> dict[str, Settings]:
     settings = {}
     for value in request.values:
         with _naming_the_variant(request, value):
-            cfg = request.load(value)
-        meaning = repr([cfg.at(key) for key in request.keys])
+            chosen = request.load(value).chosen()
+        meaning = repr([chosen.get(key) for key in request.keys])
         if meaning in value_by_meaning:
             raise InputError(
                 f"--vary has the same value twice: {value_by_meaning[meaning]!r} and {value!r}. "

@@ -1,0 +1,153 @@
+"""`detbench compare RUN...`, on folders with made-up scores."""
+
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+from support.helpers import TINY, read
+
+from detbench import load_config
+
+NORM = "MODEL.FPN.NORM_FUNC"
+STARTED = "2026-01-01 10:00:00,000 detbench INFO: Training for 4 steps\n"
+ERROR = "2026-01-01 10:00:01,000 detbench ERROR: "
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    def make(settings, seed, ap=None, *, error=None, derived=None):
+        folder = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
+        folder.mkdir()
+        cfg = load_config(TINY, settings | {"SEED": seed, "OUTPUT_DIR": folder})
+        (folder / "config.yml").write_text(cfg.deriving(derived or {}).to_yaml())
+        times = [{"iteration": i, "time": x} for i, x in enumerate([9, 0.25, 0.25, 0.25], 1)]
+        write_lines(folder / "metrics.jsonl", times)
+        if error:
+            (folder / "log.txt").write_text(f"{STARTED}{ERROR}{error}\n")
+            return folder
+        (folder / "last_checkpoint").write_text("/moved/model_final.pth")
+        best = {"iteration": 2, "data_set": "val", "bbox_AP": 0.99}
+        write_lines(folder / "validation.jsonl", [best, best | {"iteration": 4, "bbox_AP": ap}])
+        return folder
+
+    return make
+
+
+def table_rows(printed):
+    return [" ".join(line.split()) for line in printed.splitlines()]
+
+
+def test_final_scores_are_grouped_by_setting_and_paired_by_seed(cli, make_run, tmp_path):
+    scores = {"GN": {0: 0.40, 1: 0.50, 2: 0.60}, "BN": {2: 0.71, 0: 0.49, 1: 0.60, 7: 0.20}}
+    scores["SyncBN"] = {0: 0.42, 1: 0.47, 2: 0.60}
+    scores["FrozenBN"] = {0: 0.30, 1: 0.41}
+    scores["ApexSyncBN"] = {1: 0.55}
+    runs = [
+        make_run(
+            {NORM: norm, "DATALOADER.NUM_WORKERS": seed},
+            seed,
+            ap,
+            derived={"DATALOADER.CANVASES": seed},
+        )
+        for norm, by_seed in scores.items()
+        for seed, ap in by_seed.items()
+    ]
+    (runs[0] / "model_best.pth").touch()
+    before = {path: path.read_bytes() for path in tmp_path.glob("run*/*")}
+
+    rows = table_rows(cli("compare", *runs, "--output", tmp_path / "out").out)
+
+    assert "GN 3 of 3 50.0 0.250 n/a" in rows
+    assert "BN bbox AP 3 +10.0 +7.5 to +12.5 higher" in rows
+    assert "SyncBN bbox AP 3 -0.3 -6.6 to +5.9 the runs cannot tell them apart" in rows
+    assert "FrozenBN bbox AP 2 -9.5 -15.9 to -3.1 lower" in rows
+    assert "ApexSyncBN bbox AP 1 +5.0 n/a one seed gives no interval" in rows
+    summary = read(tmp_path / "out/compare.json")
+    assert summary["keys"] == [NORM]
+    assert [x["value"] for x in summary["variants"]] == list(scores)
+    assert summary["variants"][1]["mean"] == {"bbox": pytest.approx(0.5)}
+    assert [x["seed"] for x in summary["variants"][1]["runs"]] == [0, 1, 2, 7]
+    assert summary["variants"][0]["runs"][0]["folder"] == "../run0"
+    assert {path: path.read_bytes() for path in tmp_path.glob("run*/*")} == before
+
+
+def test_failed_runs_are_counted_and_have_no_score(cli, make_run):
+    runs = [
+        make_run({NORM: "GN"}, 0, 0.4),
+        make_run({NORM: "GN"}, 1, error="Rank 1 stopped: Training diverged at step 3: why"),
+        make_run({NORM: "BN"}, 0, error="The run is dead at step 4: why"),
+        make_run({NORM: "BN"}, 1, 0.5),
+    ]
+    rows = table_rows(cli("compare", *runs).out)
+    assert "GN 1 of 2 40.0 0.250 n/a" in rows
+    assert "BN bbox AP 0 n/a n/a no seed has a score in both" in rows
+    assert "GN, seed 1: Training diverged at step 3: why" in rows
+    assert "BN, seed 0: The run is dead at step 4: why" in rows
+
+
+def test_what_is_no_finished_run_is_refused(cli, make_run, tmp_path):
+    good = make_run({}, 0, 0.4)
+    assert "same SEED, 0" in cli("compare", good, make_run({}, 0, 0.5), status=2).err
+    assert "not the folder of a run" in cli("compare", good, tmp_path, status=2).err
+
+    starved = make_run({}, 1, error="Out of memory: no more.")
+    resumed = make_run({}, 2, error=f"Training diverged at step 3: why\n{STARTED}")
+    extended = make_run({}, 3, 0.4)
+    write_lines(extended / "metrics.jsonl", [{"iteration": 5, "time": 1}])
+    stopped = make_run({}, 4, 0.4)
+    (stopped / "last_checkpoint").write_text("model_0000004.pth")
+    for run in (starved, resumed, extended, stopped):
+        assert "no score for a final model" in cli("compare", good, run, status=2).err
+
+
+@pytest.mark.parametrize("name", ["compare.json", "compare.html"])
+def test_only_its_own_outputs_are_replaced(name, cli, make_run, tmp_path):
+    command = ["compare", make_run({}, 0, 0.4), "--output", tmp_path / "out"]
+    cli(*command)
+    cli(*command)
+    (tmp_path / "out" / name).write_text("mine")
+    assert name in cli(*command, status=2).err
+    assert (tmp_path / "out" / name).read_text() == "mine"
+
+
+def test_the_page_draws_the_scores_and_values_stay_text(cli, make_run, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not browser:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium")
+    hostile = "<script>{{ 7 * 7 }}\x1b[2J"
+    scores = {"a.pth": (0.40, 0.50, 0.60), hostile: (0.49, 0.60, 0.71)}
+    runs = [
+        make_run({"MODEL.WEIGHT": value}, seed, ap)
+        for value, aps in scores.items()
+        for seed, ap in enumerate(aps)
+    ]
+    assert "\x1b" not in cli("compare", *runs, "--output", tmp_path).out
+    address = (tmp_path / "compare.html").as_uri()
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+
+        assert [x for x in requests if not x.startswith("data:")] == [address]
+        assert page.locator("script").count() == 0
+        assert page.locator("#means th[title]").last.inner_text() == r"<script>{{ 7 * 7 }}\x1b[2J"
+        assert page.locator("[aria-label='bbox AP'] circle").count() == 6
+        chart = page.locator("[aria-label='Difference in bbox AP']")
+        zero, mean, interval = (
+            chart.locator(part).evaluate("x => [x.getBBox().x, x.getBBox().width]")
+            for part in (".zero", ".mean", ".interval")
+        )
+        per_point = (mean[0] - zero[0]) / 10
+        assert (interval[0] - zero[0]) / per_point == pytest.approx(7.52, abs=0.05)
+        assert interval[1] / per_point == pytest.approx(4.97, abs=0.05)
+        page.set_viewport_size({"width": 380, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
