@@ -8,6 +8,7 @@ from detbench.comparison.outcome import read_failure, read_success
 from detbench.comparison.settings import Settings, comparable, differing_keys
 from detbench.comparison.summary import Comparison, Run, Variant
 from detbench.config.keys import KEYS
+from detbench.config.load import convert_settings
 from detbench.config.node import DERIVED, flatten
 from detbench.config.yaml_text import read_yaml
 from detbench.errors import InputError
@@ -44,7 +45,7 @@ def _read_run(folder: Path) -> _FinishedRun:
     file = folder / "config.yml"
     tree = read_yaml(file) if file.is_file() else {}
     derived = tree.pop(DERIVED, None)
-    if not isinstance(derived, dict) or not isinstance(tree.get("SEED"), int):
+    if not isinstance(derived, dict):
         raise InputError(
             f"{folder} is not the folder of a run: it has no config.yml that detbench wrote. Give "
             "each run's OUTPUT_DIR. To train new runs, add --config, --vary and --output."
@@ -56,8 +57,10 @@ def _read_run(folder: Path) -> _FinishedRun:
             "with test data and without --skip-test; that goes on where it stopped."
         )
     defaults = {name: key.default for name, key in KEYS.items()}  # An older run lacks newer keys.
-    settings = comparable(defaults | dict(flatten(tree)))
-    return _FinishedRun(Run(tree["SEED"], folder, outcome), settings, set(derived))
+    written = dict(flatten(tree))
+    known = [(name, text) for name, text in written.items() if name in KEYS]
+    values = defaults | written | convert_settings(known, str(file))
+    return _FinishedRun(Run(values["SEED"], folder, outcome), comparable(values), set(derived))
 
 
 def _describe(settings: Settings, keys: list[str]) -> str:
