@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 from support.helpers import TINY, read
 
 from detbench import load_config
+from detbench.outputs import FolderLock
 
 NORM = "MODEL.FPN.NORM_FUNC"
 STARTED = "2026-01-01 10:00:00,000 detbench INFO: Training for 4 steps\n"
@@ -151,3 +152,9 @@ def test_the_page_draws_the_scores_and_values_stay_text(cli, make_run, tmp_path)
         assert interval[1] / per_point == pytest.approx(4.97, abs=0.05)
         page.set_viewport_size({"width": 380, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_a_folder_that_another_comparison_holds_is_refused(cli, make_run, tmp_path):
+    with FolderLock(tmp_path / ".compare.lock", busy_message=""):
+        refusal = cli("compare", make_run({}, 0, 0.4), "--output", tmp_path, status=2)
+    assert "Another comparison" in refusal.err

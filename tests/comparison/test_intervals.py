@@ -35,5 +35,4 @@ def test_intervals_cover_the_true_difference_95_times_in_100(seeds):
         second = variant((luck + truth + random.normal(0, 0.02, seeds)).tolist())
         low, high = Comparison([], [first, second]).difference(second, "bbox").interval
         covered += low <= truth <= high
-    print(f"covered {covered / trials:.1%}")
     assert 0.93 <= covered / trials <= 0.97
