@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from detbench.assembly.swap.convert import swapped_weights
-from detbench.assembly.swap.plan import Swap, find_swaps, fit_structure
+from detbench.assembly.swap.plan import Kind, Swap, find_swaps, fit_structure
 from detbench.config.load import convert_settings
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.annotations.table import Annotations
+from detbench.errors import some
 from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.load import LoadReport, load_into
@@ -68,10 +69,11 @@ def copy_weights(
     if any(name in ANCHOR_KEYS for name in changes):
         weights = _without_anchors(weights)
     weights = relocate_tensors(weights, model)
-    fit_structure(cfg, model, weights)
+    fit_structure(cfg, model, weights, strict=strict)
     swaps = find_swaps(cfg, model, weights) if cfg.MODEL.RECALIBRATE_NORMS else []
     if strict:
         swaps = [swap for swap in swaps if swap.is_exact]
+    _warn_of_unasked_swaps(cfg, weights, swaps)
     report = load_into(
         model,
         swapped_weights(model, weights, swaps),
@@ -80,6 +82,16 @@ def copy_weights(
         check_norms=cfg.MODEL.WEIGHT_CHECK,
     )
     return AssembledModel(model, report, swaps)
+
+
+def _warn_of_unasked_swaps(cfg: Config, weights: Weights, swaps: list[Swap]) -> None:
+    """Warn where a part loses the file's GroupNorm only because the config names no norm."""
+    keys = [f"MODEL.{x.site.section}.NORM_FUNC" for x in swaps if x.old_kind is Kind.PER_SAMPLE]
+    if unset := [key for key in dict.fromkeys(keys) if key not in cfg.chosen()]:
+        log.warning(
+            f"{weights.source} was trained with GroupNorm, which this config replaces. That "
+            f"changes the features. To keep it, set {some(unset)} to GN."
+        )
 
 
 def legacy_class_names(weights: Weights, candidates: Iterable[Annotations]) -> list[str] | None:

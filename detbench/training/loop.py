@@ -5,6 +5,7 @@ from functools import partial
 
 from detbench.console import ProgressBar, log
 from detbench.errors import Stopped
+from detbench.norms.kinds import live_norms
 from detbench.runs.checkpointer import Checkpointer
 from detbench.runs.metrics import MetricLogger, StepMetrics
 from detbench.runtime.signals import StopRequest
@@ -88,7 +89,7 @@ def _remaining_batches(run: TrainingRun, logger: MetricLogger) -> Iterator[tuple
     """Yield each step's micro-batches. Between the two steps where it is due, freeze batch norm."""
     start = run.start_iteration
     end = run.schedule.max_iter
-    if start <= run.last_live_step < end:
+    if run.last_live_step < end and live_norms(run.model):
         if live_steps := run.last_live_step - start:
             yield from logger.timed(run.loader.steps(start, live_steps))
             logger.add([])  # This keeps the time of the steps that are not read yet.

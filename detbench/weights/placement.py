@@ -59,9 +59,9 @@ class _Layout:
         body_ends_at_res4 = f"{BODY}layer3" in self.modules and _BODY_RES5 not in self.modules
         if body_ends_at_res4 and name.startswith(f"{_BODY_RES5}."):
             return [name.replace(f"{_BODY_RES5}.", f"{head}.") for head in self.res5_heads]
-        layer = name.removesuffix(".weight")
-        if f"{layer}.offset" in self.modules:  # a deformable convolution
-            return [f"{layer}.conv.weight"]
+        layer, _, field = name.rpartition(".")
+        if field in ("weight", "bias") and f"{layer}.offset" in self.modules:
+            return [f"{layer}.conv.{field}"]  # a deformable convolution
         return [name]
 
     def move(self, values: Mapping[str, T]) -> dict[str, T]:

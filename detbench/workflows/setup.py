@@ -37,7 +37,7 @@ from detbench.training.health.norm_report import (
     warn_if_frozen_at_random,
 )
 from detbench.training.losses import LossModule
-from detbench.training.precise_bn import freeze_statistics, last_live_step
+from detbench.training.precise_bn import freeze_statistics, last_live_step, measure_and_freeze
 from detbench.training.run import TrainingRun
 from detbench.training.solver.build import build_expectations, build_schedule, build_solver
 from detbench.training.solver.solver import Solver
@@ -92,11 +92,21 @@ def set_up(
     hazards = {}
     if warning := warn_if_frozen_at_random(model, load_report.loaded):
         hazards[Hazard.FROZEN_AT_RANDOM] = warning
-    if weights and not resuming:
-        first_batches = partial(loader, 0)
-        calibrate_swaps(model, swaps, first_batches)
-        if warning := calibrate(cfg, model, weights, first_batches):
+    max_iter = cfg.SOLVER.MAX_ITER
+    last_live = last_live_step(model, cfg.MODEL.BATCH_NORM.FREEZE_AFTER, max_iter)
+    next_batches = partial(loader, start_iteration)
+    thaws = _was_frozen(checkpoint) and start_iteration <= last_live and start_iteration < max_iter
+    if weights and (thaws or not resuming):
+        calibrate_swaps(model, swaps, next_batches)
+        if warning := calibrate(cfg, model, weights, next_batches):
             hazards[Hazard.FOLDED_STATISTICS] = warning
+    steps = range(start_iteration, max_iter)
+    if last_live < min(start_iteration, max_iter):
+        freeze_statistics(model)
+    elif last_live == 0 < max_iter:
+        measure_and_freeze(model, next_batches, cfg.MODEL.BATCH_NORM.PRECISE_BATCHES)
+    else:
+        steps = range(start_iteration, last_live)  # The loop prepares the step again for the rest.
 
     # Make what updates the model and what watches it.
     solver = build_solver(cfg, model, dtype)
@@ -108,12 +118,6 @@ def set_up(
     )
     if checkpoint:
         _restore(checkpoint, solver, health)
-    max_iter = cfg.SOLVER.MAX_ITER
-    last_live = last_live_step(model, cfg.MODEL.BATCH_NORM.FREEZE_AFTER, max_iter)
-    steps = range(start_iteration, last_live)  # The loop prepares the step again for the rest.
-    if last_live < min(start_iteration, max_iter):
-        freeze_statistics(model)
-        steps = range(start_iteration, max_iter)
     step, loader = _make_step(cfg, policy, model, dtype, solver, loader, steps)
     return TrainingRun(
         cfg=cfg,
@@ -134,6 +138,14 @@ def _precision_of(checkpoint: Checkpoint | None) -> str | None:
         return None
     stored = checkpoint.config
     return "auto" if stored is None else stored.DTYPE
+
+
+def _was_frozen(checkpoint: Checkpoint | None) -> bool:
+    """Tell whether a run had passed FREEZE_AFTER. A change of the schedule can undo that."""
+    if checkpoint is None or (stored := checkpoint.config) is None:
+        return False
+    last_live = round(stored.MODEL.BATCH_NORM.FREEZE_AFTER * stored.SOLVER.MAX_ITER)
+    return stored.MODEL.BATCH_NORM.FREEZE_AFTER < 1 and last_live < checkpoint.iteration
 
 
 def _open_datasets(cfg: Config, *, final_test: bool) -> tuple[list[Dataset], list[Dataset]]:

@@ -127,6 +127,11 @@ def _take_remaining_steps(
         )
     elif reason is StopReason.NO_GAIN:
         log.info(f"Stopping early: AP has not risen since step {checkpointer.best.iteration}")
+    if iteration <= run.last_live_step < run.cfg.SOLVER.MAX_ITER:
+        log.warning(
+            f"The run ends before step {run.last_live_step + 1}, so MODEL.BATCH_NORM.FREEZE_AFTER "
+            "has not frozen the statistics. Lower it, or SOLVER.MAX_ITER."
+        )
     return iteration
 
 

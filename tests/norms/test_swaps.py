@@ -116,7 +116,19 @@ def test_frozen_stages_keep_their_norm_and_the_run_resumes(old, new, train, shap
     assert all(torch.equal(after[name], before[name]) for name in frozen)
     assert ("backbone.body.layer2.0.bn1.running_var" in after) == (new == "SyncBN")
     assert ("backbone.body.layer2.0.conv1.bias" in after) == (new == "GN")
-    assert len(detections(folder.with_name("swapped"), shapes)) == 3
+    swapped = folder.with_name("swapped")
+    unfrozen = detections(swapped, shapes, {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0})
+    assert_same_detections(unfrozen, detections(swapped, shapes))
+    deformable = {"MODEL.RESNETS.STAGE_WITH_DCN": "0,0,0,1", "SOLVER.MAX_ITER": 1}
+    assert "Converted" not in train(settings | start(swapped, "dcn") | deformable).out
+
+
+def test_group_norm_is_not_lost_unasked(train, folder, tmp_path):
+    train({"MODEL.FPN.USE_GN": True, "SOLVER.MAX_ITER": 1})
+    assert "Converted" not in train(start(folder, "kept") | {"SOLVER.MAX_ITER": 1}).out
+    torch.save({"model": saved(folder)["model"]}, tmp_path / "bare.pth")
+    bare = {"MODEL.WEIGHT": tmp_path / "bare.pth", "OUTPUT_DIR": tmp_path / "b"}
+    assert "set MODEL.FPN.NORM_FUNC to GN" in train(bare | {"SOLVER.MAX_ITER": 1}).err
 
 
 @pytest.mark.parametrize("family", ["C4", "DCN", "RetinaNet"])

@@ -54,25 +54,39 @@ class Swap:
         return Kind.PER_SAMPLE not in (self.old_kind, self.new_kind)
 
 
-def fit_structure(cfg: Config, model: GeneralizedRCNN, weights: Weights) -> None:
+def fit_structure(cfg: Config, model: GeneralizedRCNN, weights: Weights, *, strict: bool) -> None:
     """Change the model where it must be as the file is, whatever the config says.
 
     A frozen stage cannot adapt to another norm, so it gets the file's. A layer has a bias before a
     per-sample norm if it got one in an earlier swap.
+
+    Args:
+        strict: nothing will be converted. A body that has both kinds of norm is then followed too,
+            whichever stages the config freezes.
     """
+    follows_body = strict and _has_mixed_body(model, weights)
     for site, old_names in _sites_in_file(model, weights):
         if site.names.norm is None or old_names.norm is None:
             continue
         layer: Any = model.get_submodule(site.names.layer)
         old_norm = _norm_in_file(cfg, weights, site, old_names.norm)
         norm = model.get_submodule(site.names.norm)
-        is_frozen = not layer.weight.requires_grad
-        if is_frozen and old_norm is not None and kind_of(old_norm) is not kind_of(norm):
+        is_kept = not layer.weight.requires_grad or (follows_body and site.section == "RESNETS")
+        if is_kept and old_norm is not None and kind_of(old_norm) is not kind_of(norm):
             name = "FrozenBN" if kind_of(old_norm) is Kind.BATCH else "GroupNorm"
             norm = build_named_norm(cfg, name)(len(layer.weight)).to(layer.weight)
             model.set_submodule(site.names.norm, norm.requires_grad_(False).eval())
         had_bias = f"{old_names.layer}.bias" in weights.tensors
         set_bias(layer, present=had_bias and kind_of(norm) is Kind.PER_SAMPLE)
+
+
+def _has_mixed_body(model: GeneralizedRCNN, weights: Weights) -> bool:
+    have_statistics = {
+        any(name.endswith("running_var") for name in tensors_under(weights, names.norm))
+        for site, names in _sites_in_file(model, weights)
+        if site.section == "RESNETS" and names.norm is not None
+    }
+    return len(have_statistics) > 1
 
 
 def set_bias(layer: Any, *, present: bool) -> None:

@@ -13,10 +13,12 @@ from detbench.weights.formats import maskrcnn_benchmark
 from detbench.weights.formats.base import WeightFile
 from detbench.weights.record import (
     CONVENTIONS,
+    NORM_KEYS,
     PREFERENCES,
     RETINA_TOWER,
     StoredSettings,
     Weights,
+    batch_norms,
     untracked_norms,
 )
 
@@ -86,17 +88,31 @@ def read_checkpoint(file: WeightFile) -> Weights | None:
             f"{file.source} is a detbench checkpoint without its {error}. Use the file that "
             "training wrote, or save its `model` entry by itself."
         ) from None
+    model_config = stored["config"]["MODEL"]
+    # After FREEZE_AFTER, the weights train on and the statistics go stale.
+    may_be_frozen = model_config["BATCH_NORM"].get("FREEZE_AFTER", 1) < 1
     return Weights(
         source=file.source,
         format="a detbench checkpoint",
         tensors=file.tensors,
         expects=expects,
-        suggests=suggests,
+        suggests=suggests | _legacy_group_norms(model_config),
         classes=classes,
         norm_eps=norm_eps,
-        frozen_norms=untracked_norms(file.tensors),
+        frozen_norms=batch_norms(file.tensors) if may_be_frozen else untracked_norms(file.tensors),
         stored=stored,
     )
+
+
+def _legacy_group_norms(model_config: dict[str, Any]) -> dict[str, str]:
+    """Name the norm of each part that got GroupNorm through maskrcnn-benchmark's keys."""
+    named = {}
+    for key in NORM_KEYS:
+        section = model_config[key.split(".")[1]]
+        in_body = all(section.get(x, "").endswith("WithGN") for x in ("STEM_FUNC", "TRANS_FUNC"))
+        if not section["NORM_FUNC"] and (in_body or section.get("USE_GN")):
+            named[key] = "GN"
+    return named
 
 
 def read_state_dict(file: WeightFile) -> Weights | None:
