@@ -17,9 +17,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detbench import Predictor, cli
-from detbench.data.catalog import locate
 from detbench.data.dataset import open_datasets
 from detbench.data.images.resize import resize
+from detbench.data.sources.catalog import locate
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import detbench
 from detbench.assembly.resolve import resolve
-from detbench.data.build import build_datasets
+from detbench.data.sources.build import build_datasets
 from detbench.evaluation.build import evaluate_model
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.device import choose_device, policy_for

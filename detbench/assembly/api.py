@@ -9,9 +9,10 @@ from detbench.assembly.resolve import follow_images, follow_weights, resolve
 from detbench.assembly.swap.plan import Kind, Swap
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.data.build import build_datasets, build_train_loader, build_training_set
-from detbench.data.catalog import is_missing_builtin
+from detbench.data.build import build_train_loader, build_training_set
 from detbench.data.dataset import class_names
+from detbench.data.sources.build import build_datasets
+from detbench.data.sources.catalog import is_missing_builtin
 from detbench.errors import InputError
 from detbench.modeling.backbone.resnet import place_strides
 from detbench.modeling.build import build_normalize

@@ -15,8 +15,8 @@ from detbench.config.load import load_config, stored_config
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.annotations.table import Annotations
-from detbench.data.catalog import locate
 from detbench.data.readers import read_annotations
+from detbench.data.sources.catalog import locate
 from detbench.errors import InputError
 from detbench.files import checked_path
 from detbench.modeling.detector import GeneralizedRCNN

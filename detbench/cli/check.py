@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from detbench.assembly.resolve import resolve
     from detbench.console import transcript
-    from detbench.data.catalog import is_missing_builtin
+    from detbench.data.sources.catalog import is_missing_builtin
     from detbench.outputs import writing_to
     from detbench.report.tables import data_summary
     from detbench.workflows.check import check_data

@@ -380,10 +380,16 @@ KEYS: dict[str, Key] = {
         "DATASETS",
         TRAIN=Key(
             (),
-            "Catalog names, FILE.json or FILE.json::IMAGE_DIR; trained on together.",
+            "Catalog names, or a labelling tool's files or folders, each with an optional "
+            "::IMAGE_DIR; trained on together.",
             item_type=str,
         ),
-        TEST=Key((), "The same forms; each is scored by itself.", item_type=str),
+        TEST=Key(
+            (),
+            "The same forms; each is scored by itself. Unset: the validation split of each "
+            "training set that has one.",
+            item_type=str,
+        ),
         VAL_FRACTION=Key(
             0.0, "Where TEST is empty, hold out this share of the training images.", Range(0, 0.9)
         ),
@@ -395,6 +401,7 @@ KEYS: dict[str, Key] = {
             (), "Numbers to read from each annotation, for plug-in heads.", item_type=str
         ),
         CROWDS_AS_OBJECTS=Key(False, "Ignore `iscrowd`, which some tools set on every RLE mask."),
+        SKIP_MISSING=Key(False, "Leave out the labelled images whose files are absent."),
     ),
     **_section(
         "DATALOADER",

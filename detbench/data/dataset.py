@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from detbench.console import ProgressBar
 from detbench.data.annotations.box_checks import check_boxes, check_crowds
 from detbench.data.annotations.table import Annotations
-from detbench.data.catalog import Location, locate
 from detbench.data.images.decode import Examined, examine_image, measure_depth, read_image
 from detbench.data.images.find import find_images
 from detbench.data.images.resize import Pixels
 from detbench.data.images.samples import UNSET_DEPTH
 from detbench.data.readers import read_annotations
+from detbench.data.sources.catalog import Location, locate
 from detbench.errors import InputError, some
 from detbench.runtime.cores import usable_cores
 

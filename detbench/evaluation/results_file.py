@@ -4,8 +4,8 @@ from pathlib import Path
 
 from detbench.data.annotations.box_checks import check_boxes, check_crowds
 from detbench.data.annotations.table import Annotations
-from detbench.data.catalog import Location
 from detbench.data.readers import read_annotations
+from detbench.data.sources.catalog import Location
 from detbench.errors import InputError
 from detbench.evaluation.scoring import Metrics, Result, Scoring, can_score
 from detbench.files import read_json

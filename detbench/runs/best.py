@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from detbench import distributed
 from detbench.config.node import Config
-from detbench.data.build import build_datasets
 from detbench.data.dataset import Dataset
 from detbench.data.fingerprint import fingerprint
+from detbench.data.sources.build import build_datasets
 from detbench.errors import InputError
 from detbench.runs.checkpoint import BEST, Checkpoint, read_checkpoint
 

@@ -14,8 +14,8 @@ import torch
 from detbench import distributed
 from detbench.acceleration.flops import convolution_flop_rate, count_flops
 from detbench.config.node import Config
-from detbench.data.catalog import is_missing_builtin
 from detbench.data.shapes import draw_shapes
+from detbench.data.sources.catalog import is_missing_builtin
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.device import device_name, peak_memory_mib
 from detbench.runtime.precision import dtype_name

@@ -12,9 +12,9 @@ from detbench.config.node import Config
 from detbench.data.annotations.box_checks import check_boxes, check_crowds, usable_boxes
 from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_batch_maker, build_sampler, build_training_set
-from detbench.data.catalog import locate
 from detbench.data.dataset import Dataset, attach_images
 from detbench.data.readers import read_annotations
+from detbench.data.sources.catalog import locate
 from detbench.data.survey import anchor_fit, note_shared_images, usable_masks
 from detbench.errors import InputError, some
 from detbench.modeling.build import build_anchors

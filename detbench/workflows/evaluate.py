@@ -12,8 +12,8 @@ from detbench.config.load import load_config, merge_settings
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.annotations.table import Annotations
-from detbench.data.build import build_datasets
 from detbench.data.dataset import Dataset
+from detbench.data.sources.build import build_datasets
 from detbench.errors import InputError
 from detbench.evaluation.build import Scores, evaluate_model
 from detbench.evaluation.checks import check_test_set

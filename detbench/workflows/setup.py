@@ -19,9 +19,10 @@ from detbench.assembly.resolve import (
 from detbench.config.batch_size import check_batch_size
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.data.build import build_datasets, build_train_loader, build_training_set
+from detbench.data.build import build_train_loader, build_training_set
 from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader.batches import TrainLoader
+from detbench.data.sources.build import build_datasets
 from detbench.data.survey import anchor_fit, note_shared_images
 from detbench.errors import InputError
 from detbench.evaluation.checks import check_test_set

@@ -4,8 +4,8 @@ import shutil
 
 from support.helpers import read, shared
 
-from detbench.data.catalog import CATALOG
 from detbench.data.dataset import open_datasets
+from detbench.data.sources.catalog import CATALOG
 
 
 def test_catalog_is_the_original_one():

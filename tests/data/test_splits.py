@@ -5,7 +5,7 @@ import shutil
 from support.helpers import TINY, read, write
 
 from detbench import load_config
-from detbench.data.build import build_datasets
+from detbench.data.sources.build import build_datasets
 
 
 def test_a_split_is_seeded_disjoint_and_stable(shapes, tmp_path):

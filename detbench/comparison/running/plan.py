@@ -16,7 +16,7 @@ from detbench.config.keys import KEYS
 from detbench.config.load import load_config
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.data.build import build_datasets
+from detbench.data.sources.build import build_datasets
 from detbench.errors import InputError, shortened
 from detbench.runtime.device import choose_device
 from detbench.terminal import one_line

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from detbench.data.annotations.table import Annotations
-from detbench.data.catalog import Location
+from detbench.data.sources.catalog import Location
 from detbench.errors import InputError
 
 _NUM_PROBES = 50  # about so many names are tried in each layout

@@ -3,7 +3,7 @@
 To add a format, write a `Reader` in a module of this package, and list it in `READERS` below:
 
     from detbench.data.annotations.records import CocoRecords
-    from detbench.data.catalog import Location
+    from detbench.data.sources.catalog import Location
 
     def read_yolo(location: Location) -> CocoRecords | None:
         if location.file.suffix != ".yaml":
@@ -40,8 +40,8 @@ from contextlib import contextmanager
 from detbench.data.annotations.records import CocoRecords
 from detbench.data.annotations.repair import build_annotations
 from detbench.data.annotations.table import Annotations
-from detbench.data.catalog import Location
 from detbench.data.readers.coco import read_coco
+from detbench.data.sources.catalog import Location
 from detbench.files import too_large_for_memory
 
 Reader = Callable[[Location], CocoRecords | None]

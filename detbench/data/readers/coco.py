@@ -13,7 +13,7 @@ import numpy as np
 
 from detbench.data.annotations.records import CocoRecords
 from detbench.data.annotations.segmentations import Segmentations
-from detbench.data.catalog import Location
+from detbench.data.sources.catalog import Location
 from detbench.files import parse_json, read_text
 
 

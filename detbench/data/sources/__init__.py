@@ -1,0 +1,1 @@
+"""Finds the data sets that a config names, and opens them."""
