@@ -4,10 +4,11 @@
 """
 
 import errno
+import gc
 import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from detbench.errors import InputError, first_line, shortened, suggest
 
 _MAX_NAME_BYTES = 255  # of one file or folder, on all common file systems
 _MAX_PIPE_BYTES = 10**9
+_START_BYTES = 4096
 _PROBLEM_OF_ERRNO = {
     errno.ENAMETOOLONG: "it is too long, or a name in it is. Use a shorter one.",
     errno.ELOOP: "its symbolic links lead in a circle. Repair them, or give another path.",
@@ -59,9 +61,36 @@ def _path_problem(text: str) -> str | None:
 
 def read_text(path: Path, what: str, *, max_bytes: int | None = None) -> str:
     """Read UTF-8, -16 or -32, with or without a byte order mark."""
+    data = read_bytes(path, what, max_bytes=max_bytes)
     try:
-        data = _read_bytes(path, what, max_bytes)
         return data.decode(json.detect_encoding(data))
+    except MemoryError:
+        raise too_large_for_memory(path, what) from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"The {what} {path} is not Unicode text: byte {error.start} is invalid. "
+            "Check that it is the right file, and save it as UTF-8."
+        ) from None
+
+
+def read_bytes(path: Path, what: str, *, max_bytes: int | None = None) -> bytes:
+    with _explaining_failures(path, what):
+        return _read_bytes(path, what, max_bytes)
+
+
+def read_start(path: Path, what: str) -> bytes:
+    """Return a regular file's first characters, as far as they are ASCII and not blank.
+
+    Byte order marks are left out, and so are the zeros of UTF-16 and -32.
+    """
+    with _explaining_failures(path, what), path.open("rb") as file:
+        return file.read(_START_BYTES).translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()
+
+
+@contextmanager
+def _explaining_failures(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError:
         raise missing_file(path, what) from None
     except OSError as error:
@@ -70,11 +99,6 @@ def read_text(path: Path, what: str, *, max_bytes: int | None = None) -> str:
         ) from None
     except MemoryError:
         raise too_large_for_memory(path, what) from None
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"The {what} {path} is not Unicode text: byte {error.start} is invalid. "
-            "Check that it is the right file, and save it as UTF-8."
-        ) from None
 
 
 def _read_bytes(path: Path, what: str, max_bytes: int | None) -> bytes:
@@ -156,3 +180,15 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):
             records.append(json.loads(line))
     return records
+
+
+@contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """Pause the collector, which would scan a large file's new records again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

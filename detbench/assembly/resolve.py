@@ -125,6 +125,21 @@ def follow_weights(cfg: Config, weights: Weights) -> Config:
     return cfg
 
 
+def follow_labels(cfg: Config, datasets: list[Dataset]) -> Config:
+    """Leave out the mask head if no object has a mask, whatever the config says."""
+    if not cfg.MODEL.MASK_ON or any(data.annotations.masks.present().any() for data in datasets):
+        return cfg
+    log.warning(
+        "The training data has boxes but no masks, so this model will predict boxes only. For "
+        "masks, export the labels with their polygons."
+    )
+    return _without_masks(cfg)
+
+
+def _without_masks(cfg: Config) -> Config:
+    return Config.of(cfg.chosen() | {"MODEL.MASK_ON": False}, cfg.derived)
+
+
 def follow_images(cfg: Config, datasets: list[Dataset]) -> Config:
     """Scale 16-bit images as the training sets need, unless the user or a resumed run decides."""
     if cfg.INPUT.BIT_DEPTH != UNSET_DEPTH:
@@ -155,12 +170,20 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
 def follow_trained(cfg: Config, weights: Weights) -> Config:
     """Take a trained detector's conventions, and size the predictors as it has them."""
     origin = "the checkpoint"
+    if cfg.MODEL.MASK_ON and _was_trained_without_masks(weights):
+        log.info("The checkpoint was trained on boxes alone, so MODEL.MASK_ON is off.")
+        cfg = _without_masks(cfg)
     cfg = follow_weights(cfg, weights)
     cfg = cfg.deriving({_BIT_DEPTH_KEY: _trained_bit_depth(weights)})
     warn_of_capped_sizes(cfg, training=False)
     if weights.class_count is not None:
         cfg = _follow_classes(cfg, weights.class_count, origin)
     return _follow_keypoints(cfg, len(weights.tensors.get(KEYPOINTS, ())), origin)
+
+
+def _was_trained_without_masks(weights: Weights) -> bool:
+    stored = dict(flatten(weights.stored["config"])) if weights.stored else {}
+    return stored.get("MODEL.MASK_ON") is False
 
 
 def _trained_bit_depth(weights: Weights) -> int:

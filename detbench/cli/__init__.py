@@ -12,13 +12,14 @@ import sys
 from collections.abc import Sequence
 
 import detbench
-from detbench.cli.arguments import Parser, check_paths
-from detbench.cli.launcher import launch
+from detbench.cli.common.arguments import Parser, check_paths
+from detbench.cli.common.launcher import launch
 from detbench.errors import DetbenchError, show
 
 COMMANDS = {
     "demo": "draw a data set of shapes, train on it, and save pictures of the predictions",
     "check": "describe a data set, decode its images, and list its problems",
+    "convert": "write a data set in any format as one COCO file",
     "train": "train a model, or resume a run, and then test it",
     "test": "score a checkpoint on DATASETS.TEST",
     "evaluate": "score a COCO results file against its ground truth",

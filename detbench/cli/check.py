@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import detbench
-from detbench.cli.arguments import split_off_overrides
+from detbench.cli.common.arguments import DATASET_HELP, split_off_overrides
 from detbench.errors import InputError
 from detbench.terminal import say
 
@@ -14,7 +14,7 @@ _IDS_PER_PROBLEM = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DATASET", help="FILE.json[::IMAGE_DIR], or a name")
+    parser.add_argument("dataset", metavar="DATASET", help=DATASET_HELP)
     parser.add_argument(
         "rest",
         nargs="*",
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from detbench.console import transcript
     from detbench.data.sources.catalog import is_missing_builtin
     from detbench.outputs import writing_to
-    from detbench.report.tables import data_summary
+    from detbench.report.tables import data_summary, total_summary
     from detbench.workflows.check import check_data
 
     test_specs, overrides = split_off_overrides(args.rest)
@@ -54,11 +54,15 @@ def run(args: argparse.Namespace) -> None:
             test_specs = [spec for spec in cfg.DATASETS.TEST if not is_missing_builtin(spec)]
         pictures = None if args.no_images else args.output
         max_ids = sys.maxsize if args.json else _IDS_PER_PROBLEM
-        findings = check_data(cfg, [args.dataset, *test_specs], pictures, max_ids=max_ids)
+        report = check_data(cfg, args.dataset, test_specs, pictures, max_ids=max_ids)
+    findings = report.splits + report.test_sets
     if args.json:
-        say(json.dumps(findings[0] | {"validation": findings[1:]}, indent=2))
+        say(json.dumps(report.to_json(), indent=2))
     else:
-        say("\n\n".join(map(data_summary, findings)))
+        summaries = [data_summary(found) for found in findings]
+        if len(report.splits) > 1:
+            summaries.insert(len(report.splits), total_summary(report.total))
+        say("\n\n".join(summaries))
     for found in findings:
         if not found["usable"]:
             raise InputError(

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import detbench
-from detbench.cli.arguments import add_overrides, positive
+from detbench.cli.common.arguments import add_overrides, positive
 from detbench.errors import InputError, some
 from detbench.terminal import say
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from detbench.cli.arguments import add_checkpoint_arguments, add_overrides
+from detbench.cli.common.arguments import add_checkpoint_arguments, add_overrides
 from detbench.terminal import say
 
 

@@ -4,7 +4,7 @@ import argparse
 import os
 
 import detbench
-from detbench.cli.arguments import add_config_arguments, split_off_overrides
+from detbench.cli.common.arguments import add_config_arguments, split_off_overrides
 from detbench.errors import InputError
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 import detbench
-from detbench.cli.arguments import add_config_arguments
+from detbench.cli.common.arguments import add_config_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from detbench.comparison.summary import Comparison, Run, Variant
 from detbench.config.keys import KEYS
 from detbench.config.load import convert_settings
 from detbench.config.node import DERIVED, flatten
-from detbench.config.yaml_text import read_yaml
 from detbench.errors import InputError
+from detbench.yaml_text import read_yaml
 
 
 class _FinishedRun(NamedTuple):

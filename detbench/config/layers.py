@@ -10,9 +10,9 @@ from detbench.config.keys import KEYS
 from detbench.config.node import DERIVED, flatten
 from detbench.config.unknown_keys import refuse_foreign_config
 from detbench.config.values import Key
-from detbench.config.yaml_text import read_yaml
 from detbench.errors import InputError, suggest
 from detbench.files import checked_path, missing_file
+from detbench.yaml_text import read_yaml
 
 _BASE = "_BASE_"
 _MAX_BASES = 100

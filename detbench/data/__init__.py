@@ -1,6 +1,7 @@
 """From annotation files and images to padded batches.
 
-`catalog` locates a data set, `readers` parse its labels, and `annotations` checks and repairs them.
-`dataset` joins them with the image files, and `training_set` keeps what can be trained on.
+`sources` locates a data set and its splits, `readers` parse its labels, and `annotations` checks
+and repairs them. `dataset` joins them with the image files, and `training_set` keeps what can be
+trained on.
 `sampler` plans each batch, `augmentation` renders its samples, and `loader` runs that in workers.
 """

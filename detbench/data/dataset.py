@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,9 @@ from detbench.data.images.decode import Examined, examine_image, measure_depth, 
 from detbench.data.images.find import find_images
 from detbench.data.images.resize import Pixels
 from detbench.data.images.samples import UNSET_DEPTH
-from detbench.data.readers import read_annotations
 from detbench.data.sources.catalog import Location, locate
+from detbench.data.sources.read import read_annotations
+from detbench.data.sources.splits import find_splits
 from detbench.errors import InputError, some
 from detbench.runtime.cores import usable_cores
 
@@ -83,18 +84,29 @@ def _hash_photo(file_name: str, seed: object) -> str:
     return hashlib.sha256(ascii((seed, photo)).encode()).hexdigest()
 
 
-def open_datasets(
-    specs: tuple[str, ...], *, crowds_as_objects: bool = False, fields: tuple[str, ...] = ()
+def open_datasets(specs: tuple[str, ...], **options: Any) -> list[Dataset]:
+    """Open every split of each data set. See `catalog.locate` for the forms of a spec."""
+    return open_parts([part for spec in specs for part in find_splits(locate(spec))], **options)
+
+
+def open_parts(
+    parts: list[Location],
+    *,
+    crowds_as_objects: bool = False,
+    fields: tuple[str, ...] = (),
+    skip_missing: bool = False,
 ) -> list[Dataset]:
-    """Read and check each data set. See `catalog.locate` for the forms of a spec."""
+    """Read and check parts that `find_splits` has returned."""
     datasets = []
-    for location in _with_distinct_names([locate(spec) for spec in specs]):
+    for location in _with_distinct_names(parts):
         annotations = read_annotations(location, fields)
-        dataset, faults = attach_images(location, annotations, decode=False)
+        dataset, faults = attach_images(
+            location, annotations, decode=False, skip_missing=skip_missing
+        )
         if faults:
-            raise _unusable_images_error(annotations.path, faults)
-        check_boxes(annotations)
-        check_crowds(annotations, as_objects=crowds_as_objects)
+            raise unusable_images_error(annotations.path, faults)
+        check_boxes(dataset.annotations)
+        check_crowds(dataset.annotations, as_objects=crowds_as_objects)
         datasets.append(dataset)
     return datasets
 
@@ -114,6 +126,22 @@ def _with_distinct_names(locations: list[Location]) -> list[Location]:
             name = f"{name}_{position}"
         renamed.append(location._replace(name=name))
     return renamed
+
+
+def without_repeats(splits: list[Dataset]) -> list[Dataset]:
+    """Keep each image in the first split that has it. An export may list it in several."""
+    seen: set[object] = set()
+    remaining = []
+    for dataset in splits:
+        data = dataset.annotations
+        # An absent image can be the same as another only if one reader has numbered both.
+        ids = [(data.path, id_) for id_ in data.image_ids]
+        images = [file or id_ for file, id_ in zip(dataset.files.tolist(), ids, strict=True)]
+        is_new = np.array([image not in seen for image in images])
+        seen.update(images)
+        if is_new.any():
+            remaining.append(dataset if is_new.all() else dataset.subset(is_new))
+    return remaining
 
 
 def class_names(datasets: list[Dataset]) -> list[str]:
@@ -136,11 +164,12 @@ def measure_bit_depth(datasets: list[Dataset]) -> int | None:
 
 
 def attach_images(
-    location: Location, annotations: Annotations, *, decode: bool
+    location: Location, annotations: Annotations, *, decode: bool, skip_missing: bool = False
 ) -> tuple[Dataset, list[str]]:
     """Find the images, and fill in missing sizes. Also return what is wrong with any of them.
 
-    Unless `decode`, only headers are read.
+    Unless `decode`, only headers are read. With `skip_missing`, the data set leaves out the images
+    that are absent, as long as any are present.
     """
     root, files = find_images(location, annotations)
     encoded_files = np.array([os.fsencode(file or "") for file in files])
@@ -148,19 +177,29 @@ def attach_images(
 
     faults = []
     missing = [_describe_image(annotations, i) for i, file in enumerate(files) if file is None]
-    if missing:
+    if missing and skip_missing and len(missing) < len(files):
+        problem = "an image is absent, and is left out with its labels"
+        for image in np.flatnonzero(encoded_files == b"").tolist():
+            annotations.problems[problem].append(annotations.image_reference(image))
+        dataset = dataset.subset(encoded_files != b"")
+    elif missing:
         max_shown = _MAX_MISSING_SHOWN_BY_FULL_CHECK if decode else _MAX_MISSING_SHOWN
+        export = location.folder or location.file
+        fix = f"Put them there, or name their folder as {export}::IMAGE_DIR."
+        if len(missing) < len(files):
+            fix += " To go on without them, set DATASETS.SKIP_MISSING True."
         faults.append(
             f"{len(missing)} of the {len(files)} images are not in {root}: "
-            f"{some(missing, max_shown)}. Put them there, or name their folder as "
-            f"{location.file}::IMAGE_DIR."
+            f"{some(missing, max_shown)}. {fix}"
         )
     faults += _examine_images(dataset, decode=decode)
     return dataset, faults
 
 
 def _describe_image(annotations: Annotations, image: int) -> str:
-    return f"{annotations.file_names[image] or 'no name'} (id {annotations.image_ids[image]})"
+    name = annotations.file_names[image] or "no name"
+    reference = annotations.image_reference(image)
+    return name if annotations.image_files is not None else f"{name} (id {reference})"
 
 
 def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:
@@ -177,9 +216,9 @@ def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:
 
     faults = []
     with ProgressBar("images", len(images)) as bar:
-        for image, result in zip(images, _map_in_threads(examine, images), strict=True):
+        for image, result in zip(images, map_in_threads(examine, images), strict=True):
             bar.advance()
-            image_id = annotations.image_ids[image]
+            image_id = annotations.image_reference(image)
             if isinstance(result, InputError):
                 faults.append(f"Image {image_id}: {result}")
                 continue
@@ -190,14 +229,14 @@ def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:
     return faults
 
 
-def _map_in_threads(function: Callable[[int], Result], images: list[int]) -> Iterator[Result]:
+def map_in_threads(function: Callable[[int], Result], images: list[int]) -> Iterator[Result]:
     """Yield each image's result. Queueing all at once would take a future's memory for each."""
     with ThreadPoolExecutor(len(usable_cores())) as pool:
         for start in range(0, len(images), _IMAGES_PER_ROUND):
             yield from pool.map(function, images[start : start + _IMAGES_PER_ROUND])
 
 
-def _unusable_images_error(path: Path, faults: list[str]) -> InputError:
+def unusable_images_error(path: Path, faults: list[str]) -> InputError:
     lines = [f"{path} has unusable images:", *faults[:_MAX_FAULTS_SHOWN]]
     if len(faults) > _MAX_FAULTS_SHOWN:
         lines.append(f"and {len(faults) - _MAX_FAULTS_SHOWN} more, which `detbench check` lists.")

@@ -86,13 +86,31 @@ def compress(runs: Runs, size: tuple[int, int]) -> dict[str, Any]:
     return {"size": list(size), "counts": compressed["counts"].decode()}
 
 
+def runs_of_patch(patch: NDArray[np.bool_], left: int, top: int, size: tuple[int, int]) -> Runs:
+    """Return the runs of a mask that is blank outside a patch. What leaves the image is cut off."""
+    height, width = size
+    first_row = max(top, 0)
+    first_column = max(left, 0)
+    visible = patch[
+        first_row - top : max(height - top, 0), first_column - left : max(width - left, 0)
+    ]
+    columns, rows = np.nonzero(np.diff(visible.T, axis=1, prepend=False, append=False))
+    edges = _cancel_pairs((first_column + columns) * height + first_row + rows)
+    return np.diff(edges[edges < height * width], prepend=0, append=height * width)
+
+
 def rasterise(polygons: list[list[float]], size: tuple[int, int]) -> dict[str, Any]:
     """Return the compressed RLE of the polygons' union. They must be within the limits."""
-    masks: Any = coco_mask.frPyObjects(polygons, *size)
+    return union(coco_mask.frPyObjects(polygons, *size))
+
+
+def union(masks: Any) -> dict[str, Any]:
+    """Return the union of compressed RLEs of one size."""
+    masks = [coco_mask.merge(masks[:1]), *masks[1:]]  # Its `counts` are now bytes in any case.
     while len(masks) > 1:
         starts = range(0, len(masks), MERGED_AT_ONCE)
         masks = [coco_mask.merge(masks[start : start + MERGED_AT_ONCE]) for start in starts]
-    return {"size": list(size), "counts": masks[0]["counts"].decode()}
+    return {"size": list(masks[0]["size"]), "counts": masks[0]["counts"].decode()}
 
 
 def outline_lengths(coordinates: NDArray[np.float64], starts: Indices) -> NDArray[np.float64]:

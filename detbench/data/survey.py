@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detbench.data.annotations.box_checks import overlaps_with_masks, usable_boxes
+from detbench.data.annotations.conflicts import under_two_classes
 from detbench.data.annotations.table import Annotations
 from detbench.data.annotations.values import Id
-from detbench.data.dataset import Dataset
+from detbench.data.dataset import Dataset, map_in_threads
+from detbench.data.images.likeness import Signatures, find_likenesses, signature
 from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
 
@@ -23,6 +25,10 @@ _MAX_UNFIT_SHARE = 0.2  # If more of the objects have no anchor that fits, the u
 _MAX_OBJECTS_COMPARED = 20_000
 _PERCENTILES = (5, 25, 50, 75, 95)
 _MIN_BOX_MASK_IOU = 0.5
+_TRAINED_ON = "an image is trained on too, which flatters the scores"
+_NEARLY_TRAINED_ON = (
+    "an image is nearly the same as one that is trained on, which flatters the scores"
+)
 
 
 class AnchorFit(NamedTuple):
@@ -93,14 +99,37 @@ def note_shared_images(training: list[Dataset], tests: list[Dataset], *, by_cont
     for dataset in tests:
         for image_id, identity in _identify_images(dataset, by_content=by_content):
             if identity in trained_on:
-                problem = "an image is trained on too, which flatters the scores"
-                dataset.annotations.problems[problem].append(image_id)
+                dataset.annotations.problems[_TRAINED_ON].append(image_id)
+
+
+def note_similar_images(training: list[Dataset], tests: list[Dataset]) -> None:
+    """Note the test images that are nearly the same as a training image. This decodes them all.
+
+    Such are a photo's augmented copies, and a video's neighbouring frames.
+    """
+    known = np.concatenate([_signatures(dataset) for dataset in training])
+    paths = [dataset.path(image) for dataset in training for image in range(len(dataset))]
+    for dataset in tests:
+        annotations = dataset.annotations
+        exact_copies = set(annotations.problems.get(_TRAINED_ON, ()))
+        for image, match in enumerate(find_likenesses(_signatures(dataset), known)):
+            reference = annotations.image_reference(image)
+            if match is not None and reference not in exact_copies:
+                annotations.problems[_NEARLY_TRAINED_ON].append(
+                    f"{reference} ({paths[match].name})"
+                )
+
+
+def _signatures(dataset: Dataset) -> Signatures:
+    images = list(range(len(dataset)))
+    return np.stack(list(map_in_threads(lambda image: signature(dataset.read(image)), images)))
 
 
 def _identify_images(dataset: Dataset, *, by_content: bool) -> Iterator[tuple[Id, Hashable]]:
     """Yield the id of each image that was found, with its file's hash or its real path."""
     real_path = cache(os.path.realpath)  # Many images share a folder.
-    for image_id, file in zip(dataset.annotations.image_ids, dataset.files.tolist(), strict=True):
+    for image, file in enumerate(dataset.files.tolist()):
+        image_id = dataset.annotations.image_reference(image)
         if not file or (by_content and not os.path.isfile(file)):
             continue
         if by_content:
@@ -115,7 +144,7 @@ def _identify_images(dataset: Dataset, *, by_content: bool) -> Iterator[tuple[Id
 def usable_masks(annotations: Annotations) -> NDArray[np.bool_]:
     """Draw every mask, and tell which cover a pixel and have a usable box.
 
-    Notes the masks that are missing, blank or away from their box, and the duplicated objects.
+    Notes the masks that are missing, blank or away from their box, and the repeated objects.
     """
     has_mask = annotations.masks.present()
     has_box = usable_boxes(annotations)
@@ -136,6 +165,8 @@ def usable_masks(annotations: Annotations) -> NDArray[np.bool_]:
         annotations.note("an object has no mask; only its box is learnt", has_box & ~has_mask)
     is_duplicate = _duplicate_objects(annotations)
     annotations.note("an object has the image, class and box of another", is_duplicate & has_box)
+    conflicts = under_two_classes(annotations)
+    annotations.note("an object is labelled twice, under two classes", conflicts)
     return usable
 
 

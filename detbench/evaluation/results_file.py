@@ -4,8 +4,9 @@ from pathlib import Path
 
 from detbench.data.annotations.box_checks import check_boxes, check_crowds
 from detbench.data.annotations.table import Annotations
-from detbench.data.readers import read_annotations
 from detbench.data.sources.catalog import Location
+from detbench.data.sources.read import read_annotations
+from detbench.data.sources.splits import find_splits, for_testing
 from detbench.errors import InputError
 from detbench.evaluation.scoring import Metrics, Result, Scoring, can_score
 from detbench.files import read_json
@@ -23,7 +24,7 @@ def score_results_file(
     sigmas: tuple[float, ...] = (),
 ) -> dict[str, Metrics]:
     """Return the metrics of each IoU type. By default, these are all that both files have."""
-    truth = read_annotations(Location.of(truth_file))
+    truth = _read_truth(truth_file)
     results = read_json(results_file, "results file")
     if not isinstance(results, list) or not all(isinstance(row, dict) for row in results):
         raise InputError(
@@ -42,6 +43,20 @@ def score_results_file(
         iou_type: Scoring(truth, results, iou_type, max_detections, sigmas).metrics()
         for iou_type in iou_types or _default_iou_types(truth, results)
     }
+
+
+def _read_truth(path: Path) -> Annotations:
+    """Of an export with splits, read the one that `detbench test` scores."""
+    first, *others = for_testing(find_splits(Location.of(path)))
+    if others:
+        raise InputError(f"{path} holds several data sets, such as {first.file}. Name one of them.")
+    truth = read_annotations(first)
+    if first.translate and not truth.sizes.all():
+        raise InputError(
+            f"The labels in {path} do not give the images' sizes, and some images are absent. Put "
+            "them beside the labels."
+        )
+    return truth
 
 
 def _default_iou_types(truth: Annotations, results: list[Result]) -> list[str]:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from detbench.console import log
 from detbench.data.images.decode import read_pil_image
+from detbench.data.images.formats import IMAGE_SUFFIXES
 from detbench.data.images.resize import Pixels
 from detbench.data.images.samples import UNSET_DEPTH
 from detbench.errors import InputError, some
@@ -19,10 +20,6 @@ from detbench.files import missing_file
 
 Source = str | os.PathLike[str] | NDArray[np.uint8] | Image.Image
 
-_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif", ".ras"),
-}
 _UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".dcm"}
 
 
@@ -55,12 +52,12 @@ def _image_files(path: str) -> list[str]:
     skipped = [file for file in files if file.suffix.lower() in _UNREADABLE_SUFFIXES]
     if skipped:
         log.warning(f"{len(skipped)} images in {path} are skipped: {some(skipped)}. Convert them.")
-    named_as_images = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    named_as_images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
     images = [file for file in named_as_images if os.path.isfile(os.path.join(path, file))]
     if others := sorted(set(named_as_images) - set(images)):
         log.warning(f"Skipped in {path}, as broken links, pipes or devices: {some(others)}.")
     if not images:
-        raise InputError(f"The folder {path} has no images ({', '.join(sorted(_SUFFIXES))}).")
+        raise InputError(f"The folder {path} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     return [os.path.join(path, image) for image in images]
 
 

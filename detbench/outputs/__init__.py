@@ -7,7 +7,7 @@ A new kind of output needs a row in `ownership.py`, which says how to recognise 
 """
 
 from detbench.outputs.lock import FolderLock
-from detbench.outputs.ownership import CONFIG_HEADER, claim, is_ours
+from detbench.outputs.ownership import CONFIG_HEADER, as_conversion, claim, is_ours
 from detbench.outputs.pictures import encode_picture
 from detbench.outputs.writing import (
     adopt_picture,
@@ -32,6 +32,7 @@ __all__ = [
     "adopt_picture",
     "append",
     "append_json",
+    "as_conversion",
     "claim",
     "delete",
     "drop_unfinished_line",

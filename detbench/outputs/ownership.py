@@ -4,10 +4,13 @@ No list of files is kept, so a folder can be moved, or copied in part. What mask
 into a run's folder counts as ours, since detbench goes on with such a run.
 """
 
+import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from detbench.errors import InputError, some
 from detbench.outputs import pictures
@@ -20,6 +23,7 @@ _ZIP_HEADER_BYTES = 512
 _PICKLED_VERSION_KEY = b"X\x0e\0\0\0format_version"  # The bare words occur in any torch file.
 _JSON_STRING = rb'\s*"(?:[^"\\]|\\.)*"\s*'
 _NAMES_BY_ID = rb"\A\{(%b:%b,?)+\}\s*\Z" % (_JSON_STRING, _JSON_STRING)
+_CONVERSION_START = rb'\{"info": \{"converted_by": "detbench", "crc32": "([0-9a-f]{8})"\}, '
 _LOG_LINE = rb"\d\d:\d\d:\d\d,\d+ (detbench|maskrcnn_benchmark)[\w.]* [A-Z]+: "
 
 _Recogniser = Callable[[Path], bool]
@@ -57,6 +61,8 @@ def is_ours(path: Path, replacement: bytes | None = None) -> bool:
         return True
     if path.suffix in (".jpg", ".png"):
         return pictures.has_mark(path) or _is_unmarked_picture(path, replacement)
+    if path.suffix.lower() == ".json" and _is_unedited_conversion(path):
+        return True
     for name_pattern, recognise in _RECOGNISERS.items():
         if re.fullmatch(name_pattern, path.name, re.DOTALL):
             return recognise(path)
@@ -169,6 +175,20 @@ def _is_results_folder(folder: Path) -> bool:
 
 
 # Exports
+
+
+def _is_unedited_conversion(path: Path) -> bool:
+    """Recognise what `convert` wrote, under any name. People edit labels, and then it is theirs."""
+    stated = re.match(_CONVERSION_START, _head(path))
+    if stated is None:
+        return False
+    return zlib.crc32(path.read_bytes()[stated.end() :]) == int(stated[1], 16)
+
+
+def as_conversion(content: dict[str, Any]) -> bytes:
+    """Return a COCO file whose `info` holds a checksum of the rest."""
+    rest = json.dumps(content).removeprefix("{").encode() + b"\n"
+    return b'{"info": {"converted_by": "detbench", "crc32": "%08x"}, %b' % (zlib.crc32(rest), rest)
 
 
 def _is_onnx(path: Path) -> bool:

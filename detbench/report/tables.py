@@ -77,6 +77,13 @@ def data_summary(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def total_summary(total: dict[str, Any]) -> str:
+    return (
+        f"All splits: {total['images']} images, {total['annotations']} annotations, "
+        f"{len(total['classes'])} classes"
+    )
+
+
 def _class_histogram(counts_by_class: dict[str, dict[str, int]]) -> str:
     max_objects = max(counts["objects"] for counts in counts_by_class.values()) or 1
     rows = [["class", "", "objects", "images"]]

@@ -1,21 +1,24 @@
 """`detbench check`: reads data sets as training would, decodes every image, and describes them."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from detbench import outputs
-from detbench.assembly.resolve import follow_images
+from detbench.assembly.resolve import follow_images, follow_labels
 from detbench.config.node import Config
 from detbench.data.annotations.box_checks import check_boxes, check_crowds, usable_boxes
 from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_batch_maker, build_sampler, build_training_set
-from detbench.data.dataset import Dataset, attach_images
-from detbench.data.readers import read_annotations
-from detbench.data.sources.catalog import locate
-from detbench.data.survey import anchor_fit, note_shared_images, usable_masks
+from detbench.data.dataset import Dataset, attach_images, without_repeats
+from detbench.data.sources.catalog import Location, locate
+from detbench.data.sources.read import read_annotations
+from detbench.data.sources.splits import find_splits, for_testing, for_training
+from detbench.data.survey import anchor_fit, note_shared_images, note_similar_images, usable_masks
 from detbench.errors import InputError, some
 from detbench.modeling.build import build_anchors
 from detbench.report.samples import draw_samples, sample_paths
@@ -25,46 +28,110 @@ Findings = dict[str, Any]
 
 _MIN_OBJECTS_PER_CLASS = 10
 _MAX_CLASSES_NAMED = 20
+_SUMMED = (
+    *("images", "images_without_objects"),
+    *("annotations", "usable_boxes", "usable_masks", "iscrowd"),
+)
+
+
+class Report(NamedTuple):
+    splits: list[Findings]  # of the data set that is checked; one, if it has no splits
+    total: Findings
+    test_sets: list[Findings]  # the further data sets
+
+    def to_json(self) -> Findings:
+        splits = {"splits": self.splits} if len(self.splits) > 1 else {}
+        return self.total | splits | {"validation": self.test_sets}
 
 
 class _OpenedSet(NamedTuple):
-    spec: str  # as the user wrote it
+    spec: str  # as the user would write it
     dataset: Dataset
     image_faults: list[str]  # Training refuses a data set that has any.
 
 
 def check_data(
-    cfg: Config, specs: list[str], pictures: Path | None, *, max_ids: int
-) -> list[Findings]:
-    """Describe a training set, and then each test set.
+    cfg: Config, spec: str, test_specs: list[str], pictures: Path | None, *, max_ids: int
+) -> Report:
+    """Describe each split of a training set, and then each test set.
 
     Args:
-        pictures: the folder for pictures of training samples. Without one, no image is opened.
+        pictures: the folder for pictures of training samples. Without one, no image is decoded.
         max_ids: how many records each problem names.
     """
     if pictures is not None:
         outputs.claim(sample_paths(pictures))
-    training, *tests = [_open(cfg, spec, with_pixels=pictures is not None) for spec in specs]
-    note_shared_images([training.dataset], [test.dataset for test in tests], by_content=True)
-    first = _describe_training_set(cfg, training, pictures, max_ids)
-    trained_classes = _object_counts(first)
-    return [first, *(_describe_test_set(test, trained_classes, max_ids) for test in tests)]
+    open_part = partial(_open, cfg, with_pixels=pictures is not None)
+    parts = find_splits(locate(spec))
+    num_training = len(for_training(parts))  # They come first.
+    splits = [open_part(spec, part, is_alone=len(parts) == 1) for part in parts]
+    further = []
+    for test_spec in test_specs:
+        test_parts = for_testing(find_splits(locate(test_spec)))
+        further += [open_part(test_spec, x, is_alone=len(test_parts) == 1) for x in test_parts]
+    training = splits[:num_training]
+    tests = splits[num_training:] + further
+    _note_leaks(training, tests, with_pixels=pictures is not None)
+
+    findings = [_describe_training_set(cfg, training[0], pictures, max_ids)]
+    findings += [_describe_training_set(cfg, opened, None, max_ids) for opened in training[1:]]
+    trained_classes = {name for found in findings for name in _object_counts(found)}
+    findings += [_describe_test_set(test, trained_classes, max_ids) for test in tests]
+    of_splits = findings[: len(splits)]
+    return Report(of_splits, _total(spec, splits, of_splits), findings[len(splits) :])
 
 
-def _open(cfg: Config, spec: str, *, with_pixels: bool) -> _OpenedSet:
-    location = locate(spec)
-    data = read_annotations(location, cfg.DATASETS.OBJECT_FIELDS)
-    if not len(data.boxes):
+def _open(
+    cfg: Config, spec: str, part: Location, *, is_alone: bool, with_pixels: bool
+) -> _OpenedSet:
+    node = cfg.DATASETS
+    data = read_annotations(part, node.OBJECT_FIELDS)
+    if is_alone and not len(data.boxes):
         raise InputError(f"{data.path} has no annotations. Export it again, with its labels.")
     faults: list[str] = []
     if with_pixels:
-        dataset, faults = attach_images(location, data, decode=True)
+        dataset, faults = attach_images(part, data, decode=True, skip_missing=node.SKIP_MISSING)
     else:
         no_files = np.zeros(len(data.sizes), "S1")
-        dataset = Dataset(location.name, data, no_files, np.zeros(len(no_files), bool))
-    check_boxes(data)
-    check_crowds(data, as_objects=cfg.DATASETS.CROWDS_AS_OBJECTS)
+        dataset = Dataset(part.name, data, no_files, np.zeros(len(no_files), bool))
+    check_boxes(dataset.annotations)
+    check_crowds(dataset.annotations, as_objects=node.CROWDS_AS_OBJECTS)
+    if not is_alone:
+        path, separator, image_dir = spec.partition("::")
+        spec = str(part.file) if part.folder else f"{path}@{part.split}{separator}{image_dir}"
     return _OpenedSet(spec, dataset, faults)
+
+
+def _note_leaks(training: list[_OpenedSet], tests: list[_OpenedSet], *, with_pixels: bool) -> None:
+    training_sets = [opened.dataset for opened in training]
+    test_sets = [opened.dataset for opened in tests]
+    note_shared_images(training_sets, test_sets, by_content=True)
+    if with_pixels and tests and not any(opened.image_faults for opened in training + tests):
+        note_similar_images(training_sets, test_sets)
+
+
+def _total(spec: str, splits: list[_OpenedSet], findings: list[Findings]) -> Findings:
+    """Add up the splits, counting an image once if several have it. Sizes are the first split's."""
+    if len(splits) == 1:
+        return findings[0]
+    known = {id(opened.dataset): found for opened, found in zip(splits, findings, strict=True)}
+    counts = []
+    for dataset in without_repeats([opened.dataset for opened in splits]):
+        listed = {"images": len(dataset), "annotations": len(dataset.annotations.boxes)}
+        counts.append(known.get(id(dataset)) or _count(_OpenedSet(spec, dataset, [])) | listed)
+    classes: dict[str, Counter[str]] = {}
+    for found in counts:
+        for name, class_counts in found["classes"].items():
+            classes.setdefault(name, Counter()).update(class_counts)
+    return findings[0] | {
+        "data_set": spec,
+        **{key: sum(found[key] for found in counts) for key in _SUMMED},
+        "most_objects": max(found["most_objects"] for found in counts),
+        "category_names": list(classes),
+        "classes": classes,
+        "usable": all(found["usable"] for found in findings),
+        "problems": [f"{x['data_set']}: {problem}" for x in findings for problem in x["problems"]],
+    }
 
 
 def _describe_training_set(
@@ -88,9 +155,7 @@ def _describe_training_set(
     return findings
 
 
-def _describe_test_set(
-    opened: _OpenedSet, trained_classes: dict[str, int], max_ids: int
-) -> Findings:
+def _describe_test_set(opened: _OpenedSet, trained_classes: set[str], max_ids: int) -> Findings:
     findings = _count(opened)
     findings["problems"] = _problems(opened, max_ids)
     untrained = [name for name in _object_counts(findings) if name not in trained_classes]
@@ -151,7 +216,7 @@ def _view_as_trained(
     Returns:
         Further findings, and advice. That includes any reason why training would refuse the data.
     """
-    cfg = follow_images(cfg, [dataset])
+    cfg = follow_images(follow_labels(cfg, [dataset]), [dataset])
     training_set = build_training_set(cfg, [dataset], dataset.annotations.names)
     advice = []
     try:

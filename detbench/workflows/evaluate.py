@@ -36,7 +36,7 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
         inference_dtype(cfg.DTYPE, policy.device)  # A wrong one must fail before any writing.
         _, datasets = build_datasets(cfg, train=False, test=True)
         if not datasets:
-            raise InputError("DATASETS.TEST is empty. Add DATASETS.TEST FILE.json, in COCO format.")
+            raise InputError("DATASETS.TEST is empty. Add DATASETS.TEST and your data's path.")
         check_same_data([], datasets)
         weights = _weights_to_test(cfg, checkpoint)
         cfg = follow_trained(cfg, weights)

@@ -13,6 +13,7 @@ from detbench.assembly.resolve import (
     follow_canvases,
     follow_data,
     follow_images,
+    follow_labels,
     follow_precision,
     follow_weights,
 )
@@ -68,6 +69,7 @@ def set_up(
     warn_of_capped_sizes(cfg, training=True)
     train_sets, test_sets = _open_datasets(cfg, final_test=final_test)
     classes = class_names(train_sets)
+    cfg = follow_labels(cfg, train_sets)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)
     cfg = follow_canvases(cfg, policy)
     cfg = follow_images(cfg, train_sets)

@@ -11,8 +11,8 @@ from pycocotools import mask as coco_mask
 from support.helpers import first_batch, read, write
 
 from detbench.data import rle
-from detbench.data.readers import read_annotations
 from detbench.data.sources.catalog import Location
+from detbench.data.sources.read import read_annotations
 from detbench.errors import InputError
 from detbench.evaluation.results_file import score_results_file
 

@@ -3,8 +3,8 @@
 import pytest
 from support.helpers import write
 
-from detbench.data.readers import read_annotations
 from detbench.data.sources.catalog import Location
+from detbench.data.sources.read import read_annotations
 from detbench.evaluation.analysis import analyse
 from detbench.evaluation.scoring import Scoring
 

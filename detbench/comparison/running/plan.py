@@ -85,7 +85,7 @@ def check_variant(request: Request, value: str) -> None:
         _, test_sets = build_datasets(cfg, train=True, test=True)
         if not test_sets:
             raise InputError(
-                "There is no data to score the runs on. Add DATASETS.TEST FILE.json, or "
+                "There is no data to score the runs on. Add DATASETS.TEST, or "
                 "DATASETS.VAL_FRACTION 0.2."
             )
         if cfg.MODEL.WEIGHT:

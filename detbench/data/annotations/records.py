@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detbench.data.annotations.segmentations import Segmentations
-from detbench.data.annotations.values import Record
+from detbench.data.annotations.values import Problems, Record
 from detbench.errors import InputError
 
 
@@ -15,6 +15,9 @@ class CocoRecords(NamedTuple):
     path: Path  # for messages
     tree: Any  # as parsed from a COCO file, but each `segmentation` is a row number in `masks`
     masks: Segmentations
+    # These two are given for labels that were translated from another format.
+    problems: Problems | None = None  # what the reader has repaired or left out
+    image_files: dict[str, str] | None = None  # the path of each `file_name` that was found
 
     @staticmethod
     def from_dicts(
@@ -40,14 +43,14 @@ class CocoRecords(NamedTuple):
         if not isinstance(self.tree, dict):
             raise InputError(
                 f"{self.path} is not a COCO annotation file, which is an object with images, "
-                "annotations and categories. A list is usually a results file; give the ground "
-                "truth here."
+                "annotations and categories, nor in another format that detbench reads. A list is "
+                "usually a results file; give the ground truth here."
             )
         records = self.tree.get(name) or []
         if not isinstance(records, list) or (not records and not allow_empty):
             raise InputError(
                 f"{self.path} has no list of {name}, so there is nothing to train on or to score "
-                "against. Export the labelled data in COCO format."
+                "against. Export the labelled data in a format that detbench reads."
             )
         for index, record in enumerate(records):
             if type(record) is not dict:

@@ -44,7 +44,7 @@ def build_annotations(records: CocoRecords, fields: tuple[str, ...] = ()) -> Ann
         fields: further numbers to read from each annotation.
     """
     path = records.path
-    problems: Problems = defaultdict(list)
+    problems: Problems = defaultdict(list, records.problems or {})
     listed_images = records.section("images", required=("id",))
     images = _unique_images(path, listed_images, problems)
     listed_categories = records.section("categories", required=("id", "name"))
@@ -87,6 +87,7 @@ def build_annotations(records: CocoRecords, fields: tuple[str, ...] = ()) -> Ann
         keypoint_names=keypoint_names,
         fields=_read_fields(objects, fields),
         problems=problems,
+        image_files=records.image_files,
     )
     _repair_fields(annotations, fields)
     _repair_areas(annotations)

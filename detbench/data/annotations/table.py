@@ -44,6 +44,7 @@ class Annotations:
     keypoint_names: list[str]
     fields: NDArray[np.float64]  # [M, F]; -1 where an annotation has none
     problems: Problems  # what was repaired or dropped, and the ids of the records
+    image_files: dict[str, str] | None  # by file name, if a reader has looked for them
 
     @property
     def names(self) -> list[str]:
@@ -62,6 +63,10 @@ class Annotations:
     def size(self, image: int) -> tuple[int, int]:
         """Return an image's height and width."""
         return int(self.sizes[image, 0]), int(self.sizes[image, 1])
+
+    def image_reference(self, image: int) -> Id:
+        """Return what a message calls an image. Only COCO has ids that a user can look up."""
+        return self.image_ids[image] if self.image_files is None else self.file_names[image]
 
     def objects(self, image: int) -> NDArray[np.int64]:
         """Return the indices of an image's objects."""

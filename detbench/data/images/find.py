@@ -7,6 +7,9 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from detbench.data.annotations.table import Annotations
+from detbench.data.readers.common.export import Export
+from detbench.data.readers.common.image_index import path_parts
+from detbench.data.readers.common.labels import LabelledImage
 from detbench.data.sources.catalog import Location
 from detbench.errors import InputError
 
@@ -31,19 +34,40 @@ class _Listing(NamedTuple):
 def find_images(location: Location, annotations: Annotations) -> tuple[Path, list[str | None]]:
     """Return the folder that fits the most names, and each image's file there, or None."""
     names = annotations.file_names
+    if annotations.image_files is not None:
+        root = location.image_dir or (
+            location.file if location.file.is_dir() else location.file.parent
+        )
+        return root, [annotations.image_files.get(name) for name in names]
     finder = _FileFinder(allow_absolute=location.image_dir is None)
     probes = names[:: max(1, len(names) // _NUM_PROBES)]
     layouts = _candidate_layouts(location, names)
     layout = max(layouts, key=lambda layout: finder.count_found(layout, probes))
     files = [finder.find(layout, name) for name in names]
+    if None in files and os.path.isdir(location.image_dir or location.file.parent):
+        files = _search_for_the_rest(location, names, files)
     _check_matches(location, annotations, files)
     return layout.root, files
+
+
+def _search_for_the_rest(
+    location: Location, names: list[str], files: list[str | None]
+) -> list[str | None]:
+    """Look through all folders, since the images may be spread over several."""
+    images = [
+        LabelledImage(location.file, [name], file=file and os.path.abspath(file))
+        for name, file in zip(names, files, strict=True)
+    ]
+    index = Export(location.folder or location.file.parent, location.image_dir).images
+    index.add(filter(None, files))
+    index.find_all(images, any_suffix=False)
+    return [file or image.file for file, image in zip(files, images, strict=True)]
 
 
 def _candidate_layouts(location: Location, names: list[str]) -> list[_Layout]:
     """List the layouts to try. Where several fit equally well, the first wins."""
     roots = [location.image_dir] if location.image_dir else _usual_image_folders(location.file)
-    max_depth = min(max(len(_path_parts(name)) for name in names), _MAX_DEPTH)
+    max_depth = min(max(len(path_parts(name)) for name in names), _MAX_DEPTH)
     layouts = []
     for depth in range(max_depth, 0, -1):
         for root in roots:
@@ -76,7 +100,7 @@ class _FileFinder:
         # The usual case. It also finds a file whose name on disk has the backslashes too.
         if name in self._list(str(layout.root)).names:
             return f"{layout.root}{os.sep}{name}"
-        tail = "/".join(_path_parts(name)[-layout.depth :])
+        tail = "/".join(path_parts(name)[-layout.depth :])
         if not self._allow_absolute:
             tail = tail.lstrip("/")
         return self._find_respelled(layout.root, tail)
@@ -114,7 +138,7 @@ def _check_matches(location: Location, annotations: Annotations, files: list[str
             continue
         if file not in name_of_file:
             name_of_file[file] = name
-        elif _path_parts(name_of_file[file]) == _path_parts(name):
+        elif path_parts(name_of_file[file]) == path_parts(name):
             problems["an image file is listed under a second id"].append(image_id)
         else:
             raise InputError(
@@ -124,10 +148,6 @@ def _check_matches(location: Location, annotations: Annotations, files: list[str
             )
         if not file.endswith(name):
             problems["an image is found under another path or spelling"].append(image_id)
-
-
-def _path_parts(name: str) -> list[str]:
-    return name.replace("\\", "/").split("/")
 
 
 def _normalise(name: str) -> str:

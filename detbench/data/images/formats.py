@@ -15,6 +15,10 @@ from detbench.data.images.samples import check_mode, has_16_bits, samples_of
 # Pillow's names. Among those left out are EPS and WMF, which are programs rather than pixels.
 _OTHER_FORMATS = ("WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "SUN")
 FORMATS = ("JPEG", "MPO", "PNG", "TIFF", *_OTHER_FORMATS)
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif", ".ras"),
+}
 
 
 def read_header(file: IO[bytes]) -> Header:

@@ -1,87 +1,48 @@
-"""Readers translate an annotation format into COCO records.
+"""Readers translate a labelling tool's files. Which one applies is told by the files' content.
 
-To add a format, write a `Reader` in a module of this package, and list it in `READERS` below:
+A reader only translates. `sources/translate.py` turns its `Labels` into COCO records, and all
+checks and repairs come after that, the same for every format. To add a format, write a function
+like this in a module of this package, and list it in one of the three tables below:
 
-    from detbench.data.annotations.records import CocoRecords
-    from detbench.data.sources.catalog import Location
-
-    def read_yolo(location: Location) -> CocoRecords | None:
-        if location.file.suffix != ".yaml":
-            return None
-        ...
-        return CocoRecords.from_dicts(
-            location.file,
-            images=[{"id": 1, "file_name": "images/a.jpg", "height": 480, "width": 640}],
-            categories=[{"id": 0, "name": "cat"}],
-            annotations=[
-                {
-                    "id": 1,
-                    "image_id": 1,
-                    "category_id": 0,
-                    "bbox": [10, 20, 30, 40],  # x, y, width and height, in pixels
-                    "area": 600,
-                    "segmentation": [[10, 20, 40, 20, 40, 60]],  # polygons or an RLE; optional
-                }
-            ],
-        )
-
-`location.file` is the file that the user named, as in `DATASETS.TRAIN FILE` or `FILE::IMAGE_DIR`.
-It may have any suffix, but `catalog.locate` refuses a folder. Each `file_name` is looked for in
-IMAGE_DIR, or else beside the file. Values have the types that `json.load` gives, so no arrays.
-
-A reader only translates, and raises `InputError` for a file that it cannot parse. All checks and
-repairs come afterwards, and are the same for every format.
+    def read_boats(document: Any, path: Path) -> Labels | None:
+        if not (isinstance(document, dict) and "boats" in document):
+            return None  # another format
+        image = LabelledImage(path, names=[document["photo"]])
+        for boat in document["boats"]:
+            with image.reading("boat"):  # counts and names a malformed shape
+                image.add(boat["kind"], shapes.polygon(boat["hull"]))
+        return Labels([image])
 """
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element
 
-from detbench.data.annotations.records import CocoRecords
-from detbench.data.annotations.repair import build_annotations
-from detbench.data.annotations.table import Annotations
-from detbench.data.readers.coco import read_coco
-from detbench.data.sources.catalog import Location
-from detbench.files import too_large_for_memory
+from detbench.data.readers.common.export import Export
+from detbench.data.readers.common.labels import Labels
+from detbench.data.readers.cvat import read_cvat
+from detbench.data.readers.label_studio import read_label_studio
+from detbench.data.readers.labelme import read_labelme
+from detbench.data.readers.masks import read_masks
+from detbench.data.readers.via import read_via
+from detbench.data.readers.voc import read_voc
+from detbench.data.readers.yolo import read_yolo
 
-Reader = Callable[[Location], CocoRecords | None]
-"""Returns None for data in another format."""
+JSON_READERS: dict[str, Callable[[Any, Path], Labels | None]] = {
+    "LabelMe": read_labelme,
+    "VIA": read_via,
+    "Label Studio": read_label_studio,
+}
+"""Each is offered every parsed JSON file that is not COCO's."""
 
-READERS: tuple[Reader, ...] = ()
-"""The readers of other formats than COCO's, tried in order.
+XML_READERS: dict[str, Callable[[Element, Path], Labels | None]] = {
+    "CVAT": read_cvat,
+    "Pascal VOC": read_voc,
+}
 
-What none of them recognises goes to `read_coco`, which explains why a file is unreadable.
-"""
-
-
-def read_annotations(location: Location, fields: tuple[str, ...] = ()) -> Annotations:
-    """Read, check and repair a data set's labels.
-
-    Args:
-        fields: further numbers to read from each annotation; see `DATASETS.OBJECT_FIELDS`.
-    """
-    with _garbage_collection_paused():
-        try:
-            return build_annotations(_read_records(location), fields)
-        except MemoryError:
-            raise too_large_for_memory(location.file, "annotation file") from None
-
-
-def _read_records(location: Location) -> CocoRecords:
-    for reader in READERS:
-        records = reader(location)
-        if records is not None:
-            return records
-    return read_coco(location)
-
-
-@contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    """Pause the collector, which would scan millions of new records again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+FOLDER_READERS: dict[str, Callable[[Export], Labels | None]] = {
+    "YOLO": read_yolo,
+    "PNG masks": read_masks,
+}
+"""For formats whose files make sense only together. They are tried in this order."""

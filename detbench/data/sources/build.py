@@ -1,26 +1,49 @@
 """Opens a config's training sets and test sets."""
 
+from collections.abc import Iterable
+from functools import cache
+
 from detbench.config.node import Config
 from detbench.console import log
-from detbench.data.dataset import Dataset, open_datasets
+from detbench.data.dataset import Dataset, open_parts
+from detbench.data.readers.common.splits import OTHER
+from detbench.data.sources.catalog import Location, is_missing_builtin, locate
+from detbench.data.sources.splits import find_splits, for_testing, for_training, for_validation
 from detbench.errors import InputError
 
 
 def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Dataset], list[Dataset]]:
     """Return the training sets and the test sets. A list that is not asked for is empty.
 
-    Without `DATASETS.TEST`, the test sets are what `DATASETS.VAL_FRACTION` holds out.
+    Without `DATASETS.TEST`, a training set brings its own validation split. If it has none,
+    `DATASETS.VAL_FRACTION` holds one out.
     """
     node = cfg.DATASETS
     if train and not node.TRAIN:
-        raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN FILE.json, in COCO format.")
-    holds_out = node.VAL_FRACTION > 0 and not node.TEST
-    needs_training_files = train or (test and holds_out)
-    whole_train_sets = _open(cfg, node.TRAIN) if needs_training_files else []
-    test_sets = _open(cfg, node.TEST) if test else []
+        raise InputError("DATASETS.TRAIN is empty. Add DATASETS.TRAIN and your data's path.")
 
+    @cache
+    def parts_of(spec: str) -> list[Location]:
+        return find_splits(locate(spec))
+
+    training: list[tuple[Location, bool]] = []  # each with whether some of it is held out
+    testing = [part for spec in node.TEST if test for part in for_testing(parts_of(spec))]
+    for spec in node.TRAIN if train or (test and not node.TEST) else ():
+        if not (train or node.VAL_FRACTION) and is_missing_builtin(spec):
+            continue
+        validation = [] if node.TEST else for_validation(parts_of(spec))
+        holds_out = node.VAL_FRACTION > 0 and not (node.TEST or validation)
+        if train:
+            _log_splits(spec, parts_of(spec), validation)
+        if train or holds_out:
+            training += [(part, holds_out) for part in for_training(parts_of(spec))]
+        if test:
+            testing += validation
+
+    whole_train_sets = _open(cfg, (part for part, _ in training))
+    test_sets = _open(cfg, testing)
     train_sets = []
-    for dataset in whole_train_sets:
+    for dataset, (_, holds_out) in zip(whole_train_sets, training, strict=True):
         if holds_out:
             held_out = dataset.choose_fraction(node.VAL_FRACTION, node.SPLIT_SEED)
             if not held_out.all():  # Some image must be left to train on.
@@ -39,6 +62,20 @@ def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Datase
     return train_sets, test_sets
 
 
-def _open(cfg: Config, specs: tuple[str, ...]) -> list[Dataset]:
+def _log_splits(spec: str, parts: list[Location], validation: list[Location]) -> None:
+    if validation:
+        log.info(
+            f"{spec}: training on its train split, and scoring its {validation[0].split} split"
+        )
+    if any(part.split == OTHER for part in parts):
+        log.warning(f"{spec} has labels that are in none of its splits. They are not used.")
+
+
+def _open(cfg: Config, parts: Iterable[Location]) -> list[Dataset]:
     node = cfg.DATASETS
-    return open_datasets(specs, crowds_as_objects=node.CROWDS_AS_OBJECTS, fields=node.OBJECT_FIELDS)
+    return open_parts(
+        list(parts),
+        crowds_as_objects=node.CROWDS_AS_OBJECTS,
+        fields=node.OBJECT_FIELDS,
+        skip_missing=node.SKIP_MISSING,
+    )

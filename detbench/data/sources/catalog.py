@@ -2,11 +2,15 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from detbench.data.annotations.records import CocoRecords
+from detbench.data.readers.common.export import is_part_of_export
+from detbench.data.readers.common.splits import split_of_name
 from detbench.errors import InputError, suggest
-from detbench.files import checked_path
+from detbench.files import checked_path, missing_file
 from detbench.registry import DATASETS, LEGACY_CATALOG
 
 # year, split, and the split whose folder holds its images
@@ -19,8 +23,9 @@ _COCO_SPLITS = (
     (2014, "valminusminival", "val"),
 )
 _VOC_SPLITS = ((2007, "train"), (2007, "val"), (2007, "test"), (2012, "train"), (2012, "val"))
-# maskrcnn-benchmark's data sets that are not in COCO's format
-_NATIVE_NAME = re.compile(r"voc_20\d\d_[a-z]+|cityscapes_(poly|mask)_instance_[a-z]+")
+_VOC_NAME = re.compile(r"voc_(2007|2012)_(train|val|test|trainval)")
+_CITYSCAPES_NAME = re.compile(r"cityscapes_(poly|mask)_instance_[a-z]+")
+_WITH_SPLIT = re.compile(r"(.+)@(train|val|test|trainval)", re.DOTALL)
 
 
 def _built_in_catalog() -> dict[str, tuple[str, str]]:
@@ -52,9 +57,13 @@ class Location(NamedTuple):
     """Where a data set's labels and images are."""
 
     name: str  # also names the folder for its results
-    file: Path
+    file: Path  # or a folder
     image_dir: Path | None  # None: somewhere beside the file
     content: Any = None  # a COCO dict from a plug-in; `file` then only names it in messages
+    split: str = ""  # the one that is asked for or, in a part of an export, the one that it is
+    # These two are set in the parts of an export.
+    folder: Path | None = None  # in which a COCO file was found
+    translate: Callable[[], CocoRecords] | None = None  # gives the labels of another format
 
     @staticmethod
     def of(file: Path) -> "Location":
@@ -63,7 +72,7 @@ class Location(NamedTuple):
 
 
 def locate(spec: str) -> Location:
-    """Locate a data set, given as a name, as `FILE.json` or as `FILE.json::IMAGE_DIR`.
+    """Locate a data set, given as a name or as `PATH[@SPLIT][::IMAGE_DIR]`.
 
     A name is looked up among the plug-ins', then in the legacy catalog, then in the built-in one.
     """
@@ -73,30 +82,72 @@ def locate(spec: str) -> Location:
     if legacy_entry and legacy_entry["factory"] == "COCODataset":
         arguments = legacy_entry["args"]
         return Location(spec, Path(arguments["ann_file"]), Path(arguments["root"]))
+    if legacy_entry and legacy_entry["factory"] == "PascalVOCDataset":
+        arguments = legacy_entry["args"]
+        return Location(spec, Path(arguments["data_dir"]), None, split=arguments["split"])
     if spec in CATALOG:
         return _locate_built_in(spec)
-
-    file_name, _, image_dir = spec.partition("::")
-    file = checked_path(file_name, "annotation file")
-    if file.suffix.lower() == ".json" or file.is_file():
-        folder = checked_path(image_dir, "image folder") if image_dir else None
-        return Location(file.stem, file, folder)
-    if legacy_entry or _NATIVE_NAME.fullmatch(spec):
+    if _VOC_NAME.fullmatch(spec):
+        return _locate_voc(spec)
+    if location := _locate_path(spec):
+        return location
+    if legacy_entry or _CITYSCAPES_NAME.fullmatch(spec):
         raise _native_format_error(spec)
     raise InputError(
-        f"The data set {spec!r} is neither in the catalog nor a COCO file."
-        f"{suggest(spec, [*CATALOG, *DATASETS])} Give your own as FILE.json or "
-        "FILE.json::IMAGE_DIR, or list its plug-in in PLUGINS."
+        f"The data set {spec!r} is neither in the catalog nor a file or folder."
+        f"{suggest(spec, [*CATALOG, *DATASETS])} Give your own as PATH or PATH::IMAGE_DIR, or "
+        "list its plug-in in PLUGINS."
     )
 
 
 def is_missing_builtin(spec: str) -> bool:
     """Tell whether this is a built-in name whose data is not on this machine."""
-    is_user_defined = spec in DATASETS or LEGACY_CATALOG.get("DatasetCatalog", spec)
-    if is_user_defined or spec not in CATALOG:
+    if spec in DATASETS or LEGACY_CATALOG.get("DatasetCatalog", spec):
         return False
-    relative_file, _ = CATALOG[spec]
-    return not (_data_root() / relative_file).is_file()
+    if _VOC_NAME.fullmatch(spec):
+        return not _voc_folder(spec).is_dir()
+    return spec in CATALOG and not (_data_root() / CATALOG[spec][0]).is_file()
+
+
+def _locate_path(spec: str) -> Location | None:
+    name, _, image_dir = spec.partition("::")
+    path = checked_path(name, "annotation file")
+    split = ""
+    if not path.exists() and (match := _WITH_SPLIT.fullmatch(name)):
+        path = checked_path(match[1], "annotation file")
+        split = match[2]
+    if not name or not (path.exists() or path.suffix.lower() == ".json"):
+        if len(path.parts) > 1 or path.suffix:
+            raise missing_file(path, "data set")
+        return None
+    folder = checked_path(image_dir, "image folder") if image_dir else None
+    own_name = _name_of(path)
+    return Location(f"{own_name}_{split}" if split else own_name, path, folder, split=split)
+
+
+def _name_of(path: Path) -> str:
+    """Call a JSON file by its stem, and any other export by its folder: `pets`, or `pets_val`."""
+    if path.suffix.lower() == ".json" and not path.is_dir():
+        return path.stem
+    folder = Path(os.path.abspath(path if path.is_dir() else path.parent))
+    split = split_of_name(path.stem) if path.is_file() else None
+    while is_part_of_export(folder.name) and folder.parent.name:
+        split = split or split_of_name(folder.name)
+        folder = folder.parent
+    return f"{folder.name}_{split}" if split else folder.name or "data"
+
+
+def _voc_folder(name: str) -> Path:
+    return _data_root() / "voc" / f"VOC{name.split('_')[1]}"
+
+
+def _locate_voc(name: str) -> Location:
+    if is_missing_builtin(name):
+        raise InputError(
+            f"The data set {name} needs the folder {_voc_folder(name)}, which does not exist. Put "
+            "it there, or set DETBENCH_DATA to the folder that holds voc/."
+        )
+    return Location(name, _voc_folder(name), None, split=name.split("_")[2])
 
 
 def _locate_registered(name: str) -> Location:
@@ -127,8 +178,8 @@ def _native_format_error(name: str) -> InputError:
     coco_name = re.sub("(poly|mask)_instance", "fine_instanceonly_seg", name) + "_cocostyle"
     fix = f"Use {coco_name}" if coco_name in CATALOG else "Convert it"
     return InputError(
-        f"The data set {name} needs a native loader, such as VOC's or Cityscapes', and detbench "
-        f"reads only COCO's format. {fix}, or register the data set with @DATASETS.register."
+        f"The data set {name} needs a native loader, such as Cityscapes', which detbench "
+        f"lacks. {fix}, or register the data set with @DATASETS.register."
     )
 
 

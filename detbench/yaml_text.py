@@ -23,22 +23,27 @@ _MAX_KEY_LENGTH = 200
 _Entry = tuple[yaml.Node, yaml.Node]  # a mapping's key and its value
 
 
-def read_yaml(path: Path) -> dict[Any, Any]:
-    """Read a config file into nested dicts. Numbers and dates stay text."""
-    text = _replace_tabs(read_text(path, "config", max_bytes=_MAX_BYTES))
+def read_yaml(path: Path, what: str = "config", *, all_text: bool = False) -> dict[Any, Any]:
+    """Read a file into nested dicts. Numbers and dates stay text.
+
+    Args:
+        what: the kind of file, for messages.
+        all_text: words such as `no` and `null` stay text too.
+    """
+    text = _replace_tabs(read_text(path, what, max_bytes=_MAX_BYTES))
     try:
-        tree = yaml.load(text, _Loader)
+        tree = yaml.load(text, _TextLoader if all_text else _Loader)
     except _OverLimit as error:
         raise InputError(
-            f"The config {path} {error}, with its aliases written out. That is the limit. Check "
+            f"The {what} {path} {error}, with its aliases written out. That is the limit. Check "
             "that it is the right file."
         ) from None
     except (yaml.YAMLError, ValueError, LookupError, TypeError, OverflowError) as error:
         _refuse_python(path)
-        raise _invalid_yaml_error(path, error) from None
+        raise _invalid_yaml_error(path, what, error) from None
     if not isinstance(tree, dict | None):
         _refuse_python(path)
-        raise InputError(f"The config {path} holds no settings. It needs `KEY: value` lines.")
+        raise InputError(f"The {what} {path} holds no settings. It needs `KEY: value` lines.")
     return tree or {}
 
 
@@ -58,12 +63,12 @@ def _refuse_python(path: Path) -> None:
         ) from None
 
 
-def _invalid_yaml_error(path: Path, error: Exception) -> InputError:
+def _invalid_yaml_error(path: Path, what: str, error: Exception) -> InputError:
     mark = getattr(error, "problem_mark", None)
     position = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
     problem = getattr(error, "problem", None) or getattr(error, "reason", None) or str(error)
     fix = "Indent with spaces, not tabs." if "\\t" in problem else "Repair it there."
-    return InputError(f"The config {path} is not valid YAML: {shortened(problem)}{position}. {fix}")
+    return InputError(f"The {what} {path} is not valid YAML: {shortened(problem)}{position}. {fix}")
 
 
 class _OverLimit(Exception):
@@ -193,3 +198,11 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _construct_list)
 _Loader.add_constructor("tag:yaml.org,2002:int", _construct_text)
 _Loader.add_constructor("tag:yaml.org,2002:float", _construct_text)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _construct_text)
+
+
+class _TextLoader(_Loader):
+    """For files of names, where `no` and `null` are names like any other."""
+
+
+_TextLoader.add_constructor("tag:yaml.org,2002:bool", _construct_text)
+_TextLoader.add_constructor("tag:yaml.org,2002:null", _construct_text)

@@ -1,0 +1,56 @@
+"""What a user has named as a data set: a folder of labels, or one file in it."""
+
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from detbench.data.readers.common.folder import ExportFolder
+from detbench.data.readers.common.image_index import ImageIndex
+from detbench.data.readers.common.splits import split_of_name
+from detbench.errors import InputError
+
+_LABEL_FOLDERS = ("labels", "label", "annotations", "masks", "images", "obj_train_data")
+
+
+class Export:
+    """Folders are listed only when a reader asks for their files, and only once."""
+
+    def __init__(self, path: Path, image_dir: Path | None) -> None:
+        self.path = path
+        self.image_dir = image_dir
+        self.file = None if path.is_dir() else path
+        self.root = path.parent if self.file else path
+
+    @cached_property
+    def folder(self) -> ExportFolder:
+        return ExportFolder(self.root)
+
+    @cached_property
+    def images(self) -> ImageIndex:
+        if self.image_dir:
+            return ImageIndex(ExportFolder(self.image_dir), may_leave=False)
+        return ImageIndex(self.folder, may_leave=True)
+
+    def files_above(self, *suffixes: str) -> list[Path]:
+        """List the files up to the export's top, if the user has named a part such as labels/val."""
+        files = []
+        folder = Path(os.path.abspath(self.root))
+        while is_part_of_export(folder.name):
+            folder = folder.parent
+            with suppress(OSError):
+                files += sorted(x for x in folder.iterdir() if x.suffix.lower() in suffixes)
+        return [file for file in files if file.is_file() and not file.name.startswith(".")]
+
+    def unknown_format_error(self) -> InputError:
+        return InputError(
+            f"{self.path} holds no labels in a format that detbench reads: COCO, YOLO, Pascal VOC, "
+            "LabelMe, CVAT, Label Studio, VIA, or PNG masks as MASK_DIR::IMAGE_DIR. Export them in "
+            "one of these, and unpack any archive."
+        )
+
+
+def is_part_of_export(folder_name: str) -> bool:
+    name = folder_name.lower()
+    is_split = split_of_name(folder_name) is not None and name.rstrip("0123456789").isalpha()
+    return is_split or name in _LABEL_FOLDERS or name.startswith("segmentation")

@@ -1,0 +1,60 @@
+"""Reads the file that names the classes of a set of masks."""
+
+import csv
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from detbench.data.readers.common.export import Export
+from detbench.data.readers.common.lists import class_names, read_lines
+from detbench.data.readers.masks.regions import COLOUR, Palette, colour_value
+
+_TABLE_NAME = re.compile(r"(?i)labelmap\.txt|label_colou?rs\.txt|_classes\.csv|class_dict\.csv")
+_BACKGROUND = re.compile(r"(?i)[\W_]*(background|bg|void|unlabell?ed|ignore)[\W_]*")
+
+
+class Legend(NamedTuple):
+    name_of_number: dict[int, str]
+    name_of_colour: dict[int, str]
+
+    @property
+    def classes(self) -> list[str]:
+        names = [*self.name_of_number.values(), *self.name_of_colour.values()]
+        return [name for name in dict.fromkeys(names) if not _BACKGROUND.fullmatch(name)]
+
+    def only_class(self) -> str:
+        return self.classes[0] if len(self.classes) == 1 else ""
+
+    def name(self, value: int, palette: Palette) -> str:
+        """Return a value's class, or "" if it is the background."""
+        colour = palette[value] if value < len(palette) else value
+        name = self.name_of_colour.get(colour) or self.name_of_number.get(value)
+        if name is None:
+            return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+        return "" if _BACKGROUND.fullmatch(name) else name
+
+
+def read_legend(export: Export) -> Legend:
+    files = [*map(Path, export.folder.files(".txt", ".csv")), *export.files_above(".txt", ".csv")]
+    for file in files:
+        if _TABLE_NAME.fullmatch(file.name):
+            return _read_table(file)
+    names = class_names(export)
+    # In a plain list, 0 is the background, whether or not that has a line.
+    offset = 0 if _BACKGROUND.fullmatch(names.get(0, "")) else 1
+    names = {number + offset: name for number, name in names.items()}
+    if names.get(0) == "__ignore__":  # LabelMe lists it before the background.
+        names = {number - 1: name for number, name in names.items()}
+    return Legend(names, {})
+
+
+def _read_table(file: Path) -> Legend:
+    """Read CVAT's `cat:255,0,0::`, Roboflow's `1, cat`, or `cat,255,0,0`. Skip any heading."""
+    legend = Legend({}, {})
+    lines = [line for line in read_lines(file) if not line.startswith("#")]
+    for line in lines:
+        if match := re.fullmatch(r"(.+?)[:,] ?(\d{1,3}), ?(\d{1,3}), ?(\d{1,3})(:.*)?", line):
+            legend.name_of_colour[colour_value(*map(int, match.group(2, 3, 4)))] = match[1]
+        elif match := re.fullmatch(r"(\d{1,9}) ?[,;] ?(.{1,999})", line):
+            legend.name_of_number[int(match[1])] = next(csv.reader([match[2]]))[0].strip()
+    return legend

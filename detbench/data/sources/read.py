@@ -1,0 +1,21 @@
+"""Reads one part of a data set into checked and repaired annotations."""
+
+from detbench.data.annotations.repair import build_annotations
+from detbench.data.annotations.table import Annotations
+from detbench.data.readers.coco import read_coco
+from detbench.data.sources.catalog import Location
+from detbench.files import garbage_collection_paused, too_large_for_memory
+
+
+def read_annotations(location: Location, fields: tuple[str, ...] = ()) -> Annotations:
+    """Read a COCO file, or one of the parts that `find_splits` has returned.
+
+    Args:
+        fields: further numbers to read from each annotation; see `DATASETS.OBJECT_FIELDS`.
+    """
+    with garbage_collection_paused():
+        try:
+            records = location.translate() if location.translate else read_coco(location)
+            return build_annotations(records, fields)
+        except MemoryError:
+            raise too_large_for_memory(location.file, "annotation file") from None

@@ -1,0 +1,183 @@
+"""Turns the labels that a reader has returned into COCO records."""
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from detbench import outputs
+from detbench.data.annotations.records import CocoRecords
+from detbench.data.annotations.values import Problems, Record
+from detbench.data.images.decode import examine_image
+from detbench.data.images.resize import Size
+from detbench.data.readers.common.export import Export
+from detbench.data.readers.common.image_index import path_parts
+from detbench.data.readers.common.labels import LabelledImage, Labels
+from detbench.data.readers.common.shapes import Shape
+from detbench.errors import InputError, some
+
+_UNNAMED_CLASS = "object"
+_NOMINAL_SIZE = (1000, 1000)  # Fractions of an absent image need some size, to be checked at all.
+_STEM_LENGTH = 30  # in an object's id
+
+
+class Translation:
+    """An export's labels. Its splits share one list of classes, and one numbering of images."""
+
+    def __init__(self, export: Export, labels: Labels) -> None:
+        self._export = export
+        self._labels = labels
+        self._image_ids = {image: number for number, image in enumerate(labels.images, 1)}
+        used = {obj.label.strip() for image in labels.images for obj in image.objects}
+        declared = [name.strip() for name in labels.classes]
+        classes = [name for name in dict.fromkeys(declared + sorted(used, key=_in_order)) if name]
+        self._default_class = classes[0] if len(classes) == 1 else _UNNAMED_CLASS
+        self._has_named_objects = bool(used - {""})
+        if "" in used and self._default_class not in classes:
+            classes.append(self._default_class)
+        self._category_ids = {name: number for number, name in enumerate(classes, 1)}
+        _refuse_if_unusable(export, labels)
+
+    def records(self, images: list[LabelledImage], *, with_general_notes: bool) -> CocoRecords:
+        """Translate one split. The notes that concern no image are worth giving only once."""
+        problems: Problems = defaultdict(list)
+        for problem, subject in self._labels.notes if with_general_notes else ():
+            problems[problem].append(subject)
+        images = _without_repeats(images, problems)
+        names = [self._file_name(image) for image in images]
+        files = [image.file or _extract_embedded(image) for image in images]
+        sizes = [_size(image, file) for image, file in zip(images, files, strict=True)]
+
+        image_records = []
+        for image, name, size in zip(images, names, sizes, strict=True):
+            record: Record = {"id": self._image_ids[image], "file_name": name}
+            if size:
+                record["height"], record["width"] = size
+            image_records.append(record)
+            for problem in image.notes:
+                problems[problem].append(path_parts(name)[-1])
+        records = CocoRecords.from_dicts(
+            self._export.path,
+            images=image_records,
+            annotations=self._annotations(images, names, sizes, problems),
+            categories=[{"id": id_, "name": name} for name, id_ in self._category_ids.items()],
+        )
+        found = {name: file for name, file in zip(names, files, strict=True) if file}
+        return records._replace(problems=problems, image_files=found)
+
+    def _file_name(self, image: LabelledImage) -> str:
+        """Return a path that is the same wherever the export lies."""
+        if image.file is None:
+            return image.names[0]
+        root = self._export.image_dir or self._export.root
+        return os.path.relpath(image.file, root).replace(os.sep, "/")
+
+    def _annotations(
+        self,
+        images: list[LabelledImage],
+        names: list[str],
+        sizes: list[Size | None],
+        problems: Problems,
+    ) -> Iterator[Record]:
+        """An object's id is its image's stem and its place there, which a user can look up."""
+        counts: Counter[str] = Counter()
+        for image, name, size in zip(images, names, sizes, strict=True):
+            stem = os.path.splitext(path_parts(name)[-1])[0][:_STEM_LENGTH]
+            counts[stem] += 1
+            prefix = stem if counts[stem] == 1 else f"{stem}({counts[stem]})"
+            height, width = size or _NOMINAL_SIZE
+            for place, (label, shape, is_crowd) in enumerate(image.objects, 1):
+                if not label.strip() and self._has_named_objects:
+                    problem = f"an object has no class, and counts as '{self._default_class}'"
+                    problems[problem].append(f"{prefix}#{place}")
+                yield {
+                    "id": f"{prefix}#{place}",
+                    "image_id": self._image_ids[image],
+                    "category_id": self._category_ids[label.strip() or self._default_class],
+                    "iscrowd": is_crowd,
+                    **_geometry(shape.scaled(width, height) if image.in_fractions else shape),
+                }
+
+
+def _in_order(name: str) -> tuple[int, str]:
+    """Sort numbers by their value, before the other names."""
+    return (len(name), name) if name.isdecimal() else (2**31, name)
+
+
+def _geometry(shape: Shape) -> Record:
+    x1, y1, x2, y2 = shape.box
+    record: Record = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": shape.area()}
+    if shape.has_outline:
+        polygons = [[round(value, 2) for value in polygon] for polygon in shape.polygons]
+        record["segmentation"] = shape.mask or polygons
+    return record
+
+
+def _refuse_if_unusable(export: Export, labels: Labels) -> None:
+    num_objects = sum(len(image.objects) for image in labels.images)
+    num_malformed = sum(image.num_malformed for image in labels.images)
+    if num_objects and num_objects >= num_malformed:
+        return
+    files_of_problem = defaultdict(list)
+    for image in labels.images:
+        for problem in image.notes:
+            files_of_problem[problem].append(image.label_file.name)
+    for problem, subject in labels.notes:
+        files_of_problem[problem].append(subject)
+    lines = [
+        f"{problem} ({len(files)}x; {some(dict.fromkeys(files), 3)})."
+        for problem, files in list(files_of_problem.items())[:10]
+    ]
+    heading = (
+        f"{export.path} has {num_objects or 'no'} usable boxes or masks. Repair the labels, or "
+        "export them again."
+    )
+    raise InputError("\n  ".join([heading, *lines]))
+
+
+def _without_repeats(images: list[LabelledImage], problems: Problems) -> list[LabelledImage]:
+    """Keep one set of labels for each image, as where a project file lies beside its export."""
+    kept: dict[object, LabelledImage] = {}
+    for image in images:
+        first = kept.setdefault(image.file or image, image)
+        if first is image:
+            continue
+        if first.objects and image.objects and first.objects != image.objects:
+            if first.label_file != image.label_file:
+                raise InputError(
+                    f"{first.label_file} and {image.label_file} give different labels to "
+                    f"{image.file}. Name the one file or folder to use, or remove the other."
+                )
+            kept[image] = image
+            problems["an image is listed twice with different labels"].append(image.names[0])
+        else:
+            kept[image.file] = first if first.objects else image
+            problems["an image is listed twice, and used once"].append(image.names[0])
+    return list(kept.values())
+
+
+def _size(image: LabelledImage, file: str | None) -> Size | None:
+    if file and (image.size is None or image.in_fractions):
+        with suppress(InputError):  # The check of all images will name it.
+            return examine_image(Path(file), None, decode=False).size
+    return image.size
+
+
+def _extract_embedded(image: LabelledImage) -> str | None:
+    """Give an image that exists only inside its label file a file in the user's cache."""
+    if image.embedded is None:
+        return None
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "detbench/images"
+    try:
+        content = image.embedded()
+        file = cache / hashlib.sha256(content).hexdigest()
+        if not file.is_file():
+            outputs.write_bytes(file, content)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot copy the image inside {image.label_file} to {cache}: {error}. Put the image's "
+            "own file beside the labels."
+        ) from None
+    return str(file)
