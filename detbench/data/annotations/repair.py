@@ -31,6 +31,9 @@ from detbench.data.annotations.values import (
 from detbench.data.limits import MAX_IMAGE_OUTLINE, MAX_MAGNITUDE, MAX_OBJECTS, size_problem
 from detbench.errors import InputError
 
+NO_SIZE = "an image has no width and height; its file's are used"
+NO_AREA = "an annotation has no area; its mask's or box's is used"
+
 _UNLISTED = -1  # the index of an image or a category that the file does not list
 _MAX_ID_LENGTH = 40  # characters of an annotation's id that are kept for messages
 
@@ -121,7 +124,7 @@ def _image_size(path: Path, image: Record, problems: Problems) -> tuple[int, int
     height = as_number(image.get("height"))
     width = as_number(image.get("width"))
     if not (1 <= height < math.inf and 1 <= width < math.inf):
-        problems["an image has no width and height; its file's are used"].append(image["id"])
+        problems[NO_SIZE].append(image["id"])
         return 0, 0
     size = (round(height), round(width))
     if problem := size_problem(size):
@@ -255,5 +258,5 @@ def _repair_fields(annotations: Annotations, names: tuple[str, ...]) -> None:
 def _repair_areas(annotations: Annotations) -> None:
     """Set each unusable area to NaN, which makes scoring measure the object."""
     missing = ~np.isfinite(annotations.areas) | (annotations.areas <= 0)
-    annotations.note("an annotation has no area; its mask's or box's is used", missing)
+    annotations.note(NO_AREA, missing)
     annotations.areas[missing] = math.nan

@@ -104,8 +104,9 @@ class Annotations:
 
     def describe_problems(self, max_ids: int = 5) -> list[str]:
         """Return a sentence for each kind of problem, with its count and its first ids."""
+        heading = "id " if self.image_files is None else ""
         return [
-            f"{problem} ({len(ids)}x; id {some(ids, max_ids)})."
+            f"{problem} ({len(ids)}x; {heading}{some(ids, max_ids)})."
             for problem, ids in self.problems.items()
         ]
 

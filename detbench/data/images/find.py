@@ -35,9 +35,7 @@ def find_images(location: Location, annotations: Annotations) -> tuple[Path, lis
     """Return the folder that fits the most names, and each image's file there, or None."""
     names = annotations.file_names
     if annotations.image_files is not None:
-        root = location.image_dir or (
-            location.file if location.file.is_dir() else location.file.parent
-        )
+        root = location.image_dir or Export(location.file, None).root
         return root, [annotations.image_files.get(name) for name in names]
     finder = _FileFinder(allow_absolute=location.image_dir is None)
     probes = names[:: max(1, len(names) // _NUM_PROBES)]

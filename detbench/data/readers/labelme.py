@@ -74,7 +74,7 @@ def _painted(encoded_png: str, top_left: Point, image: LabelledImage) -> Shape:
         samples = header.decode()
     except (Damaged, Unsupported, OSError, SyntaxError) as error:
         raise ValueError(error) from None
-    patch = samples.reshape(*samples.shape[:2], -1).any(axis=2)
+    patch = samples.reshape(*samples.shape[:2], -1).max(axis=2) > 0
     return shapes.painted(patch, round(top_left[0]), round(top_left[1]), image.size)
 
 

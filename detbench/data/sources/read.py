@@ -1,6 +1,6 @@
 """Reads one part of a data set into checked and repaired annotations."""
 
-from detbench.data.annotations.repair import build_annotations
+from detbench.data.annotations.repair import NO_AREA, NO_SIZE, build_annotations
 from detbench.data.annotations.table import Annotations
 from detbench.data.readers.coco import read_coco
 from detbench.data.sources.catalog import Location
@@ -15,7 +15,12 @@ def read_annotations(location: Location, fields: tuple[str, ...] = ()) -> Annota
     """
     with garbage_collection_paused():
         try:
-            records = location.translate() if location.translate else read_coco(location)
-            return build_annotations(records, fields)
+            if location.translate is None:
+                return build_annotations(read_coco(location), fields)
+            annotations = build_annotations(location.translate(), fields)
         except MemoryError:
             raise too_large_for_memory(location.file, "annotation file") from None
+    # Only COCO's format has these fields. Here they stand for an absent image and a flat box.
+    annotations.problems.pop(NO_SIZE, None)
+    annotations.problems.pop(NO_AREA, None)
+    return annotations

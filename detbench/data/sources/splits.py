@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from detbench.console import log
 from detbench.data.readers.common.export import Export
 from detbench.data.readers.common.image_index import path_parts, stem_of
 from detbench.data.readers.common.labels import LabelledImage, Labels
@@ -133,6 +134,8 @@ def _coco_splits(location: Location, files: list[Path]) -> list[Location]:
                 f"{location.file} has several COCO files for the same data: {some(members)}. Name "
                 "the one to use, or give several as a tuple."
             )
+        if split != OTHER and len(members) > 1:
+            log.warning(f"These COCO files in {location.file} are used together: {some(members)}.")
         parts += [_part(location, split)._replace(file=x, folder=location.file) for x in members]
     return parts
 
@@ -151,7 +154,7 @@ def _translated_splits(location: Location, export: Export, labels: Labels) -> li
         or _settled(_group(labels.images, partial(_split_of_image_file, export)))
         or {WHOLE: labels.images}
     )
-    parts = []
+    parts: list[Location] = []
     for split, images in groups.items():
         translate = partial(translation.records, images, with_general_notes=not parts)
         parts.append(_part(location, split)._replace(translate=translate))

@@ -4,22 +4,19 @@ import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from detbench import outputs
 from detbench.data.annotations.records import CocoRecords
 from detbench.data.annotations.values import Problems, Record
-from detbench.data.images.decode import examine_image
-from detbench.data.images.resize import Size
 from detbench.data.readers.common.export import Export
 from detbench.data.readers.common.image_index import path_parts
 from detbench.data.readers.common.labels import LabelledImage, Labels
 from detbench.data.readers.common.shapes import Shape
+from detbench.data.sources.frames import Frame, frame_of
 from detbench.errors import InputError, some
 
 _UNNAMED_CLASS = "object"
-_NOMINAL_SIZE = (1000, 1000)  # Fractions of an absent image need some size, to be checked at all.
 _STEM_LENGTH = 30  # in an object's id
 
 
@@ -48,20 +45,20 @@ class Translation:
         images = _without_repeats(images, problems)
         names = [self._file_name(image) for image in images]
         files = [image.file or _extract_embedded(image) for image in images]
-        sizes = [_size(image, file) for image, file in zip(images, files, strict=True)]
+        frames = [frame_of(image, file) for image, file in zip(images, files, strict=True)]
 
         image_records = []
-        for image, name, size in zip(images, names, sizes, strict=True):
+        for image, name, frame in zip(images, names, frames, strict=True):
             record: Record = {"id": self._image_ids[image], "file_name": name}
-            if size:
-                record["height"], record["width"] = size
+            if frame.size:
+                record["height"], record["width"] = frame.size
             image_records.append(record)
-            for problem in image.notes:
+            for problem in (*image.notes, *frame.notes):
                 problems[problem].append(path_parts(name)[-1])
         records = CocoRecords.from_dicts(
             self._export.path,
             images=image_records,
-            annotations=self._annotations(images, names, sizes, problems),
+            annotations=self._annotations(images, names, frames, problems),
             categories=[{"id": id_, "name": name} for name, id_ in self._category_ids.items()],
         )
         found = {name: file for name, file in zip(names, files, strict=True) if file}
@@ -78,16 +75,15 @@ class Translation:
         self,
         images: list[LabelledImage],
         names: list[str],
-        sizes: list[Size | None],
+        frames: list[Frame],
         problems: Problems,
     ) -> Iterator[Record]:
         """An object's id is its image's stem and its place there, which a user can look up."""
         counts: Counter[str] = Counter()
-        for image, name, size in zip(images, names, sizes, strict=True):
+        for image, name, frame in zip(images, names, frames, strict=True):
             stem = os.path.splitext(path_parts(name)[-1])[0][:_STEM_LENGTH]
             counts[stem] += 1
             prefix = stem if counts[stem] == 1 else f"{stem}({counts[stem]})"
-            height, width = size or _NOMINAL_SIZE
             for place, (label, shape, is_crowd) in enumerate(image.objects, 1):
                 if not label.strip() and self._has_named_objects:
                     problem = f"an object has no class, and counts as '{self._default_class}'"
@@ -97,7 +93,7 @@ class Translation:
                     "image_id": self._image_ids[image],
                     "category_id": self._category_ids[label.strip() or self._default_class],
                     "iscrowd": is_crowd,
-                    **_geometry(shape.scaled(width, height) if image.in_fractions else shape),
+                    **_geometry(frame.place(shape)),
                 }
 
 
@@ -156,13 +152,6 @@ def _without_repeats(images: list[LabelledImage], problems: Problems) -> list[La
             kept[image.file] = first if first.objects else image
             problems["an image is listed twice, and used once"].append(image.names[0])
     return list(kept.values())
-
-
-def _size(image: LabelledImage, file: str | None) -> Size | None:
-    if file and (image.size is None or image.in_fractions):
-        with suppress(InputError):  # The check of all images will name it.
-            return examine_image(Path(file), None, decode=False).size
-    return image.size
 
 
 def _extract_embedded(image: LabelledImage) -> str | None:

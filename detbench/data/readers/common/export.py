@@ -33,7 +33,7 @@ class Export:
         return ImageIndex(self.folder, may_leave=True)
 
     def files_above(self, *suffixes: str) -> list[Path]:
-        """List the files up to the export's top, if the user has named a part such as labels/val."""
+        """List the files up to the export's top, if a part such as labels/val was named."""
         files = []
         folder = Path(os.path.abspath(self.root))
         while is_part_of_export(folder.name):

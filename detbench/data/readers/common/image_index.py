@@ -1,12 +1,14 @@
 """Finds images by name anywhere in an export, whatever folders its labels give for them."""
 
 import filecmp
+import operator
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -129,10 +131,10 @@ def path_parts(name: str) -> list[str]:
 def stem_of(name: str) -> str:
     """Drop an image's suffix, and the differences in spelling that names pick up on the way.
 
-    macOS decomposes accents, and web tools escape or replace spaces.
+    macOS decomposes accents, Windows ignores case, and web tools escape or replace spaces.
     """
     stem = name[: len(name) - len(_suffix(name))]
-    return unicodedata.normalize("NFC", unquote(stem)).replace(" ", "_")
+    return unicodedata.normalize("NFC", unquote(stem)).replace(" ", "_").lower()
 
 
 def names_for(label_file: Path, stated: str) -> list[str]:
@@ -192,12 +194,14 @@ def _choose(candidates: list[str], stated: list[str], label_file: Path) -> str:
 
 def _fit(file: Path, stated: list[str], label_file: Path) -> tuple[int, ...]:
     """Return the evidence that a file is the one that is meant, the weightiest first."""
-    shared_ending = os.path.commonprefix([file.parts[::-1], tuple(stated[::-1])])  # type: ignore[type-var]
+    matches = map(operator.eq, reversed(file.parts), reversed(stated))
+    shared_ending = list(takewhile(bool, matches))
     folders = file.parent.parts
     label_folders = label_file.parent.parts
     same_split = split_of_path(folders) == split_of_path([*label_folders, label_file.stem])
     return (
         len(shared_ending),
+        stated[-1].startswith(file.stem),
         folders == label_folders,
         len(set(folders) & set(label_folders)),
         same_split,

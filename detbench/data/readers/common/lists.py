@@ -29,7 +29,7 @@ def is_image_list(file: str) -> bool:
 
 
 def class_names(export: Export) -> dict[int, str]:
-    """Return the name of each class's number, by the nearest file that has one name in each line."""
+    """Return the name of each class's number, by the nearest file with a name in each line."""
     files = [Path(file) for file in export.folder.files(*_LIST_SUFFIXES) if is_list(file)]
     files.sort(key=lambda file: (file != export.file, len(file.parts)))
     files += [file for file in export.files_above(*_LIST_SUFFIXES) if is_list(file.name)]

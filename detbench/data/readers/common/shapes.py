@@ -39,22 +39,35 @@ class Shape(NamedTuple):
 
     def area(self) -> float:
         if self.mask:
-            return float(coco_mask.area(self.mask))  # type: ignore[call-overload]
+            return float(coco_mask.area(self.mask))
         if self.polygons:
             return sum(map(_polygon_area, self.polygons))
         x1, y1, x2, y2 = self.box
         return (x2 - x1) * (y2 - y1)
 
     def scaled(self, x_scale: float, y_scale: float) -> "Shape":
-        """Stretch a box or polygons. An RLE has its own size, and stays."""
-        if self.mask:
-            return self
+        """Stretch a box or polygons."""
         x1, y1, x2, y2 = self.box
         polygons = tuple(
             (np.reshape(polygon, (-1, 2)) * (x_scale, y_scale)).ravel().tolist()
             for polygon in self.polygons
         )
         return Shape((x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale), polygons)
+
+    def repainted(self, size: Size) -> "Shape":
+        """Stretch an RLE to an image of this size."""
+        assert self.mask
+        runs, (old_height, old_width) = rle.parse_runs(self.mask)
+        if (old_height, old_width) == size:
+            return self
+        height, width = size
+        rows = ((np.arange(height) + 0.5) * old_height / height).astype(int)
+        columns = ((np.arange(width) + 0.5) * old_width / width).astype(int)
+        x1, y1, x2, y2 = self.box
+        top, bottom = rows.searchsorted([y1, y2]).tolist()
+        left, right = columns.searchsorted([x1, x2]).tolist()
+        patch = rle.sample(runs, old_height, rows[top:bottom], columns[left:right])
+        return painted(patch, left, top, size) if patch.any() else Shape((left, top, left, top))
 
     def filled(self) -> "Shape":
         """Give a bare box itself as its outline."""

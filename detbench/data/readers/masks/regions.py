@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from detbench.data import rle
-from detbench.data.images.decode import examine_image
-from detbench.data.images.formats import FORMATS
 from detbench.data.images.resize import Size
-from detbench.data.limits import MAX_OBJECTS
+from detbench.data.limits import MAX_OBJECTS, size_problem
 from detbench.data.readers.common import shapes
 from detbench.data.readers.common.shapes import Shape
 from detbench.errors import InputError, first_line
@@ -22,6 +20,7 @@ COLOUR = 1 << 24
 
 Palette = tuple[int, ...]  # the value of each index's colour; empty for other masks
 
+_FORMATS = ("PNG", "TIFF", "BMP", "GIF", "PPM", "WEBP", "JPEG")
 _MAX_SHARP_VALUES = 8  # A binary mask with more values has been smoothed, or saved as a JPEG.
 _DARK = 32
 _BRIGHT = 224
@@ -57,9 +56,9 @@ def colour_value(red: int, green: int, blue: int) -> int:
 def read_values(path: Path) -> tuple[NDArray[np.int32], Palette]:
     """Return each pixel's palette index, grey level or colour. A transparent pixel gets 0."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
-            if image.mode not in ("I", "F"):  # Photos cannot have these, but masks do.
-                examine_image(path, None, decode=False)
+        with Image.open(path, formats=_FORMATS) as image:
+            if problem := size_problem((image.height, image.width)):
+                raise InputError(f"The mask {path} {problem}")
             return _values_of(image)
     except InputError:
         raise
@@ -96,7 +95,8 @@ def _is_smoothed(values: NDArray[np.int32]) -> bool:
     counts = np.bincount(values.ravel())
     is_mostly_white = counts[_BRIGHT:].sum() > counts[_DARK:].sum() / 2
     is_outlined = not counts[_DARK:255].any()  # Small numbers are objects, and 255 is their rim.
-    return np.count_nonzero(counts) > _MAX_SHARP_VALUES and is_mostly_white and not is_outlined
+    has_many_values = np.count_nonzero(counts) > _MAX_SHARP_VALUES
+    return bool(has_many_values and is_mostly_white and not is_outlined)
 
 
 def _extents(values: NDArray[np.int32], path: Path) -> dict[int, list[int]]:

@@ -1,0 +1,58 @@
+"""Relates the coordinates in a label file to the pixels of the image that was found for it."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from detbench.data.images.decode import examine_image
+from detbench.data.images.resize import Size
+from detbench.data.readers.common.labels import LabelledImage
+from detbench.data.readers.common.shapes import Shape
+from detbench.errors import InputError
+
+_NOMINAL_SIZE = (1000, 1000)  # Fractions of an absent image need some size, to be checked at all.
+_MAX_ASPECT_CHANGE = 0.01
+_MAX_OVERSHOOT = 1.05  # Shapes that are drawn by hand reach a little past their image.
+
+
+class Frame(NamedTuple):
+    size: Size | None
+    scales: tuple[float, float] | None = None  # of x and y, to pixels
+    notes: tuple[str, ...] = ()
+
+    def place(self, shape: Shape) -> Shape:
+        if self.scales is None:
+            return shape
+        if shape.mask:
+            return shape.repainted(self.size) if self.size else shape
+        return shape.scaled(*self.scales)
+
+
+def frame_of(image: LabelledImage, file: str | None) -> Frame:
+    """Where the stated size is wrong and the labels do not show why, it stays, and is refused."""
+    actual = None
+    if file:
+        with suppress(InputError):  # The check of all images will name it.
+            actual = examine_image(Path(file), None, decode=False).size
+    stated = image.size
+    if image.in_fractions:
+        height, width = actual or stated or _NOMINAL_SIZE
+        return Frame(actual or stated, scales=(width, height))
+    if stated is None or actual is None or stated == actual:
+        return Frame(stated or actual)
+    if not _fits(image, stated) and _fits(image, actual):
+        return Frame(
+            actual, notes=("a stated size is too small for the labels; the file's is used",)
+        )
+    y_scale = actual[0] / stated[0]
+    x_scale = actual[1] / stated[1]
+    if abs(x_scale / y_scale - 1) <= _MAX_ASPECT_CHANGE:
+        note = "an image was resized after it was labelled; its labels are scaled to it"
+        return Frame(actual, (x_scale, y_scale), (note,))
+    return Frame(stated)
+
+
+def _fits(image: LabelledImage, size: Size) -> bool:
+    height, width = size
+    corners = [obj.shape.box[2:] for obj in image.objects]
+    return all(x <= width * _MAX_OVERSHOOT and y <= height * _MAX_OVERSHOOT for x, y in corners)
