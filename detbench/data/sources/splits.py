@@ -21,6 +21,7 @@ from detbench.data.readers.common.splits import (
     split_of_name,
     split_of_path,
 )
+from detbench.data.readers.yolo import label_folder_of
 from detbench.data.sources.catalog import Location
 from detbench.data.sources.recognise import COCO, recognise
 from detbench.data.sources.translate import Translation
@@ -38,7 +39,7 @@ def find_splits(location: Location) -> list[Location]:
         return [location]  # A pipe can be read only once, and so only as COCO.
     if is_image_list(location.file.name):
         location = _export_of_list(location)
-    export = Export(location.file, location.image_dir)
+    export = _export_of(location)
     with garbage_collection_paused():
         recognised = recognise(export)
         if recognised.format == COCO:
@@ -67,6 +68,18 @@ def _first_found(parts: list[Location], splits: tuple[str, ...]) -> list[Locatio
         if found := [part for part in parts if part.split == split]:
             return found
     return []
+
+
+def _export_of(location: Location) -> Export:
+    """YOLO's users name a split by its folder of images, which has its labels elsewhere."""
+    export = Export(location.file, location.image_dir)
+    if export.file or export.image_dir or export.folder.files(".txt", ".json", ".xml"):
+        return export
+    image_folder = os.path.abspath(export.root)
+    label_folder = label_folder_of(image_folder)
+    if label_folder != image_folder and os.path.isdir(label_folder):
+        return Export(Path(label_folder), export.root)
+    return export
 
 
 def _export_of_list(location: Location) -> Location:

@@ -119,7 +119,7 @@ class ImageIndex:
     def _reuse_names(self, first: str, second: str) -> bool:
         files = self._by_folder[first]
         return any(
-            name in files and os.path.getsize(files[name]) != os.path.getsize(file)
+            name in files and not filecmp.cmp(files[name], file, shallow=False)
             for name, file in self._by_folder[second].items()
         )
 

@@ -8,6 +8,7 @@ from detbench.data.images.formats import IMAGE_SUFFIXES
 from detbench.data.readers.common.export import Export
 from detbench.data.readers.common.labels import LabelledImage
 from detbench.data.readers.common.splits import split_of_name
+from detbench.errors import InputError
 
 OBJECT_FOLDER = "SegmentationObject"
 _CLASS_FOLDER = "SegmentationClass"
@@ -30,7 +31,15 @@ def find_masks(export: Export) -> list[LabelledImage]:
     files = [file for file in files if OBJECT_FOLDER in file.parts] or files
     images = [LabelledImage(file, _image_names(file)) for file in files]
     export.images.find_all(images)
-    return images if any(image.file for image in images) else []
+    if any(image.file for image in images):
+        return images
+    if images and export.image_dir:
+        raise InputError(
+            f"{export.path} holds only pictures, and none has an image of its name in "
+            f"{export.image_dir}. If they are masks, give them first, as in MASK_DIR::IMAGE_DIR, and "
+            f"name them after their images: {files[0].name} needs one such as {files[0].stem}.jpg."
+        )
+    return []
 
 
 def _mask_files(export: Export) -> list[str]:

@@ -37,7 +37,7 @@ def _label_files(export: Export, description: Description) -> list[Path]:
     """Prefer the folders that the description names, since others may hold predictions."""
     image_folders = {os.path.dirname(file) for file in description.listed_images()}
     files = []
-    for label_folder in sorted({*image_folders, *map(_label_folder, image_folders)}):
+    for label_folder in sorted({*image_folders, *map(label_folder_of, image_folders)}):
         if os.path.isdir(label_folder):
             listed = ExportFolder(Path(label_folder)).files(".txt")
             files += [file for file in listed if os.path.dirname(file) == label_folder]
@@ -45,7 +45,8 @@ def _label_files(export: Export, description: Description) -> list[Path]:
     return paths or [Path(file) for file in export.folder.files(".txt") if not is_list(file)]
 
 
-def _label_folder(image_folder: str) -> str:
+def label_folder_of(image_folder: str) -> str:
+    """By Ultralytics' rule, the last `images` in a path becomes `labels`."""
     before, found, after = (image_folder + os.sep).rpartition(f"{os.sep}images{os.sep}")
     return os.path.normpath(f"{before}{os.sep}labels{os.sep}{after}") if found else image_folder
 
