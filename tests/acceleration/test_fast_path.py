@@ -18,6 +18,7 @@ from detbench.training.losses import LossModule, compute_losses
 LIVE_NORMS = everywhere("BN")
 
 
+@pytest.mark.slow
 def test_compiled_by_inductor_in_one_graph_it_gives_the_plain_result(shapes):
     # Frozen and live norms at once, and more RoI slots than proposals, so that some are padding.
     settings = LIVE_NORMS | {

@@ -104,7 +104,7 @@ def test_other_mismatches_in_a_detector_are_errors(train, folder):
     train()
     for settings, message in [
         ({"MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM": 16}, r"fc6\.weight is \[32, 784\] in the file"),
-        ({"MODEL.FPN.USE_GN": True}, r"lacks backbone\.fpn\.fpn_inner1\.0"),
+        ({"MODEL.FPN.USE_GN": True}, "another kind of norm .* no training data"),
         ({"MODEL.GEOMETRY": "aligned"}, "they expect 'legacy'"),
     ]:
         with pytest.raises(InputError, match=message):
