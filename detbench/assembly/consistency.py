@@ -44,6 +44,8 @@ def check_consistency(cfg: Config) -> None:
         _check_no_roi_heads(cfg)
     else:
         _check_roi_heads(cfg, strides)
+    if cfg.MODEL.RPN_ONLY:
+        _require(cfg, "TEST.TILE_SIZE", 0, "with MODEL.RPN_ONLY there are no objects to join")
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
     _check_solver(cfg.SOLVER)
 
@@ -87,7 +89,9 @@ def warn_of_capped_sizes(cfg: Config, *, training: bool) -> None:
         limit = cfg.at(limit_name)
         # Setting both to one number is the usual way to ask for a fixed long side.
         fixes_long_side = short_side == limit != KEYS[limit_name].default
-        if name not in cfg.chosen() or fixes_long_side or limit >= short_side * _USUAL_ELONGATION:
+        tile_size = cfg.INPUT.TILE_SIZE if name.endswith("TRAIN") else cfg.TEST.TILE_SIZE
+        elongation = 1 if tile_size else _USUAL_ELONGATION
+        if name not in cfg.chosen() or fixes_long_side or limit >= short_side * elongation:
             continue
         affected = "every image"
         if limit >= short_side:

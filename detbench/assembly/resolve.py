@@ -5,7 +5,8 @@ The stages come in this order, since each needs the one before:
 1. `resolve` needs the config alone, and `follow_cores` and `follow_precision` the machine.
 2. `follow_weights` fixes the geometry, among other things. A resumed run takes `follow_run`.
 3. The geometry decides which images are usable, and `follow_data` counts epochs in those.
-   `follow_images` finds the scale of 16-bit images.
+   `follow_images` finds the scale of 16-bit images, and `follow_sampler` notes how far
+   training resizes.
 
 For a trained model, `follow_trained` replaces `follow_weights` and `follow_data`.
 """
@@ -14,6 +15,7 @@ import math
 import os
 from typing import Any
 
+import numpy as np
 import torch
 
 from detbench.assembly.consistency import check_consistency, has_basic_blocks, warn_of_capped_sizes
@@ -26,6 +28,7 @@ from detbench.config.plugins import import_catalog, import_plugins
 from detbench.console import log
 from detbench.data.dataset import Dataset, measure_bit_depth
 from detbench.data.images.samples import FULL_DEPTH, UNSET_DEPTH
+from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
 from detbench.errors import InputError
 from detbench.registry import LEGACY_CATALOG
@@ -39,6 +42,8 @@ _RETINANET_CLASSES_KEY = "MODEL.RETINANET.NUM_CLASSES"
 _KEYPOINTS_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"
 _WORKERS_KEY = "DATALOADER.NUM_WORKERS"
 _BIT_DEPTH_KEY = "INPUT.BIT_DEPTH"
+_TEST_TILES_KEY = "TEST.TILE_SIZE"
+_SCALE_KEY = "TEST.EXPECTED_SCALE"
 # A saved config.yml marks these as unset even if nothing filled them, so that they follow
 # whatever weights and data it is used with next.
 _ALWAYS_DERIVED = (
@@ -51,10 +56,11 @@ _ALWAYS_DERIVED = (
 )
 # Setting one of these to its default, such as -1 or `auto`, asks for it to be derived.
 _AUTOMATIC_BY_DEFAULT = ("DATALOADER.CANVASES", "DTYPE", _BIT_DEPTH_KEY)
-# A resumed run derives these anew, since it may have moved to another machine.
-_MACHINE_KEYS = (_WORKERS_KEY, "DTYPE")
+# A resumed run derives these anew, since it may have moved to another machine, or to other tiles.
+_DERIVED_ANEW = (_WORKERS_KEY, "DTYPE", _TEST_TILES_KEY)
 _LEGACY_NORM_CHOICES = ("USE_GN", "STEM_FUNC", "TRANS_FUNC")
 _BASIC_BLOCK_CHANNELS = 64
+_SCALE_QUANTILE = 0.1  # A model is used to shrinking as far as a tenth of its images were.
 
 
 def resolve(cfg: Config) -> Config:
@@ -67,6 +73,7 @@ def resolve(cfg: Config) -> Config:
     chosen["OUTPUT_DIR"] = os.path.expanduser(cfg.OUTPUT_DIR)
     defaults = {name: KEYS[name].default for name in _ALWAYS_DERIVED}
     cfg = scaled_to_batch(Config.of(chosen, defaults))
+    cfg = cfg.deriving({_TEST_TILES_KEY: cfg.INPUT.TILE_SIZE})
     LEGACY_CATALOG.module = import_catalog(cfg.PATHS_CATALOG)
     check_consistency(cfg)
     width_key = "MODEL.RESNETS.RES2_OUT_CHANNELS"
@@ -99,7 +106,7 @@ def follow_canvases(cfg: Config, policy: DevicePolicy) -> Config:
 
 def follow_run(cfg: Config, stored: Config) -> Config:
     """Fill unset keys as they were filled when a run started."""
-    derived = {name: value for name, value in stored.derived.items() if name not in _MACHINE_KEYS}
+    derived = {name: value for name, value in stored.derived.items() if name not in _DERIVED_ANEW}
     return cfg.deriving(derived)
 
 
@@ -147,9 +154,16 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
     cfg = _follow_keypoints(cfg, len(dataset.keypoint_names), origin)
     if not counts_epochs(cfg):
         return cfg
-    steps = cfg.SOLVER.MAX_EPOCHS * len(dataset) / cfg.SOLVER.IMS_PER_BATCH
+    samples_per_epoch = int(dataset.samples_per_epoch.sum())
+    steps = cfg.SOLVER.MAX_EPOCHS * samples_per_epoch / cfg.SOLVER.IMS_PER_BATCH
     whole_steps = math.ceil(round(steps, 6))  # A rounding error must not add a step.
     return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, 1), MAX_STEPS)})
+
+
+def follow_sampler(cfg: Config, sampler: GlobalBatchSampler) -> Config:
+    """Note the factor by which training resizes its images, for prediction to compare with."""
+    scale = np.quantile(sampler.scales(), _SCALE_QUANTILE)
+    return cfg.deriving({_SCALE_KEY: float(f"{scale:.3g}")})
 
 
 def follow_trained(cfg: Config, weights: Weights) -> Config:
@@ -157,6 +171,7 @@ def follow_trained(cfg: Config, weights: Weights) -> Config:
     origin = "the checkpoint"
     cfg = follow_weights(cfg, weights)
     cfg = cfg.deriving({_BIT_DEPTH_KEY: _trained_bit_depth(weights)})
+    cfg = _follow_trained_scale(cfg, weights)
     warn_of_capped_sizes(cfg, training=False)
     if weights.class_count is not None:
         cfg = _follow_classes(cfg, weights.class_count, origin)
@@ -170,9 +185,22 @@ def _trained_bit_depth(weights: Weights) -> int:
     """
     if weights.stored is None:
         return FULL_DEPTH
-    settings = dict(flatten(weights.stored["config"]))
-    stored = {_BIT_DEPTH_KEY: settings.get(_BIT_DEPTH_KEY, UNSET_DEPTH)}
-    return convert_settings(stored.items(), weights.source)[_BIT_DEPTH_KEY]
+    return _stored_value(weights, _BIT_DEPTH_KEY)
+
+
+def _follow_trained_scale(cfg: Config, weights: Weights) -> Config:
+    """Take a model's scale, and its tiles for testing unless the config trains on other ones."""
+    names = [_SCALE_KEY]
+    if cfg.INPUT.TILE_SIZE in (0, _stored_value(weights, "INPUT.TILE_SIZE")):
+        names.append(_TEST_TILES_KEY)
+    return cfg.deriving({name: _stored_value(weights, name) for name in names})
+
+
+def _stored_value(weights: Weights, name: str) -> Any:
+    """Return a key's value in a checkpoint. In one that lacks the key, it is the default."""
+    settings = dict(flatten(weights.stored["config"])) if weights.stored else {}
+    value = settings.get(name, KEYS[name].default)
+    return convert_settings([(name, value)], weights.source)[name]
 
 
 def _check_no_conflict(cfg: Config, weights: Weights, expected: dict[str, Any]) -> None:

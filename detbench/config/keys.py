@@ -33,6 +33,7 @@ STRIDE = Range(1, 1024)
 RESOLUTION = Range(1, 1024)
 ANCHOR_SIZE = Range(0.01, 10**6)
 ASPECT_RATIO = Range(0.001, 1000)
+TILE_SIDE = ZeroOrRange(32, _MAX_SIDE)
 
 # The lengths of a tuple.
 SOME = (1, 100)
@@ -350,6 +351,12 @@ KEYS: dict[str, Key] = {
         MAX_SIZE_TRAIN=Key(1333, "Limit on the long side in training.", LIMIT),
         MIN_SIZE_TEST=Key(800, "Short side in testing.", LIMIT),
         MAX_SIZE_TEST=Key(1333, "Limit on the long side in testing.", LIMIT),
+        TILE_SIZE=Key(
+            0,
+            "Train on tiles with this side, in the original image's pixels; 0 is off. A tile is "
+            "then resized as an image is.",
+            TILE_SIDE,
+        ),
         TO_BGR255=Key(True, "BGR in 0-255 if True, else RGB in 0-1. Follows the weights."),
         PIXEL_MEAN=Key(
             (102.9801, 115.9465, 122.7717),
@@ -478,6 +485,18 @@ KEYS: dict[str, Key] = {
         "TEST",
         IMS_PER_BATCH=Key(8, "Maximum images evaluated at once, over all processes.", LIMIT),
         DETECTIONS_PER_IMG=Key(100, "RetinaNet's maximum detections per image.", LIMIT),
+        TILE_SIZE=Key(
+            0,
+            "Score and predict in overlapping tiles with this side; 0 is off. Unset, it follows "
+            "INPUT.TILE_SIZE, or the trained model.",
+            TILE_SIDE,
+        ),
+        EXPECTED_SCALE=Key(
+            0.0,
+            "The factor by which training resized its images. Prediction warns of an image that "
+            "gets under half of it. Unset, it follows the training data; 0 is unknown.",
+            NOT_NEGATIVE,
+        ),
         KEYPOINT_SIGMAS=Key(
             (),
             "OKS's spread for each keypoint. Empty: COCO's for 17, else 0.05.",

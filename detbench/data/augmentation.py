@@ -1,4 +1,4 @@
-"""Renders a planned sample: colour jitter, then resizing, then flips.
+"""Renders a planned sample: its tile if it has one, then colour jitter, then resizing, then flips.
 
 All that changes a sample's shape is decided beforehand, in `sampler`, so that every rank knows it.
 """
@@ -71,7 +71,7 @@ class ColourJitter:
 def render(plan: SamplePlan, dataset: TrainingSet, jitter: ColourJitter) -> Example:
     """Make the sample that a plan describes. The result depends on nothing but the arguments."""
     (source,) = plan.sources  # A mosaic or copy-paste would place each source, and combine them.
-    example = dataset[source.image]
+    example = dataset.cut(source.image, source.tile) if source.tile else dataset[source.image]
     example = example._replace(pixels=jitter(example.pixels, plan.seed))
     return place(example, source, dataset.geometry, dataset.flip_order)
 

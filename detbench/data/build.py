@@ -1,5 +1,7 @@
 """Builds the training set, the sampler and the loader from a config."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,7 @@ from detbench.data.augmentation import ColourJitter
 from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import BatchMaker, TrainLoader
 from detbench.data.sampler import GlobalBatchSampler
+from detbench.data.tiles.placement import max_objects_in_a_tile
 from detbench.data.training_set import TrainingSet
 from detbench.ops.geometry import GEOMETRIES
 
@@ -15,13 +18,17 @@ from detbench.ops.geometry import GEOMETRIES
 _PIXELS_WORTH_A_FORK = 30_000_000
 
 
-def build_training_set(cfg: Config, datasets: list[Dataset], classes: list[str]) -> TrainingSet:
+def build_training_set(
+    cfg: Config, datasets: list[Dataset], classes: list[str], *, as_tested: bool = False
+) -> TrainingSet:
+    """Build the examples to train on or, if `as_tested`, to measure a validation loss on."""
     return TrainingSet(
         [dataset.with_bit_depth(cfg.INPUT.BIT_DEPTH) for dataset in datasets],
         classes,
         GEOMETRIES[cfg.MODEL.GEOMETRY],
         masks=cfg.MODEL.MASK_ON,
         keypoints=cfg.MODEL.KEYPOINT_ON,
+        tile_size=cfg.TEST.TILE_SIZE if as_tested else cfg.INPUT.TILE_SIZE,
     )
 
 
@@ -48,8 +55,19 @@ def build_sampler(cfg: Config, training_set: TrainingSet) -> GlobalBatchSampler:
         group_by_aspect=cfg.DATALOADER.ASPECT_RATIO_GROUPING,
         size_divisibility=cfg.DATALOADER.SIZE_DIVISIBILITY,
     )
+    if training_set.tile_size:
+        sampler = _of_tiles(sampler, training_set)
     # CANVASES is still -1 in a config that has not been resolved for a device.
     return sampler.with_canvases(max(cfg.DATALOADER.CANVASES, 0))
+
+
+def _of_tiles(sampler: GlobalBatchSampler, images: TrainingSet) -> GlobalBatchSampler:
+    """Turn a sampler of whole images into one of their tiles."""
+    object_counts = images.object_counts.copy()
+    for index in np.flatnonzero(images.sizes.max(axis=1) > images.tile_size).tolist():
+        object_counts[index] = max_objects_in_a_tile(images.boxes(index), images.tile_size)
+    sizes = images.sizes.clip(max=images.tile_size)
+    return replace(sampler, sizes=sizes, object_counts=object_counts, tiles_of=images)
 
 
 def build_batch_maker(cfg: Config, training_set: TrainingSet) -> BatchMaker:

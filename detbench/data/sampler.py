@@ -3,13 +3,14 @@
 Each rank runs the same sampler and loads its own slice. So neither the number of processes nor of
 workers changes a batch, and a resumed run needs no saved generator.
 
-Random numbers come from two independent streams:
+Random numbers come from three independent streams:
 
     default_rng([seed, 0, epoch])   the shuffle: the order of the images
     default_rng([seed, 1, step])    the samples: each one's short side, flips and seed
+    default_rng([seed, 2, step])    the places of the tiles, if there are any
 
-A new kind of draw, such as a crop or a mosaic's partners, takes its own stream,
-`default_rng([seed, 2, step])`. One more draw from a present stream would shift all that follow it,
+A new kind of draw, such as a mosaic's partners, takes its own stream,
+`default_rng([seed, 3, step])`. One more draw from a present stream would shift all that follow it,
 and so change the batches of existing runs.
 """
 
@@ -23,10 +24,15 @@ from numpy.typing import NDArray
 
 from detbench.data.images.resize import Size, padded_size, resized_size
 from detbench.data.limits import size_problem
+from detbench.data.tiles.cutting import is_shown
+from detbench.data.tiles.grid import Tile
+from detbench.data.tiles.placement import draw_tile
+from detbench.data.training_set import TrainingSet
 from detbench.errors import InputError
 
 _SHUFFLE_STREAM = 0
 _SAMPLE_STREAM = 1
+_TILE_STREAM = 2
 _SAMPLE_SEED_LIMIT = 2**62
 
 _NUM_ASPECT_GROUPS = 2
@@ -43,6 +49,7 @@ class Placement(NamedTuple):
     size: Size  # after resizing
     flip_x: bool = False
     flip_y: bool = False
+    tile: Tile | None = None  # the part that is shown, if not all
 
 
 class SamplePlan(NamedTuple):
@@ -58,7 +65,7 @@ class SamplePlan(NamedTuple):
 
     @staticmethod
     def of(source: Placement, max_objects: int, seed: int) -> "SamplePlan":
-        """Plan a sample that shows one whole image."""
+        """Plan a sample that shows one image, or one tile."""
         return SamplePlan(sources=(source,), size=source.size, max_objects=max_objects, seed=seed)
 
 
@@ -79,8 +86,8 @@ class BatchPlan(NamedTuple):
 class GlobalBatchSampler:
     """Decides the images and the geometry of each step's batch, over all ranks together."""
 
-    sizes: NDArray[np.int64]  # [N, 2] height and width of the training images
-    object_counts: NDArray[np.int64]  # [N]
+    sizes: NDArray[np.int64]  # [N, 2] height and width of the training images, or of their tiles
+    object_counts: NDArray[np.int64]  # [N] the most that a sample of each image can have
     batch_size: int
     seed: int
     short_sides: tuple[int, ...]  # Each sample draws one.
@@ -91,12 +98,16 @@ class GlobalBatchSampler:
     size_divisibility: int
     canvases: tuple[Size, ...] = ()  # smallest first; without any, batches are padded tightly
     min_slots: int = 1
+    tiles_of: TrainingSet | None = None  # If given, each sample is a tile of one of its images.
 
     def plans(self, start: int = 0) -> Iterator[BatchPlan]:
         """Yield the batch of each step from `start` on, without end."""
         for step, images in islice(enumerate(self._image_batches()), start, None):
             rng = np.random.default_rng([self.seed, _SAMPLE_STREAM, step])
             samples = [self._plan_sample(image, rng) for image in images]
+            if self.tiles_of is not None:
+                rng = np.random.default_rng([self.seed, _TILE_STREAM, step])
+                samples = [_with_tile(sample, self.tiles_of, rng) for sample in samples]
             max_objects = max(sample.max_objects for sample in samples)
             yield BatchPlan(samples, self._canvas_for(samples), max(self.min_slots, max_objects))
 
@@ -109,6 +120,16 @@ class GlobalBatchSampler:
                 image_pixels += _area(sample.size)
                 canvas_pixels += _area(plan.canvas)
         return 1 - image_pixels / canvas_pixels
+
+    def scales(self) -> NDArray[np.float64]:
+        """Return the factor by which each image is resized, at the median short side."""
+        short_sides, long_sides = np.sort(self.sizes).T
+        if self.tiles_of is not None:
+            short_sides = np.full(len(self.sizes), self.tiles_of.tile_size)
+            long_sides = short_sides
+        return np.minimum(
+            np.median(self.short_sides) / short_sides, self.max_long_side / long_sides
+        )
 
     def with_canvases(self, max_canvases: int) -> "GlobalBatchSampler":
         """Return a sampler that pads every batch to one of a few fixed sizes. 0 changes nothing.
@@ -136,13 +157,17 @@ class GlobalBatchSampler:
     def _image_batches(self) -> Iterator[list[int]]:
         """Yield the images of each batch, all from one aspect group, shuffled anew each epoch.
 
-        A group's incomplete batch is filled up in the next epoch, so no image is lost.
+        A group's incomplete batch is filled up in the next epoch, so no image is lost. With tiles,
+        an image comes as often in an epoch as its area asks for.
         """
+        images = np.arange(len(self.sizes))
+        if self.tiles_of is not None:
+            images = images.repeat(self.tiles_of.samples_per_epoch)
         group_of_image = self._aspect_groups().tolist()
         pending: list[list[int]] = [[] for _ in range(_NUM_ASPECT_GROUPS)]
         for epoch in count():
             rng = np.random.default_rng([self.seed, _SHUFFLE_STREAM, epoch])
-            for image in rng.permutation(len(group_of_image)).tolist():
+            for image in rng.permutation(images).tolist():
                 group = group_of_image[image]
                 pending[group].append(image)
                 if len(pending[group]) == self.batch_size:
@@ -189,7 +214,8 @@ class GlobalBatchSampler:
 
     def _resized_size(self, image: int, short_side: int) -> Size:
         height, width = self.sizes[image].tolist()
-        size = resized_size((height, width), short_side, self.max_long_side)
+        tile_size = 0 if self.tiles_of is None else self.tiles_of.tile_size
+        size = resized_size((height, width), short_side, self.max_long_side, tile_size)
         if problem := size_problem(size):
             raise InputError(
                 f"Lower INPUT.MIN_SIZE_TRAIN or MAX_SIZE_TRAIN: once resized, an image {problem}"
@@ -200,6 +226,16 @@ class GlobalBatchSampler:
         max_height = max(height for height, _ in sizes)
         max_width = max(width for _, width in sizes)
         return padded_size((max_height, max_width), self.size_divisibility)
+
+
+def _with_tile(sample: SamplePlan, images: TrainingSet, rng: np.random.Generator) -> SamplePlan:
+    """Draw the part of its image that a sample shows."""
+    (source,) = sample.sources
+    height, width = images.sizes[source.image].tolist()
+    boxes = images.boxes(source.image)
+    crowds = images.crowd_boxes(source.image)
+    tile = draw_tile((height, width), images.tile_size, boxes, crowds, rng)
+    return SamplePlan.of(source._replace(tile=tile), int(is_shown(boxes, tile).sum()), sample.seed)
 
 
 def _best_further_canvas(batch_sizes: list[Size], canvases: list[Size]) -> Size | None:

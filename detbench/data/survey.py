@@ -69,11 +69,7 @@ def _resized_object_sides(
     training_set: TrainingSet, sampler: GlobalBatchSampler
 ) -> NDArray[np.float64]:
     """Return every object's width and height, at the median training scale."""
-    short_sides, long_sides = np.sort(training_set.sizes).T
-    image_scales = np.minimum(
-        np.median(sampler.short_sides) / short_sides, sampler.max_long_side / long_sides
-    )
-    object_scales = image_scales.repeat(training_set.object_counts)
+    object_scales = sampler.scales().repeat(training_set.object_counts)
     return training_set.object_sides() * object_scales[:, None]
 
 

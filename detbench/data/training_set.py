@@ -1,5 +1,6 @@
 """The images and objects that a run trains on, from one data set or several."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,17 @@ from detbench.data.annotations.table import Annotations, Category
 from detbench.data.annotations.values import Id
 from detbench.data.dataset import Dataset
 from detbench.data.images.resize import Pixels
+from detbench.data.tiles.cache import PixelCache
+from detbench.data.tiles.cutting import Boxes, cut_example, is_shown
+from detbench.data.tiles.grid import Tile
+from detbench.data.tiles.placement import tiles_per_epoch
 from detbench.errors import InputError, some
 from detbench.ops.boxes import sides
 from detbench.ops.geometry import Geometry
 
 BITMAP_SIDE = 112  # Four times a 28x28 target, which then agrees with the polygon's on 99%.
 _MIN_KEYPOINTS_PER_IMAGE = 10  # with COCO's 17 keypoints, as in maskrcnn-benchmark
+_MIN_TILES_TO_CACHE = 3  # A smaller image is decoded for each of its tiles.
 
 
 class Example(NamedTuple):
@@ -50,6 +56,9 @@ class TrainingSet:
     """Joins data sets into one list of examples, labelled by their class's place in `classes`.
 
     Crowds, boxes without an area, and the images that have nothing else are left out.
+
+    Args:
+        tile_size: the side of the tiles that will be cut from the images, or 0 for none.
     """
 
     def __init__(
@@ -60,10 +69,12 @@ class TrainingSet:
         *,
         masks: bool,
         keypoints: bool = False,
+        tile_size: int = 0,
     ) -> None:
         self.datasets = datasets
         self.classes = classes
         self.geometry = geometry
+        self.tile_size = tile_size
         self._with_masks = masks
         self._with_keypoints = keypoints
         self.keypoint_names = _common_keypoint_names(datasets) if keypoints else []
@@ -83,16 +94,27 @@ class TrainingSet:
         )
         self.object_counts = np.concatenate([source.object_counts for source in sources])
 
+        self.samples_per_epoch = np.ones(len(self), np.int64)  # of each image
+        if tile_size:
+            self.samples_per_epoch = tiles_per_epoch(self.sizes, tile_size)
+        self._pixels = PixelCache(self.sizes, self.samples_per_epoch >= _MIN_TILES_TO_CACHE)
+
     def __len__(self) -> int:
         return len(self._image_index)
 
     def __getitem__(self, index: int) -> Example:
-        source = self._sources[self._source_index[index]]
-        image = self._image_index[index]
-        annotations = source.dataset.annotations
-        objects = annotations.objects(image)
-        objects = objects[source.trainable[objects]]
+        source, image, objects = self._look_up(index)
+        return self._example(source, objects, source.dataset.read(image))
 
+    def _look_up(self, index: int) -> tuple[_Source, int, NDArray[np.int64]]:
+        """Return an example's source, and the indices there of its image and trainable objects."""
+        source = self._sources[self._source_index[index]]
+        image = int(self._image_index[index])
+        objects = source.dataset.annotations.objects(image)
+        return source, image, objects[source.trainable[objects]]
+
+    def _example(self, source: _Source, objects: NDArray[np.int64], pixels: Pixels) -> Example:
+        annotations = source.dataset.annotations
         side = BITMAP_SIDE if self._with_masks else 0
         masks = np.zeros((len(objects), side, side), bool)
         mask_windows = np.zeros((len(objects), 4))
@@ -100,13 +122,37 @@ class TrainingSet:
             for slot, object_index in enumerate(objects):
                 masks[slot], mask_windows[slot] = annotations.masks.bitmap(object_index, side)
         return Example(
-            pixels=source.dataset.read(image),
+            pixels=pixels,
             boxes=source.boxes[objects],
             labels=source.labels[objects],
             masks=masks,
             mask_windows=mask_windows,
             keypoints=source.keypoints[objects].astype(np.float32),
             fields=annotations.fields[objects],
+        )
+
+    def boxes(self, index: int) -> Boxes:
+        """Return the boxes of an example's objects, without decoding its image."""
+        source, _, objects = self._look_up(index)
+        return source.boxes[objects]
+
+    def crowd_boxes(self, index: int) -> Boxes:
+        source, image, _ = self._look_up(index)
+        annotations = source.dataset.annotations
+        objects = annotations.objects(image)
+        return source.boxes[objects[annotations.crowd[objects]]]
+
+    def cut(self, index: int, tile: Tile) -> Example:
+        """Return a tile of an example, as an example of its own."""
+        source, image, objects = self._look_up(index)
+        objects = objects[is_shown(source.boxes[objects], tile)]
+        pixels = self._pixels.read(index, tile, partial(source.dataset.read, image))
+        annotations = source.dataset.annotations
+        size = annotations.size(image)
+        return cut_example(
+            self._example(source, objects, pixels),
+            tile,
+            lambda slot: annotations.masks.to_rle(objects[slot], size),
         )
 
     def check(self) -> None:
@@ -145,9 +191,9 @@ class TrainingSet:
         )
 
     def object_sides(self) -> NDArray[np.float32]:
-        """Return the width and height of every object, image by image."""
+        """Return the width and height of every object, image by image, up to a tile's side."""
         boxes = np.concatenate([source.boxes[source.trainable] for source in self._sources])
-        return boxes[:, 2:] - boxes[:, :2]
+        return (boxes[:, 2:] - boxes[:, :2]).clip(max=self.tile_size or np.inf)
 
     def image_id(self, index: int) -> Id:
         """Return the id that an example's image has in its annotation file."""
@@ -174,6 +220,8 @@ class TrainingSet:
             f"{len(self)} images ({(self.object_counts == 0).sum()} without objects), "
             f"{self.object_counts.sum()} objects, {len(self.classes)} classes"
         )
+        if self.tile_size:
+            text += f", in {self.samples_per_epoch.sum()} tiles of {self.tile_size} px an epoch"
         num_left_out = sum(len(dataset) for dataset in self.datasets) - len(self)
         if num_left_out:
             reasons = "only crowds or empty boxes"

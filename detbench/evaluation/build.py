@@ -57,6 +57,7 @@ def build_evaluator(
         workers=workers_for_one_pass(cfg, dataset.annotations.sizes),
         limit=max_detections,
         sigmas=cfg.TEST.KEYPOINT_SIGMAS,
+        tile_size=cfg.TEST.TILE_SIZE,
     )
 
 

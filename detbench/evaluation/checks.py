@@ -10,7 +10,9 @@ from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.record import KEYPOINTS
 
 
-def check_test_set(dataset: Dataset, classes: list[str], model: GeneralizedRCNN) -> None:
+def check_test_set(
+    dataset: Dataset, classes: list[str], model: GeneralizedRCNN, tile_size: int
+) -> None:
     """Refuse a test set that the model cannot be scored on, and warn of what lowers its score."""
     if model.is_rpn_only:
         return
@@ -18,7 +20,8 @@ def check_test_set(dataset: Dataset, classes: list[str], model: GeneralizedRCNN)
     if "keypoint" in model.heads:
         _check_keypoints(truth, model_count=len(model.get_parameter(KEYPOINTS)))
     _check_classes(truth, classes)
-    _check_object_counts(truth, max_detections=model.postprocessor.per_image)
+    if not tile_size:  # The limit then holds for each tile, and detection warns of a full one.
+        _check_object_counts(truth, max_detections=model.postprocessor.per_image)
 
 
 def _check_keypoints(truth: Annotations, *, model_count: int) -> None:

@@ -9,12 +9,11 @@ from detbench.data.dataset import Dataset
 from detbench.data.images.resize import Size
 from detbench.data.loader.prefetch import prefetch
 from detbench.inference.pipeline import ImageBatch, InferencePipeline, Instance, Resizer
+from detbench.inference.tiles.detector import TiledDetector
 from detbench.runtime.device import policy_for
 
 InstancesByImage = dict[int, list[Instance]]
 """Each image's objects, best first, under the image's index in its data set."""
-
-_MAX_CPU_BATCH_PIXELS = 2_000_000  # On a CPU, a larger batch only takes more memory.
 
 
 def detect_dataset(
@@ -22,10 +21,7 @@ def detect_dataset(
 ) -> InstancesByImage:
     """Detect in this rank's share of the images, and return all ranks' results. Call on all."""
     policy = policy_for(pipeline.model.device)
-    max_pixels = None if policy.queues_work else _MAX_CPU_BATCH_PIXELS
-    all_batches = _plan_batches(
-        dataset, pipeline.resizer, max_images=batch_size, max_pixels=max_pixels
-    )
+    all_batches = _plan_batches(dataset, pipeline, max_images=batch_size)
     batches = all_batches[distributed.rank() :: distributed.world_size()]
     read_batch = _BatchReader(dataset, pipeline.resizer)
     instances: InstancesByImage = {}
@@ -34,24 +30,40 @@ def detect_dataset(
         for images, batch in zip(batches, loaded, strict=True):
             instances.update(zip(images, pipeline(batch), strict=True))
             bar.advance(len(images))
+    return _of_all_ranks(instances)
+
+
+def detect_dataset_in_tiles(detector: TiledDetector, dataset: Dataset) -> InstancesByImage:
+    """Do as `detect_dataset` does, but one image at a time. Call on all ranks.
+
+    No worker reads ahead, since each would hold several whole images in shared memory.
+    """
+    images = range(len(dataset))[distributed.rank() :: distributed.world_size()]
+    instances: InstancesByImage = {}
+    with ProgressBar(dataset.name, len(images)) as bar:
+        for image in images:
+            instances[image] = detector(dataset.read(image))
+            bar.advance()
+    return _of_all_ranks(instances)
+
+
+def _of_all_ranks(instances: InstancesByImage) -> InstancesByImage:
     for share in distributed.gather(instances):
         instances.update(share)
     return instances
 
 
 def _plan_batches(
-    dataset: Dataset, resizer: Resizer, *, max_images: int, max_pixels: int | None
+    dataset: Dataset, pipeline: InferencePipeline, *, max_images: int
 ) -> list[list[int]]:
     """Group the images' indices into batches, each of which has a single canvas."""
     images_by_canvas: dict[Size, list[int]] = defaultdict(list)
     for image in range(len(dataset)):
-        canvas = resizer.canvas(dataset.annotations.size(image))
+        canvas = pipeline.resizer.canvas(dataset.annotations.size(image))
         images_by_canvas[canvas].append(image)
     batches = []
-    for (height, width), images in images_by_canvas.items():
-        batch_size = max_images
-        if max_pixels is not None:
-            batch_size = min(batch_size, max(1, max_pixels // (height * width)))
+    for canvas, images in images_by_canvas.items():
+        batch_size = pipeline.batch_size(canvas, max_images)
         for start in range(0, len(images), batch_size):
             batches.append(images[start : start + batch_size])
     return batches

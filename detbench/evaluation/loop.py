@@ -8,13 +8,15 @@ from detbench import distributed, outputs
 from detbench.console import log
 from detbench.data.annotations.table import Annotations
 from detbench.data.dataset import Dataset
+from detbench.data.tiles.grid import tile_grid
 from detbench.evaluation.analysis import analyse
-from detbench.evaluation.detection import InstancesByImage, detect_dataset
+from detbench.evaluation.detection import InstancesByImage, detect_dataset, detect_dataset_in_tiles
 from detbench.evaluation.normalize import Result
 from detbench.evaluation.proposals import proposal_recall
 from detbench.evaluation.results import coco_results, draw_worst_images, write_results
 from detbench.evaluation.scoring import Metrics, Scoring, can_score
 from detbench.inference.pipeline import InferencePipeline
+from detbench.inference.tiles.detector import TiledDetector
 from detbench.report.tables import ap_table, legacy_summary
 
 
@@ -26,8 +28,9 @@ class Evaluator:
     classes: list[str]  # the model's: label n is `classes[n - 1]`
     batch_size: int  # on each rank
     workers: int
-    limit: int  # of the detections that AP counts, per image and class
+    limit: int  # of the detections that AP counts, per image or tile, and class
     sigmas: tuple[float, ...]  # for OKS
+    tile_size: int  # 0 for whole images
 
     def __call__(self, dataset: Dataset, folder: Path) -> dict[str, Metrics]:
         """Write results and `metrics.json` into a folder, and return the metrics.
@@ -36,15 +39,21 @@ class Evaluator:
         """
         log.info(f"Evaluating {dataset.name}: {len(dataset)} images")
         started = time.perf_counter()
-        instances = detect_dataset(
-            self.pipeline, dataset, batch_size=self.batch_size, workers=self.workers
-        )
+        instances = self._detect(dataset)
         metrics = {}
         if distributed.rank() == 0:
             metrics = self._score(dataset, instances, folder)
             seconds = time.perf_counter() - started
             log.info(f"{dataset.name}, in {seconds:.0f} s:\n{ap_table(metrics)}")
         return distributed.gather(metrics)[0]
+
+    def _detect(self, dataset: Dataset) -> InstancesByImage:
+        if self.tile_size:
+            detector = TiledDetector(self.pipeline, self.tile_size, self.batch_size)
+            return detect_dataset_in_tiles(detector, dataset)
+        return detect_dataset(
+            self.pipeline, dataset, batch_size=self.batch_size, workers=self.workers
+        )
 
     def _score(
         self, dataset: Dataset, instances: InstancesByImage, folder: Path
@@ -80,11 +89,13 @@ class Evaluator:
 
     def _match(self, truth: Annotations, results: dict[str, list[Result]]) -> dict[str, Scoring]:
         """Match the results with the ground truth, for each IoU type that it has labels for."""
+        sizes = {truth.size(image) for image in range(len(truth.sizes))}
+        tiles = max(len(tile_grid(size, self.tile_size)) for size in sizes)
         scorings = {}
         for iou_type, rows in results.items():
             if can_score(truth, iou_type):
                 scorings[iou_type] = Scoring(
-                    truth, rows, iou_type, self.limit, self.sigmas, trust_masks=True
+                    truth, rows, iou_type, self.limit, self.sigmas, tiles=tiles, trust_masks=True
                 )
             else:
                 log.warning(f"{truth.path} has no labels for {iou_type}, so that is not scored.")

@@ -1,7 +1,9 @@
 """Scores a COCO results file against an annotation file, with no model and no images."""
 
+from collections import Counter
 from pathlib import Path
 
+from detbench.console import log
 from detbench.data.annotations.box_checks import check_boxes, check_crowds
 from detbench.data.annotations.table import Annotations
 from detbench.data.readers import read_annotations
@@ -38,10 +40,22 @@ def score_results_file(
     check_boxes(truth)
     check_crowds(truth, as_objects=crowds_as_objects)
     truth.log_problems()
+    _warn_of_uncounted(results, max_detections)
     return {
         iou_type: Scoring(truth, results, iou_type, max_detections, sigmas).metrics()
         for iou_type in iou_types or _default_iou_types(truth, results)
     }
+
+
+def _warn_of_uncounted(results: list[Result], max_detections: int) -> None:
+    """Warn if an image has more detections than count, as one that was detected in tiles may."""
+    counts = Counter((str(row.get("image_id")), str(row.get("category_id"))) for row in results)
+    most = max(counts.values(), default=0)
+    if most > max_detections:
+        log.warning(
+            f"An image has {most} detections of one class, but only its best {max_detections} "
+            f"count. To count them all, add --max-detections {most}."
+        )
 
 
 def _default_iou_types(truth: Annotations, results: list[Result]) -> list[str]:

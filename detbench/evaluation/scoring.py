@@ -28,6 +28,7 @@ ALL_AREAS = 0
 _AREA_INDICES = {"s": 1, "m": 2, "l": 3}
 _KEYPOINT_AREA_INDICES = {"m": 1, "l": 2}
 
+_KEYPOINT_LIMIT = 20  # COCO's, on the detections that count
 _DEFAULT_SIGMA = 0.05  # in OKS, for each keypoint of a skeleton other than COCO's
 _LABEL_NAMES = {"segm": "masks", "keypoints": "keypoints"}
 
@@ -39,6 +40,7 @@ class Scoring:
         iou_type: "bbox", "segm" or "keypoints".
         limit: how many detections count, per image and class. Keypoints count 20, as in COCO.
         sigmas: each keypoint's spread in OKS.
+        tiles: the most tiles that an image was detected in. Both limits hold for each tile.
         trust_masks: take the results' masks for valid RLEs, as those that we encode are.
 
     Attributes:
@@ -55,6 +57,7 @@ class Scoring:
         limit: int,
         sigmas: Sequence[float] = (),
         *,
+        tiles: int = 1,
         trust_masks: bool = False,
     ) -> None:
         if not can_score(truth, iou_type):
@@ -66,7 +69,9 @@ class Scoring:
             truth = fill_image_sizes(truth, results)
         self.truth = truth
         self.iou_type = iou_type
-        self._detection_limits = [1, 10, limit]
+        self._detection_limits = [1, 10, limit * tiles]
+        if iou_type == "keypoints":
+            self._detection_limits = [_KEYPOINT_LIMIT * tiles]
 
         coco_truth = hotcoco.COCO(normalize_truth(truth, iou_type))
         self.detections = normalize_results(truth, results, iou_type, trust_masks=trust_masks)
@@ -86,9 +91,10 @@ class Scoring:
 
     def _set_parameters(self, sigmas: Sequence[float]) -> None:
         keypoint_count = len(self.truth.keypoint_names)
+        self.evaluator.params.maxDets = self._detection_limits
         if self.iou_type != "keypoints":
-            self.evaluator.params.maxDets = self._detection_limits
-        elif sigmas:
+            return
+        if sigmas:
             self.evaluator.params.kpt_oks_sigmas = list(sigmas)
         elif keypoint_count != len(COCO_KEYPOINTS):
             self.evaluator.params.kpt_oks_sigmas = [_DEFAULT_SIGMA] * keypoint_count

@@ -20,6 +20,7 @@ def build_resizer(cfg: Config) -> Resizer:
         short_side=cfg.INPUT.MIN_SIZE_TEST,
         max_side=cfg.INPUT.MAX_SIZE_TEST,
         size_divisibility=cfg.DATALOADER.SIZE_DIVISIBILITY,
+        tile_size=cfg.TEST.TILE_SIZE,
     )
 
 

@@ -18,7 +18,10 @@ from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.state import in_mode
 from detbench.ops.modes import PLAIN, ExecutionMode
 from detbench.report.drawing import Mark
+from detbench.runtime.device import policy_for
 from detbench.structures import Detections
+
+_MAX_CPU_BATCH_PIXELS = 2_000_000  # On a CPU, a larger batch only takes more memory.
 
 
 class Instance(NamedTuple):
@@ -51,10 +54,11 @@ class Resizer:
     short_side: int
     max_side: int
     size_divisibility: int
+    tile_size: int = 0  # If set, it is given tiles with at most this side, and scales all alike.
 
     def size(self, original: Size) -> Size:
         """Return an image's size after resizing."""
-        return resized_size(original, self.short_side, self.max_side)
+        return resized_size(original, self.short_side, self.max_side, self.tile_size)
 
     def canvas(self, original: Size) -> Size:
         """Return an image's size after resizing and padding."""
@@ -98,6 +102,13 @@ class InferencePipeline:
         detections = self._rescale(detections, sizes, original_sizes)
         segmentations = self._encode_masks(small_masks, detections.boxes, original_sizes)
         return _group_by_image(detections, segmentations, image_count=len(batch.images))
+
+    def batch_size(self, canvas: Size, limit: int) -> int:
+        """Return how many images of this canvas are worth running at once, up to a limit."""
+        if policy_for(self.model.device).queues_work:
+            return limit
+        height, width = canvas
+        return min(limit, max(1, _MAX_CPU_BATCH_PIXELS // (height * width)))
 
     def _detect(self, batch: ImageBatch) -> tuple[Detections, Tensor]:
         """Return the detections, and on the host the [B, 2] sizes of the images they refer to."""

@@ -12,8 +12,11 @@ from detbench.data import rle
 from detbench.data.images.decode import read_image
 from detbench.data.images.resize import Pixels
 from detbench.data.images.samples import UNSET_DEPTH
+from detbench.errors import InputError
 from detbench.inference.pipeline import Instance
 from detbench.report.drawing import draw
+
+_MAX_DENSE_BYTES = 2**31  # of the masks of an image that was predicted in tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,7 @@ class Prediction:
     _instances: list[Instance] = field(repr=False)
     _pixels: Pixels | None = field(repr=False)  # None for a file, which `draw` reads again
     _bit_depth: int = field(default=UNSET_DEPTH, repr=False)  # with which it does so
+    _tile_size: int = field(default=0, repr=False)
 
     def __len__(self) -> int:
         return len(self._instances)
@@ -51,6 +55,12 @@ class Prediction:
     def masks(self) -> NDArray[np.bool_]:
         """[D, H, W], decoded at each use. A model without masks gives none."""
         encoded = [instance.segmentation for instance in self._instances]
+        dense_bytes = sum(map(bool, encoded)) * self.size[0] * self.size[1]
+        if self._tile_size and dense_bytes > _MAX_DENSE_BYTES:
+            raise InputError(
+                f"As one array, these {len(self)} masks would take {dense_bytes / 2**30:.0f} GiB. "
+                "Use the RLEs in `to_json()`, which pycocotools.mask measures and decodes singly."
+            )
         masks = [rle.decode(segmentation) for segmentation in encoded if segmentation]
         return np.array(masks, bool).reshape(-1, *self.size)
 
@@ -87,4 +97,5 @@ class Prediction:
             assert self.file is not None
             pixels = read_image(Path(self.file), bit_depth=self._bit_depth)
         pairs = zip(self.names, self._instances, strict=True)
-        return draw(pixels, [instance.to_mark(name) for name, instance in pairs])
+        marks = [instance.to_mark(name) for name, instance in pairs]
+        return draw(pixels, marks, tile_size=self._tile_size)

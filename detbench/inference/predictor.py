@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from detbench.assembly.standalone import load_standalone
+from detbench.console import log
 from detbench.data.images.decode import read_image
 from detbench.data.images.resize import Pixels
-from detbench.inference.build import build_pipeline
+from detbench.inference.build import build_pipeline, build_resizer
+from detbench.inference.pipeline import Instance
 from detbench.inference.prediction import Prediction
 from detbench.inference.sources import Source, list_images
+from detbench.inference.tiles.advice import shrinking_advice
+from detbench.inference.tiles.detector import TiledDetector
 from detbench.modeling.packing import pack_weights
 from detbench.runtime.device import choose_device
 
@@ -38,6 +42,11 @@ class Predictor:
         pack_weights(model)
         self._pipeline = build_pipeline(cfg, model)
         self._bit_depth = cfg.INPUT.BIT_DEPTH
+        self._tile_size = cfg.TEST.TILE_SIZE
+        self._tiled = TiledDetector(self._pipeline, self._tile_size, cfg.TEST.IMS_PER_BATCH)
+        self._resizer = build_resizer(cfg)
+        self._expected_scale = cfg.TEST.EXPECTED_SCALE
+        self._has_warned = False
 
     def __call__(self, *sources: Source | Iterable[Source]) -> list[Prediction]:
         """Predict on files, folders, PIL images and [H, W, 3] uint8 RGB arrays: one result each."""
@@ -59,8 +68,8 @@ class Predictor:
         else:
             file = None
             pixels = image
-        batch = self._pipeline.resizer([pixels])
-        (instances,) = self._pipeline(batch)
+        self._warn_if_shrunk(file or "An image", pixels)
+        instances = self._detect(pixels)
         return Prediction(
             file=file,
             size=pixels.shape[:2],
@@ -68,4 +77,17 @@ class Predictor:
             _instances=instances,
             _pixels=pixels if file is None else None,
             _bit_depth=self._bit_depth,
+            _tile_size=self._tile_size,
         )
+
+    def _detect(self, pixels: Pixels) -> list[Instance]:
+        if self._tile_size:
+            return self._tiled(pixels)
+        (instances,) = self._pipeline(self._pipeline.resizer([pixels]))
+        return instances
+
+    def _warn_if_shrunk(self, name: str, pixels: Pixels) -> None:
+        advice = shrinking_advice(pixels.shape[:2], self._resizer, self._expected_scale)
+        if advice and not self._has_warned:
+            log.warning(f"{name} {advice}")
+            self._has_warned = True

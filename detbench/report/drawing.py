@@ -37,8 +37,13 @@ class Mark(NamedTuple):
     keypoints: Sequence[float] = ()  # for each: x, y, and a value above 0 if it is present
 
 
-def draw(pixels: Pixels, marks: Sequence[Mark], *, max_side: int | None = None) -> Image.Image:
-    """Return a picture of an image with masks, boxes and captions. The first mark is on top."""
+def draw(
+    pixels: Pixels, marks: Sequence[Mark], *, max_side: int | None = None, tile_size: int = 0
+) -> Image.Image:
+    """Return a picture of an image with masks, boxes and captions. The first mark is on top.
+
+    Lines and letters grow with the picture or, given a `tile_size`, only with a tile of it.
+    """
     height, width = pixels.shape[:2]
     zoom = _choose_zoom(max(height, width), max_side)
     size = (max(1, round(width * zoom)), max(1, round(height * zoom)))
@@ -46,14 +51,19 @@ def draw(pixels: Pixels, marks: Sequence[Mark], *, max_side: int | None = None) 
     if size != picture.size:
         picture = picture.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
 
+    long_side = max(picture.size)
+    if tile_size:
+        long_side = min(long_side, max(tile_size, _MIN_LONG_SIDE))
+    pen_scale = long_side / _MIN_LONG_SIDE
+
     back_to_front = list(zip(marks, _choose_colours(marks), strict=True))[::-1]
     for mark, colour in back_to_front:
         if mark.segmentation is not None:
             _draw_mask(picture, mark.segmentation, zoom, colour)
     for mark, colour in back_to_front:
-        _draw_box_and_keypoints(picture, mark, zoom, colour)
+        _draw_box_and_keypoints(picture, mark, zoom, pen_scale, colour)
     for mark, colour in back_to_front:
-        _draw_caption(picture, mark, zoom, colour)
+        _draw_caption(picture, mark, zoom, pen_scale, colour)
     return picture
 
 
@@ -78,11 +88,6 @@ def _colour(number: int) -> _Colour:
     return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, s=0.6, v=1))
 
 
-def _pen_scale(picture: Image.Image) -> float:
-    """Return the factor by which lines and letters grow with the picture."""
-    return max(picture.size) / _MIN_LONG_SIDE
-
-
 def _draw_mask(picture: Image.Image, mask: dict[str, Any], zoom: float, colour: _Colour) -> None:
     """Tint a mask's pixels. The RLE is sampled within its extent, and never decoded in full."""
     runs, (height, width) = rle.parse_runs(mask)
@@ -98,10 +103,12 @@ def _draw_mask(picture: Image.Image, mask: dict[str, Any], zoom: float, colour: 
         picture.paste(colour, (left + start, top), opacity)
 
 
-def _draw_box_and_keypoints(picture: Image.Image, mark: Mark, zoom: float, colour: _Colour) -> None:
+def _draw_box_and_keypoints(
+    picture: Image.Image, mark: Mark, zoom: float, pen_scale: float, colour: _Colour
+) -> None:
     pen = ImageDraw.Draw(picture)
-    line_width = round(1.5 * _pen_scale(picture))
-    dot_radius = 2.5 * _pen_scale(picture)
+    line_width = round(1.5 * pen_scale)
+    dot_radius = 2.5 * pen_scale
     left, top, width, height = (value * zoom for value in mark.bbox)
     corners = (left, top, left + max(width, 0), top + max(height, 0))
     pen.rectangle(corners, outline=colour, width=line_width)
@@ -110,9 +117,11 @@ def _draw_box_and_keypoints(picture: Image.Image, mark: Mark, zoom: float, colou
             pen.circle((x * zoom, y * zoom), dot_radius, fill=colour, outline="black")
 
 
-def _draw_caption(picture: Image.Image, mark: Mark, zoom: float, colour: _Colour) -> None:
+def _draw_caption(
+    picture: Image.Image, mark: Mark, zoom: float, pen_scale: float, colour: _Colour
+) -> None:
     """Write the name and the score above the box, moved into the picture where necessary."""
-    font_size = round(9 * _pen_scale(picture)) + 3
+    font_size = round(9 * pen_scale) + 3
     caption = " ".join(mark.name.split())[:_MAX_NAME_LENGTH]
     font = _font_for(caption, font_size)
     if font is None:

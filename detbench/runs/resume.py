@@ -74,6 +74,8 @@ def _describe_changes(old: Config, new: Config) -> dict[str, str]:
         changes.pop("DTYPE", None)
     if not old.INPUT.BIT_DEPTH and "INPUT.BIT_DEPTH" in new.derived:
         changes.pop("INPUT.BIT_DEPTH", None)
+    if "TEST.EXPECTED_SCALE" in new.derived:  # It only describes the data and the other keys.
+        changes.pop("TEST.EXPECTED_SCALE", None)
     return changes
 
 

@@ -15,6 +15,8 @@ from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import BatchMaker
 from detbench.data.loader.prefetch import prefetch
 from detbench.data.sampler import BatchPlan, Placement, SamplePlan
+from detbench.data.tiles.cutting import is_shown
+from detbench.data.tiles.grid import Tile, tile_grid
 from detbench.data.training_set import TrainingSet
 from detbench.evaluation.build import Scores, evaluate_model
 from detbench.evaluation.scoring import Metrics
@@ -29,7 +31,7 @@ from detbench.runs.tensorboard import to_tensorboard
 from detbench.runtime.uploads import to_device
 from detbench.training.run import TrainingRun
 
-_LOSS_IMAGES = 200  # at most; spread over each test set, and the same each time
+_LOSS_IMAGES = 200  # or tiles, at most; spread over each test set, and the same each time
 _LOGGED_METRICS = ("AP", "AP50", "AP75", "AR@100", "AR@1000")
 
 _Term = tuple[str, float, float]  # a name, a sum and a count
@@ -110,15 +112,20 @@ def _mean_ap(scores: Scores) -> float:
 def validation_losses(run: TrainingRun, dataset: Dataset) -> dict[str, float]:
     """Return the training losses in eval mode, at the test size and without augmentation."""
     classes = dataset.annotations.names if run.model.is_rpn_only else run.classes
-    images = build_training_set(run.cfg, [dataset], classes)
+    images = build_training_set(run.cfg, [dataset], classes, as_tested=True)
     if run.cfg.MODEL.KEYPOINT_ON and not images.keypoint_names:
         return {}
-    spacing = max(1, math.ceil(len(images) / _LOSS_IMAGES))
-    chosen = range(0, len(images), spacing)
-    own_share = list(chosen[distributed.rank() :: distributed.world_size()])
+    views = [
+        (index, tile)
+        for index, (height, width) in enumerate(images.sizes.tolist())
+        for tile in tile_grid((height, width), images.tile_size)
+    ]
+    spacing = max(1, math.ceil(len(views) / _LOSS_IMAGES))
+    own_share = views[::spacing][distributed.rank() :: distributed.world_size()]
     resizer = build_resizer(run.cfg)
-    plans = [_plan_unaugmented(images, index, resizer) for index in own_share]
-    workers = workers_for_one_pass(run.cfg, images.sizes[own_share])
+    plans = [_plan_unaugmented(images, index, tile, resizer) for index, tile in own_share]
+    own_images = sorted({index for index, _ in own_share})
+    workers = workers_for_one_pass(run.cfg, images.sizes[own_images])
     make_batch = BatchMaker(images, ColourJitter())
     terms: list[_Term] = []
     with in_mode(run.model, training=False), weights_packed(run.model):
@@ -129,11 +136,14 @@ def validation_losses(run: TrainingRun, dataset: Dataset) -> dict[str, float]:
     return {"loss": sum(losses.values(), 0.0), **losses}
 
 
-def _plan_unaugmented(images: TrainingSet, index: int, resizer: Resizer) -> BatchPlan:
-    height, width = images.sizes[index].tolist()
+def _plan_unaugmented(images: TrainingSet, index: int, tile: Tile, resizer: Resizer) -> BatchPlan:
+    source = Placement(index, resizer.size(tile.size))
     objects = int(images.object_counts[index])
-    sample = SamplePlan.of(Placement(index, resizer.size((height, width))), objects, seed=index)
-    return BatchPlan([sample], resizer.canvas((height, width)), slots=max(1, objects))
+    if images.tile_size:
+        source = source._replace(tile=tile)
+        objects = int(is_shown(images.boxes(index), tile).sum())
+    sample = SamplePlan.of(source, objects, seed=index)
+    return BatchPlan([sample], resizer.canvas(tile.size), slots=max(1, objects))
 
 
 def _mean_losses_of_all_ranks(terms: list[_Term]) -> dict[str, float]:

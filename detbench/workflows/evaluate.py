@@ -44,7 +44,8 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
         check_same_start(model, 0)
         for dataset in datasets:
             dataset.annotations.log_problems()
-            check_test_set(dataset, _class_names(weights, dataset.annotations), model)
+            classes = _class_names(weights, dataset.annotations)
+            check_test_set(dataset, classes, model, cfg.TEST.TILE_SIZE)
 
         if distributed.rank() == 0:
             _prepare_folder(folder, datasets)

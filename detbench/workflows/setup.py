@@ -14,6 +14,7 @@ from detbench.assembly.resolve import (
     follow_data,
     follow_images,
     follow_precision,
+    follow_sampler,
     follow_weights,
 )
 from detbench.config.batch_size import check_batch_size
@@ -76,6 +77,7 @@ def set_up(
     trained_classes = checkpoint.weights.class_count if checkpoint else None
     cfg = follow_data(cfg, training_set, min_classes=trained_classes or 0)
     loader = build_train_loader(cfg, training_set, pin=policy.pin_memory)
+    cfg = follow_sampler(cfg, loader.sampler)
     _log_data(loader)
 
     # Make the model, and check it against the data and the other ranks.
@@ -85,7 +87,7 @@ def set_up(
             f"{checkpoint.path} has other norms than this config, so its run cannot go on. Give it "
             "as MODEL.WEIGHT, with another OUTPUT_DIR."
         )
-    _warn_about_data(model, loader, test_sets)
+    _warn_about_data(model, loader, test_sets, cfg.TEST.TILE_SIZE)
     check_same_start(model, start_iteration)
     model.to(device).train()
     report_norms(model, images_per_pass, freezes_later=cfg.MODEL.BATCH_NORM.FREEZE_AFTER < 1)
@@ -181,11 +183,13 @@ def _log_data(loader: TrainLoader) -> None:
     )
 
 
-def _warn_about_data(model: GeneralizedRCNN, loader: TrainLoader, test_sets: list[Dataset]) -> None:
+def _warn_about_data(
+    model: GeneralizedRCNN, loader: TrainLoader, test_sets: list[Dataset], test_tile_size: int
+) -> None:
     """Do the cheap part of `detbench check`."""
     training_set = loader.make_batch.dataset
     for dataset in test_sets:
-        check_test_set(dataset, training_set.classes, model)
+        check_test_set(dataset, training_set.classes, model, test_tile_size)
     if test_sets:
         note_shared_images(training_set.datasets, test_sets, by_content=False)
     # The two parts of a split share one list of problems, which is logged once.

@@ -137,7 +137,7 @@ def _take_remaining_steps(
 
 def _log_plan(run: TrainingRun) -> None:
     solver = run.cfg.SOLVER
-    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / len(run.training_set)
+    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / run.training_set.samples_per_epoch.sum()
     log.info(
         f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
         f"images at a rate of {solver.BASE_LR:g}, on {distributed.world_size()} x "

@@ -15,8 +15,15 @@ Size = tuple[int, int]  # height, width
 cv2.setNumThreads(0)
 
 
-def resized_size(size: Size, short_side: int, max_long_side: int) -> Size:
-    """Scale the short side to `short_side`, or less where the long side would pass its limit."""
+def resized_size(size: Size, short_side: int, max_long_side: int, tile_size: int = 0) -> Size:
+    """Scale the short side to `short_side`, or less where the long side would pass its limit.
+
+    With a `tile_size`, scale by the factor of a whole tile, so that objects in a smaller one keep
+    the size that they have in the others.
+    """
+    if tile_size:
+        scale = min(short_side, max_long_side) / tile_size
+        return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
     old_short, old_long = sorted(size)
     new_short = short_side
     if old_long / old_short * short_side > max_long_side:

@@ -53,4 +53,9 @@ def _unsupported_feature(cfg: Config) -> str | None:
         return "keypoints; MODEL.KEYPOINT_ON False exports the rest"
     if cfg.TEST.BBOX_AUG.ENABLED:
         return "test-time augmentation; add TEST.BBOX_AUG.ENABLED False"
+    if cfg.TEST.TILE_SIZE:
+        return (
+            "cutting and joining tiles; TEST.TILE_SIZE 0 exports a model for one tile, to which "
+            f"you give {cfg.TEST.TILE_SIZE}x{cfg.TEST.TILE_SIZE} px at a time"
+        )
     return None
