@@ -81,7 +81,8 @@ def main() -> None:
     parser.add_argument("--nproc", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kills", type=int, default=20)
-    args = parser.parse_args()
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE")
+    args = parser.parse_intermixed_args()
     moments = random.Random(args.seed)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -97,6 +98,7 @@ def main() -> None:
         command = [sys.executable, "-m", "detbench", "train", "--config", str(TINY), "--skip-test"]
         command += ["--nproc", str(args.nproc)]
         command += [str(word) for pair in settings.items() for word in pair]
+        command += args.overrides
 
         whole = run_to_the_end(command, scratch / "whole")
         for number in range(args.kills):
