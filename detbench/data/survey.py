@@ -1,15 +1,12 @@
-"""Looks for what would spoil a training run: unfit anchors, leaked test images and bad masks."""
+"""Looks for what would spoil a training run: leaked test images and bad labels."""
 
 import hashlib
-import math
 import os
 from collections.abc import Hashable, Iterator
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from detbench.data.annotations.box_checks import overlaps_with_masks, usable_boxes
 from detbench.data.annotations.conflicts import under_two_classes
@@ -17,66 +14,12 @@ from detbench.data.annotations.table import Annotations
 from detbench.data.annotations.values import Id
 from detbench.data.dataset import Dataset, map_in_threads
 from detbench.data.images.likeness import Signatures, find_likenesses, signature
-from detbench.data.sampler import GlobalBatchSampler
-from detbench.data.training_set import TrainingSet
 
-_MIN_ANCHOR_IOU = 0.3  # An anchor fits an object from this IoU on.
-_MAX_UNFIT_SHARE = 0.2  # If more of the objects have no anchor that fits, the user gets advice.
-_MAX_OBJECTS_COMPARED = 20_000
-_PERCENTILES = (5, 25, 50, 75, 95)
 _MIN_BOX_MASK_IOU = 0.5
 _TRAINED_ON = "an image is trained on too, which flatters the scores"
 _NEARLY_TRAINED_ON = (
     "an image is nearly the same as one that is trained on, which flatters the scores"
 )
-
-
-class AnchorFit(NamedTuple):
-    """How well the anchors' shapes suit the objects.
-
-    Sizes are square roots of areas, in pixels of the resized images.
-    """
-
-    object_sizes: list[float]  # at the 5th, 25th, 50th, 75th and 95th percentile
-    anchor_sizes: list[int]  # the distinct ones
-    unfit_share: float  # of the objects, which no anchor fits wherever it is put
-    advice: str | None
-
-
-def anchor_fit(
-    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor
-) -> AnchorFit:
-    """Compare the objects with anchors of [A, 2] widths and heights."""
-    object_sides = _resized_object_sides(training_set, sampler)
-    object_sides = object_sides[:: math.ceil(len(object_sides) / _MAX_OBJECTS_COMPARED)]
-    object_areas = object_sides.prod(axis=1)
-    anchor_sides = anchors.cpu().numpy()
-    anchor_areas = anchor_sides.prod(axis=1)
-
-    # [objects, A], with each anchor centred on the object
-    intersections = np.minimum(object_sides[:, None], anchor_sides).prod(axis=2)
-    ious = intersections / (object_areas[:, None] + anchor_areas - intersections)
-    unfit_share = float(np.mean(ious.max(axis=1) < _MIN_ANCHOR_IOU))
-
-    object_sizes = np.percentile(np.sqrt(object_areas), _PERCENTILES).round(1).tolist()
-    anchor_sizes = sorted(set(np.sqrt(anchor_areas).round().astype(int).tolist()))
-    advice = None
-    if unfit_share > _MAX_UNFIT_SHARE:
-        advice = (
-            f"No anchor fits {unfit_share:.0%} of the objects: after resizing, most are "
-            f"{object_sizes[0]:.0f} to {object_sizes[-1]:.0f} px, and the anchors "
-            f"{anchor_sizes[0]} to {anchor_sizes[-1]}. Change their ANCHOR_SIZES or ASPECT_RATIOS, "
-            "or the images' sizes under INPUT."
-        )
-    return AnchorFit(object_sizes, anchor_sizes, unfit_share, advice)
-
-
-def _resized_object_sides(
-    training_set: TrainingSet, sampler: GlobalBatchSampler
-) -> NDArray[np.float64]:
-    """Return every object's width and height, at the median training scale."""
-    object_scales = sampler.scales().repeat(training_set.object_counts)
-    return training_set.object_sides() * object_scales[:, None]
 
 
 def note_shared_images(training: list[Dataset], tests: list[Dataset], *, by_content: bool) -> None:

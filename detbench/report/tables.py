@@ -101,6 +101,7 @@ def _size_lines(summary: dict[str, Any]) -> list[str]:
     return [
         f"  After resizing, 90% of the objects are {p5:.0f} to {p95:.0f} px, and half are "
         f"{p25:.0f} to {p75:.0f} px.",
+        f"  {summary['too_small']:.0%} of them are too small to be found reliably.",
         f"  The anchors are {anchors[0]} to {anchors[-1]} px, and fit {fitted_share:.0%} of the "
         "objects.",
     ]

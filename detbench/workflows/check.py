@@ -15,10 +15,11 @@ from detbench.data.annotations.box_checks import check_boxes, check_crowds, usab
 from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_batch_maker, build_sampler, build_training_set
 from detbench.data.dataset import Dataset, attach_images, without_repeats
+from detbench.data.object_sizes import anchor_fit, small_objects
 from detbench.data.sources.catalog import Location, locate
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits, for_testing, for_training
-from detbench.data.survey import anchor_fit, note_shared_images, note_similar_images, usable_masks
+from detbench.data.survey import note_shared_images, note_similar_images, usable_masks
 from detbench.errors import InputError, some
 from detbench.modeling.build import build_anchors
 from detbench.report.samples import draw_samples, sample_paths
@@ -227,12 +228,13 @@ def _view_as_trained(
         return {}, advice
     sampler = build_sampler(cfg, training_set)
     fit = anchor_fit(training_set, sampler, build_anchors(cfg).shapes())
-    if fit.advice:
-        advice.append(fit.advice)
+    small = small_objects(training_set, sampler)
+    advice += filter(None, [small.advice, fit.advice])
     findings: Findings = {
         "object_sizes": fit.object_sizes,
         "anchor_sizes": fit.anchor_sizes,
         "without_anchor": fit.unfit_share,
+        "too_small": small.share,
     }
     if pictures:
         one_by_one = replace(sampler, batch_size=1, canvases=())

@@ -24,8 +24,9 @@ from detbench.console import log
 from detbench.data.build import build_train_loader, build_training_set
 from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader.batches import TrainLoader
+from detbench.data.object_sizes import anchor_fit, small_objects
 from detbench.data.sources.build import build_datasets
-from detbench.data.survey import anchor_fit, note_shared_images
+from detbench.data.survey import note_shared_images
 from detbench.errors import InputError
 from detbench.evaluation.checks import check_test_set
 from detbench.modeling.detector import GeneralizedRCNN
@@ -201,8 +202,9 @@ def _warn_about_data(
     for dataset in by_problem_list.values():
         dataset.annotations.log_problems()
     fit = anchor_fit(training_set, loader.sampler, model.rpn.anchor_generator.shapes())
-    if fit.advice:
-        log.warning(fit.advice)
+    small = small_objects(training_set, loader.sampler)
+    for advice in filter(None, [small.advice, fit.advice]):
+        log.warning(advice)
 
 
 def _restore(checkpoint: Checkpoint, solver: Solver, health: HealthMonitor) -> None:

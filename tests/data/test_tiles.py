@@ -18,7 +18,7 @@ from support.helpers import encode_rle, pipeline, write
 
 from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import TrainLoader
-from detbench.data.survey import anchor_fit
+from detbench.data.object_sizes import anchor_fit
 from detbench.data.tiles.grid import Tile, tile_grid
 from detbench.data.tiles.spans import Spans
 

@@ -1,6 +1,7 @@
 """`detbench check`, and the part of it that runs before training."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -25,6 +26,34 @@ def test_check_compares_training_with_validation(shapes_copy, shapes, cli, tmp_p
     assert "trained on too, which flatters the scores (2x; id 1, 2)" in problems
     assert "No training object has these classes: Disc." in problems
     assert len(list((tmp_path / "seen").glob("sample_*.jpg"))) == 8
+
+
+def squares(tmp_path, image_side, object_sides):
+    data = {
+        "images": [{"id": 1, "file_name": "a.png", "width": image_side, "height": image_side}],
+        "categories": [{"id": 1, "name": "square"}],
+        "annotations": [
+            {"image_id": 1, "category_id": 1, "bbox": [place, 0, side, side]}
+            for place, side in enumerate(object_sides)
+        ],
+    }
+    return write(tmp_path / "squares.json", data)
+
+
+@pytest.mark.parametrize(("image_side", "key"), [(1280, "MIN_SIZE_TEST"), (3200, "TILE_SIZE")])
+def test_the_advice_on_small_objects_keeps_them(cli, tmp_path, image_side, key):
+    file = squares(tmp_path, image_side, [30] * 3 + [200] * 7)  # 320 px make 30 px 7.5 or 3.
+    found = json.loads(cli("check", file, "--json", "--no-images").out)
+    assert found["too_small"] == pytest.approx(0.3)
+    (settings,) = re.findall(r"With (.*), 0% would be", " ".join(found["problems"]))
+    assert key in settings
+    advised = json.loads(cli("check", file, "--json", "--no-images", *settings.split()).out)
+    assert advised["too_small"] == 0
+
+
+def test_no_setting_is_advised_for_objects_that_are_small_from_the_start(cli, tmp_path):
+    text = cli("check", squares(tmp_path, 320, [3] * 10), "--no-images").out
+    assert "100% of them are too small" in text and "these need more pixels" in text
 
 
 def test_its_cheap_part_runs_before_training(train):

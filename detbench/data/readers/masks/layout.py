@@ -36,8 +36,9 @@ def find_masks(export: Export) -> list[LabelledImage]:
     if images and export.image_dir:
         raise InputError(
             f"{export.path} holds only pictures, and none has an image of its name in "
-            f"{export.image_dir}. If they are masks, give them first, as in MASK_DIR::IMAGE_DIR, and "
-            f"name them after their images: {files[0].name} needs one such as {files[0].stem}.jpg."
+            f"{export.image_dir}. If they are masks, give them first, as in MASK_DIR::IMAGE_DIR, "
+            f"and name them after their images: {files[0].name} needs one such as "
+            f"{files[0].stem}.jpg."
         )
     return []
 

@@ -1,0 +1,115 @@
+"""Measures the objects as the model will see them, and advises on those that it would miss."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from detbench.data.sampler import GlobalBatchSampler
+from detbench.data.training_set import TrainingSet
+
+_MIN_ANCHOR_IOU = 0.3  # An anchor fits an object from this IoU on.
+_MAX_UNFIT_SHARE = 0.2  # If more of the objects have no anchor that fits, the user gets advice.
+_MAX_OBJECTS_COMPARED = 20_000
+_PERCENTILES = (5, 25, 50, 75, 95)
+
+MIN_OBJECT_SIZE = 10  # A smaller object covers only a few cells of the finest feature map.
+_MAX_SMALL_SHARE = 0.1  # If more of the objects are smaller, the user gets advice.
+_PERCENTILE_TO_RESCUE = 5
+_MAX_GROWTH_OF_INPUT = 2  # Beyond it, whole images take much memory, and tiles are advised.
+_MAX_ENLARGEMENT = 2  # of the original pixels
+_SIZE_MULTIPLE = 32
+
+
+class AnchorFit(NamedTuple):
+    """How well the anchors' shapes suit the objects.
+
+    Sizes are square roots of areas, in pixels of the resized images.
+    """
+
+    object_sizes: list[float]  # at the 5th, 25th, 50th, 75th and 95th percentile
+    anchor_sizes: list[int]  # the distinct ones
+    unfit_share: float  # of the objects, which no anchor fits wherever it is put
+    advice: str | None
+
+
+def anchor_fit(
+    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor
+) -> AnchorFit:
+    """Compare the objects with anchors of [A, 2] widths and heights."""
+    object_sides = _resized_object_sides(training_set, sampler)
+    object_sides = object_sides[:: math.ceil(len(object_sides) / _MAX_OBJECTS_COMPARED)]
+    object_areas = object_sides.prod(axis=1)
+    anchor_sides = anchors.cpu().numpy()
+    anchor_areas = anchor_sides.prod(axis=1)
+
+    # [objects, A], with each anchor centred on the object
+    intersections = np.minimum(object_sides[:, None], anchor_sides).prod(axis=2)
+    ious = intersections / (object_areas[:, None] + anchor_areas - intersections)
+    unfit_share = float(np.mean(ious.max(axis=1) < _MIN_ANCHOR_IOU))
+
+    object_sizes = np.percentile(np.sqrt(object_areas), _PERCENTILES).round(1).tolist()
+    anchor_sizes = sorted(set(np.sqrt(anchor_areas).round().astype(int).tolist()))
+    advice = None
+    if unfit_share > _MAX_UNFIT_SHARE:
+        advice = (
+            f"No anchor fits {unfit_share:.0%} of the objects: after resizing, most are "
+            f"{object_sizes[0]:.0f} to {object_sizes[-1]:.0f} px, and the anchors "
+            f"{anchor_sizes[0]} to {anchor_sizes[-1]}. Change their ANCHOR_SIZES or ASPECT_RATIOS, "
+            "or the images' sizes under INPUT."
+        )
+    return AnchorFit(object_sizes, anchor_sizes, unfit_share, advice)
+
+
+def _resized_object_sides(
+    training_set: TrainingSet, sampler: GlobalBatchSampler
+) -> NDArray[np.float64]:
+    """Return every object's width and height, at the median training scale."""
+    object_scales = sampler.scales().repeat(training_set.object_counts)
+    return training_set.object_sides() * object_scales[:, None]
+
+
+class SmallObjects(NamedTuple):
+    share: float  # of the objects, which are under `MIN_OBJECT_SIZE` after resizing
+    advice: str | None
+
+
+def small_objects(training_set: TrainingSet, sampler: GlobalBatchSampler) -> SmallObjects:
+    """Count the objects that are too small after resizing, and find settings that keep them."""
+    original = np.sqrt(training_set.object_sides().prod(axis=1))
+    resized = original * sampler.scales().repeat(training_set.object_counts)
+    share = _small_share(resized)
+    if share <= _MAX_SMALL_SHARE:
+        return SmallObjects(share, None)
+
+    short_side = float(np.median(sampler.short_sides))
+    growth = MIN_OBJECT_SIZE / np.percentile(resized, _PERCENTILE_TO_RESCUE)
+    if growth <= _MAX_GROWTH_OF_INPUT and not training_set.tile_size:
+        new_short = _SIZE_MULTIPLE * math.ceil(short_side * growth / _SIZE_MULTIPLE)
+        new_long = math.ceil(sampler.max_long_side * new_short / short_side)
+        settings = " ".join(
+            f"INPUT.MIN_SIZE_{phase} {new_short} INPUT.MAX_SIZE_{phase} {new_long}"
+            for phase in ("TRAIN", "TEST")
+        )
+        new_share = _small_share(resized * new_short / short_side)
+    else:
+        scale = MIN_OBJECT_SIZE / np.percentile(original, _PERCENTILE_TO_RESCUE)
+        scale = min(scale, _MAX_ENLARGEMENT)
+        tile_size = _SIZE_MULTIPLE * max(1, math.floor(short_side / scale / _SIZE_MULTIPLE))
+        settings = f"INPUT.TILE_SIZE {tile_size}"
+        new_share = _small_share(original * short_side / tile_size)
+
+    remedy = f"With {settings}, {new_share:.0%} would be."
+    if new_share >= share:
+        remedy = "They are that small in the original images, so these need more pixels."
+    return SmallObjects(
+        share,
+        f"After resizing, {share:.0%} of the objects are under {MIN_OBJECT_SIZE} px, which is too "
+        f"small to be found reliably. {remedy}",
+    )
+
+
+def _small_share(sizes: NDArray[np.floating]) -> float:
+    return float(np.mean(sizes < MIN_OBJECT_SIZE))
