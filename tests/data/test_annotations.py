@@ -182,9 +182,10 @@ def test_names_in_any_script_and_normal_form(cli, shapes, tmp_path):
 def test_objects_without_masks_keep_their_boxes(segmentation, cli, shapes, tmp_path):
     data = read(shapes)
     each("annotations", segmentation=segmentation)(data)
-    found = json.loads(cli("check", write(tmp_path / "a.json", data), "--no-images", "--json").out)
+    printed = cli("check", write(tmp_path / "a.json", data), "--no-images", "--json")
+    found = json.loads(printed.out)
     assert (found["usable_boxes"], found["usable_masks"]) == (len(data["annotations"]), 0)
-    assert "MODEL.MASK_ON False" in " ".join(found["problems"])
+    assert "will predict boxes only" in printed.err
 
 
 def test_two_ids_of_one_name_are_one_class(cli, shapes, tmp_path):

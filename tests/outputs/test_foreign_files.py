@@ -199,7 +199,8 @@ def test_the_demo_runs_again_on_the_releases_outputs(cli, folder):
 
 def test_only_one_package_writes_or_deletes():
     writes = re.compile(
-        r"(?<!outputs)\.(write_text|write_bytes|unlink|rmdir|mkdir|touch|rename)\(|\bshutil\b|"
+        r"(?<!outputs)\.(write_text|write_bytes|unlink|rmdir|mkdir|touch|rename)\(|"
+        r"\bshutil\.(?!disk_usage)|from shutil|"
         r"""open\([^)]*["'][wax]b?["']|os\.(remove|truncate|replace|makedirs)|imwrite|"""
         r"(picture|image|\))\.save\("
     )

@@ -62,7 +62,6 @@ def test_wrong_settings(settings, message, refused):
             "in pixels",
         ),
         (lambda data: data.update(annotations=[]), "no object to train on"),
-        (lambda data: [x.pop("segmentation") for x in data["annotations"]], "MODEL.MASK_ON False"),
         (
             lambda data: [x.update(bbox=[500, 500, 9, 9]) for x in data["annotations"]],
             "outside their image",

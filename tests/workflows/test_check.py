@@ -82,23 +82,15 @@ def test_samples_show_the_masks_where_the_flipped_objects_are(cli, tmp_path):
     assert max(outside.max(), unflipped.max()) < 20
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ({"iscrowd": 1}, "in {file} are flagged as crowds"),
-        ({"segmentation": []}, "no object in {file} has a segmentation"),
-    ],
-    ids=["no usable object", "no mask"],
-)
-def test_check_lists_the_reason_for_which_training_refuses(change, reason, shapes_copy, cli, train):
+def test_check_lists_the_reason_for_which_training_refuses(shapes_copy, cli, train):
     data = read(shapes_copy)
     for annotation in data["annotations"]:
-        annotation.update(change)
+        annotation["iscrowd"] = 1
     write(shapes_copy, data)
 
     printed = train({"DATASETS.TRAIN": shapes_copy}, status=2)
     _, refusal = printed.err.strip().split("detbench: error: ")
     found = json.loads(cli("check", shapes_copy, "--no-images", "--json").out)
 
-    assert reason.format(file=shapes_copy) in refusal
+    assert f"in {shapes_copy} are flagged as crowds" in refusal
     assert refusal in found["problems"]

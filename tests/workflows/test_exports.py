@@ -31,6 +31,7 @@ def check(cli, *arguments):
 
 def test_boxes_train_a_box_model_that_resumes_and_is_scored(pets, train, cli, arguments, folder):
     settings = {"DATASETS.TRAIN": pets, "DATASETS.TEST": "()", "MODEL.MASK_ON": True}
+    settings["MODEL.ROI_HEADS.SCORE_THRESH"] = 0.0
     train(settings | {"SOLVER.MAX_ITER": 1})
     train(settings | {"SOLVER.MAX_ITER": 2}, test=True)
     assert "has boxes but no masks" in (folder / "log.txt").read_text()

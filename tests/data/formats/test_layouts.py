@@ -151,6 +151,16 @@ def test_an_absent_image_is_named_and_no_namesake_stands_in(pets, writer):
     assert datasets(pets, SKIP_MISSING=True) == [{"pets_train": names(SCENES)}, remaining]
 
 
+@pytest.mark.parametrize("writer", ["coco", "voc", "via", "yolo_boxes"])
+def test_no_image_is_borrowed_from_the_data_set_next_door(pets, writer):
+    save_images(pets / "images")
+    exports.WRITERS[writer](pets)
+    (pets.parent / "zoo_images").mkdir()
+    (pets / "images" / "c.jpg").rename(pets.parent / "zoo_images" / "c.jpg")
+    with pytest.raises(InputError, match="1 of the 4 images"):
+        datasets(pets)
+
+
 def test_skipping_all_images_is_refused(pets):
     exports.write_voc(pets)
     with pytest.raises(InputError, match=r"4 of the 4 images .*IMAGE_DIR\.$"):

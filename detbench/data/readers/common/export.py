@@ -7,7 +7,7 @@ from pathlib import Path
 
 from detbench.data.readers.common.folder import ExportFolder
 from detbench.data.readers.common.image_index import ImageIndex
-from detbench.data.readers.common.splits import split_of_name
+from detbench.data.readers.common.splits import is_split_folder
 from detbench.errors import InputError
 
 _LABEL_FOLDERS = ("labels", "label", "annotations", "masks", "images", "obj_train_data")
@@ -52,5 +52,4 @@ class Export:
 
 def is_part_of_export(folder_name: str) -> bool:
     name = folder_name.lower()
-    is_split = split_of_name(folder_name) is not None and name.rstrip("0123456789").isalpha()
-    return is_split or name in _LABEL_FOLDERS or name.startswith("segmentation")
+    return is_split_folder(folder_name) or name in _LABEL_FOLDERS or name.startswith("segmentation")

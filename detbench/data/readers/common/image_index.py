@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from detbench.data.images.formats import IMAGE_SUFFIXES
 from detbench.data.readers.common.folder import ExportFolder
 from detbench.data.readers.common.labels import LabelledImage
-from detbench.data.readers.common.splits import split_of_name, split_of_path
+from detbench.data.readers.common.splits import is_split_folder, split_of_name, split_of_path
 from detbench.errors import InputError
 
 _IMAGE_FOLDER = re.compile(r"(?i)image|imgs?\b|photo|picture|frames|^data$|^sources$")
@@ -63,7 +63,7 @@ class ImageIndex:
             return
         self._has_looked_around = True
         root = Path(os.path.abspath(self.root))
-        parents = root.parents[: 2 if split_of_name(root.name) else 1]  # two for labels/train
+        parents = root.parents[: 2 if is_split_folder(root.name) else 1]  # two for labels/train
         for parent in parents:
             with suppress(OSError, InputError):
                 for entry in sorted(parent.iterdir()):
@@ -77,11 +77,18 @@ class ImageIndex:
         wanted = [image for image in images if image.file is None]
         for image in wanted:
             image.file = self._find(image, any_suffix)
-        if not all(image.file for image in wanted) and not self._has_looked_around:
+        if not all(image.file for image in wanted) and not self._is_self_contained(images):
             self.look_around()
             for image in wanted:
                 image.file = image.file or self._find(image, any_suffix)
         self._drop_namesakes(images, set(wanted))
+
+    def _is_self_contained(self, images: Sequence[LabelledImage]) -> bool:
+        """Around a folder that holds its own images lie other data sets, with their namesakes."""
+        root = os.path.abspath(self.root)
+        return not is_split_folder(os.path.basename(root)) and any(
+            image.file and image.file.startswith(root + os.sep) for image in images
+        )
 
     def _find(self, image: LabelledImage, any_suffix: bool) -> str | None:
         for name in (*image.names, *_before_upload(image.names[0])):
@@ -159,7 +166,7 @@ def _suffix(name: str) -> str:
 
 
 def _may_hold_images(folder_name: str) -> bool:
-    return bool(_IMAGE_FOLDER.search(folder_name) or split_of_name(folder_name))
+    return bool(_IMAGE_FOLDER.search(folder_name) or is_split_folder(folder_name))
 
 
 def _is_derived(file: str) -> bool:

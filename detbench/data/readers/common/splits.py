@@ -28,3 +28,8 @@ def split_of_name(name: str) -> str | None:
 def split_of_path(parts: Iterable[str]) -> str | None:
     """Return the split of the last part that names one."""
     return next(filter(None, map(split_of_name, reversed(list(parts)))), None)
+
+
+def is_split_folder(name: str) -> bool:
+    """Tell `train` and `val2017` from a data set of its own, such as `pets_train`."""
+    return split_of_name(name) is not None and name.rstrip("0123456789").isalpha()

@@ -31,6 +31,9 @@ def find_masks(export: Export) -> list[LabelledImage]:
     files = [file for file in files if OBJECT_FOLDER in file.parts] or files
     images = [LabelledImage(file, _image_names(file)) for file in files]
     export.images.find_all(images)
+    for image in images:
+        if not image.file:
+            image.names = [image.label_file.stem]  # for the message about it
     if any(image.file for image in images):
         return images
     if images and export.image_dir:
