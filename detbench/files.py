@@ -7,6 +7,7 @@ import errno
 import gc
 import json
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -103,21 +104,33 @@ def _explaining_failures(path: Path, what: str) -> Iterator[None]:
 
 def _read_bytes(path: Path, what: str, max_bytes: int | None) -> bytes:
     """Read a file, or a pipe such as the shell's `<(...)`. A device might never end."""
-    if error := _unusable_path(str(path), what):
-        raise error
-    if (path.is_char_device() or path.is_block_device()) and str(path) != os.devnull:
+    try:
+        status = path.stat()
+    except (OSError, ValueError) as error:
+        raise _unusable_path(str(path), what) or error from None
+    is_device = stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
+    if is_device and str(path) != os.devnull:
         raise InputError(f"The {what} {path} is a device. Give the path of a file.")
-    is_pipe = path.is_fifo()
-    if is_pipe and max_bytes is None:
-        max_bytes = _MAX_PIPE_BYTES
-    with open(path, "rb", opener=_open_pipe if is_pipe else None) as file:
-        data = file.read(-1 if max_bytes is None else max_bytes + 1)
-    if is_pipe and not data:
+    if stat.S_ISFIFO(status.st_mode):
+        return _read_pipe(path, what, max_bytes or _MAX_PIPE_BYTES)
+    if max_bytes is not None and status.st_size > max_bytes:
+        raise _over_limit(path, what, max_bytes, "Check that it is the right file.")
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def _read_pipe(path: Path, what: str, max_bytes: int) -> bytes:
+    with open(path, "rb", opener=_open_pipe) as file:
+        data = file.read(max_bytes + 1)
+    if not data:
         raise InputError(f"The {what} {path} is a pipe that nothing writes to. Give a file.")
-    if max_bytes is not None and len(data) > max_bytes:
-        fix = "Save it as a file first." if is_pipe else "Check that it is the right file."
-        raise InputError(f"The {what} {path} is over the limit of {max_bytes:,} bytes. {fix}")
+    if len(data) > max_bytes:
+        raise _over_limit(path, what, max_bytes, "Save it as a file first.")
     return data
+
+
+def _over_limit(path: Path, what: str, max_bytes: int, fix: str) -> InputError:
+    return InputError(f"The {what} {path} is over the limit of {max_bytes:,} bytes. {fix}")
 
 
 def _open_pipe(path: str, flags: int) -> int:

@@ -209,6 +209,9 @@ def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:
 
     def examine(image: int) -> Examined | InputError:
         annotated_size = annotations.size(image) if annotations.sizes[image].all() else None
+        known = (annotations.image_files or {}).get(annotations.file_names[image])
+        if not decode and known and known.header and known.header.size == annotated_size:
+            return known.header
         try:
             return examine_image(dataset.path(image), annotated_size, decode=decode)
         except InputError as error:

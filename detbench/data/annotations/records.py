@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 from detbench.data.annotations.segmentations import Segmentations
 from detbench.data.annotations.values import Problems, Record
+from detbench.data.images.decode import Examined
 from detbench.errors import InputError
+
+
+class ImageFile(NamedTuple):
+    """An image that was found while its labels were translated."""
+
+    path: str
+    header: Examined | None  # None if it cannot be read
 
 
 class CocoRecords(NamedTuple):
@@ -17,7 +25,7 @@ class CocoRecords(NamedTuple):
     masks: Segmentations
     # These two are given for labels that were translated from another format.
     problems: Problems | None = None  # what the reader has repaired or left out
-    image_files: dict[str, str] | None = None  # the path of each `file_name` that was found
+    image_files: dict[str, ImageFile] | None = None  # of each `file_name` that was found
 
     @staticmethod
     def from_dicts(

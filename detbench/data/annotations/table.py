@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detbench.console import log
+from detbench.data.annotations.records import ImageFile
 from detbench.data.annotations.segmentations import Segmentations
 from detbench.data.annotations.values import Id, Problems
 from detbench.errors import some
@@ -44,7 +45,7 @@ class Annotations:
     keypoint_names: list[str]
     fields: NDArray[np.float64]  # [M, F]; -1 where an annotation has none
     problems: Problems  # what was repaired or dropped, and the ids of the records
-    image_files: dict[str, str] | None  # by file name, if a reader has looked for them
+    image_files: dict[str, ImageFile] | None  # by file name, if a reader has looked for them
 
     @property
     def names(self) -> list[str]:

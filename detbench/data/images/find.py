@@ -36,7 +36,8 @@ def find_images(location: Location, annotations: Annotations) -> tuple[Path, lis
     names = annotations.file_names
     if annotations.image_files is not None:
         root = location.image_dir or Export(location.file, None).root
-        return root, [annotations.image_files.get(name) for name in names]
+        found = map(annotations.image_files.get, names)
+        return root, [file.path if file else None for file in found]
     finder = _FileFinder(allow_absolute=location.image_dir is None)
     probes = names[:: max(1, len(names) // _NUM_PROBES)]
     layouts = _candidate_layouts(location, names)

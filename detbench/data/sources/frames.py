@@ -1,14 +1,10 @@
 """Relates the coordinates in a label file to the pixels of the image that was found for it."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from detbench.data.images.decode import examine_image
 from detbench.data.images.resize import Size
 from detbench.data.readers.common.labels import LabelledImage
 from detbench.data.readers.common.shapes import Shape
-from detbench.errors import InputError
 
 _NOMINAL_SIZE = (1000, 1000)  # Fractions of an absent image need some size, to be checked at all.
 _MAX_ASPECT_CHANGE = 0.01
@@ -28,12 +24,12 @@ class Frame(NamedTuple):
         return shape.scaled(*self.scales)
 
 
-def frame_of(image: LabelledImage, file: str | None) -> Frame:
-    """Where the stated size is wrong and the labels do not show why, it stays, and is refused."""
-    actual = None
-    if file:
-        with suppress(InputError):  # The check of all images will name it.
-            actual = examine_image(Path(file), None, decode=False).size
+def frame_of(image: LabelledImage, actual: Size | None) -> Frame:
+    """Where the stated size is wrong and the labels do not show why, it stays, and is refused.
+
+    Args:
+        actual: the size of the image's file, if that can be read.
+    """
     stated = image.size
     if image.in_fractions:
         height, width = actual or stated or _NOMINAL_SIZE

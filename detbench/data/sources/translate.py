@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from detbench import outputs
-from detbench.data.annotations.records import CocoRecords
+from detbench.data.annotations.records import CocoRecords, ImageFile
 from detbench.data.annotations.values import Problems, Record
+from detbench.data.images.decode import examine_image
 from detbench.data.readers.common.export import Export
 from detbench.data.readers.common.image_index import path_parts
 from detbench.data.readers.common.labels import LabelledImage, Labels
@@ -44,8 +45,11 @@ class Translation:
             problems[problem].append(subject)
         images = _without_repeats(images, problems)
         names = [self._file_name(image) for image in images]
-        files = [image.file or _extract_embedded(image) for image in images]
-        frames = [frame_of(image, file) for image, file in zip(images, files, strict=True)]
+        files = [_examined_file(image) for image in images]
+        frames = [
+            frame_of(image, file.header.size if file and file.header else None)
+            for image, file in zip(images, files, strict=True)
+        ]
 
         image_records = []
         for image, name, frame in zip(images, names, frames, strict=True):
@@ -152,6 +156,16 @@ def _without_repeats(images: list[LabelledImage], problems: Problems) -> list[La
             kept[image.file] = first if first.objects else image
             problems["an image is listed twice, and used once"].append(image.names[0])
     return list(kept.values())
+
+
+def _examined_file(image: LabelledImage) -> ImageFile | None:
+    path = image.file or _extract_embedded(image)
+    if not path:
+        return None
+    try:
+        return ImageFile(path, examine_image(Path(path), None, decode=False))
+    except InputError:
+        return ImageFile(path, None)  # The check of all images will name the fault.
 
 
 def _extract_embedded(image: LabelledImage) -> str | None:
