@@ -32,7 +32,7 @@ def read_labelme(document: Any, path: Path) -> Labels | None:
     )
     group_sizes = Counter(map(_part_of, document["shapes"]))
     for entry in document["shapes"]:
-        kind = str(entry.get("shape_type") or "polygon")
+        kind = str(entry.get("shape_type") or "polygon").strip().lower()
         with image.reading(kind):
             _add_shape(image, entry, kind, is_part=group_sizes[_part_of(entry)] > 1)
     return Labels([image])

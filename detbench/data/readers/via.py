@@ -38,7 +38,7 @@ def read_via(document: Any, path: Path) -> Labels | None:
     for other in others:
         labels.notes.append((f"the attribute '{attribute}' is the class, and not another", other))
     for region in regions:
-        kind = str(region.shape.get("name"))
+        kind = str(region.shape.get("name")).strip().lower()
         with region.image.reading(kind):
             _add_shape(region.image, region.values.get(attribute, ""), kind, region.shape)
     return labels

@@ -94,7 +94,8 @@ class _Search:
 
     def choose(self, export: Export) -> Recognised:
         if not self.found:
-            raise next(iter(self._faults.values()), export.unknown_format_error())
+            faults = [*self._faults.values(), *map(_empty_file_error, self._empty_files)]
+            raise faults[0] if faults else export.unknown_format_error()
         name = max(self.found, key=lambda name: (self._image_counts[name], name == COCO))
         chosen = self.found.pop(name)
         for other in self.found.values():
@@ -118,7 +119,7 @@ class _Search:
             raise self._faults[file]
         for file in filter(is_label_file, self._empty_files):
             if len(chosen.files) != len(chosen.labels.images) or file.name in names:
-                raise InputError(f"The {_WHAT} {file} is empty. Export it again, or remove it.")
+                raise _empty_file_error(file)
             # With a file for each image, an empty one stands for an image without objects.
             chosen.labels.images.append(LabelledImage(file, [file.stem]))
             chosen.files.append(file)
@@ -156,6 +157,10 @@ class _Search:
             if labels is not None:
                 self.add(name, labels, [file])
                 return
+
+
+def _empty_file_error(file: Path) -> InputError:
+    return InputError(f"The {_WHAT} {file} is empty. Export it again, or remove it.")
 
 
 class _CocoOutline(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -103,7 +104,7 @@ class Translation:
 
 def _in_order(name: str) -> tuple[int, str]:
     """Sort numbers by their value, before the other names."""
-    return (len(name), name) if name.isdecimal() else (2**31, name)
+    return (len(name), name) if name.isdecimal() else (2**31, unicodedata.normalize("NFC", name))
 
 
 def _geometry(shape: Shape) -> Record:

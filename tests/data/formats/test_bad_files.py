@@ -112,3 +112,19 @@ def test_any_wrong_value_in_json_gives_labels_or_a_clear_error(tmp_path, writer,
     save(file, tree)
     with suppress(InputError):
         assert opened(tmp_path).annotations.sizes.tolist()[0] == [96, 128]
+
+
+def test_an_export_whose_only_file_is_empty_names_it(tmp_path):
+    save_images(tmp_path)
+    save(tmp_path / "annotations.xml", "")
+    with pytest.raises(InputError, match=r"annotations\.xml is empty"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["labelme", "voc", "via"])
+def test_decomposed_accents_leave_the_classes_in_their_order(tmp_path, writer):
+    triangle = [[4, 4], [60, 6], [30, 70]]
+    scenes = [exports.Scene("a.png", [("ka\u0308se", triangle), ("kite", triangle)])]
+    save_images(tmp_path, scenes)
+    exports.WRITERS[writer](tmp_path, scenes)
+    assert opened(tmp_path).annotations.names == ["kite", "käse"]
