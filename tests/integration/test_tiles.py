@@ -8,9 +8,9 @@ from support.helpers import TINY, logged, on_ranks, read, saved, words, write
 
 from detbench import Predictor
 from detbench.cli import main
-from detbench.data.readers import read_annotations
 from detbench.data.shapes import draw_shapes
 from detbench.data.sources.catalog import Location
+from detbench.data.sources.read import read_annotations
 from detbench.errors import InputError
 from detbench.evaluation.scoring import Scoring
 from detbench.inference import prediction
