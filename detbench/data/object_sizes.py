@@ -57,8 +57,8 @@ def anchor_fit(
         advice = (
             f"No anchor fits {unfit_share:.0%} of the objects: after resizing, most are "
             f"{object_sizes[0]:.0f} to {object_sizes[-1]:.0f} px, and the anchors "
-            f"{anchor_sizes[0]} to {anchor_sizes[-1]}. Change their ANCHOR_SIZES or ASPECT_RATIOS, "
-            "or the images' sizes under INPUT."
+            f"{anchor_sizes[0]} to {anchor_sizes[-1]}. Change their ANCHOR_SIZES, or the images' "
+            "sizes under INPUT. If the objects are long and thin, add to the ASPECT_RATIOS."
         )
     return AnchorFit(object_sizes, anchor_sizes, unfit_share, advice)
 

@@ -13,7 +13,7 @@ from detbench.data.annotations.conflicts import under_two_classes
 from detbench.data.annotations.table import Annotations
 from detbench.data.annotations.values import Id
 from detbench.data.dataset import Dataset, map_in_threads
-from detbench.data.images.likeness import Signatures, find_likenesses, signature
+from detbench.data.images.likeness import Thumbnail, find_likenesses, thumbnail
 
 _MIN_BOX_MASK_IOU = 0.5
 _TRAINED_ON = "an image is trained on too, which flatters the scores"
@@ -46,12 +46,12 @@ def note_similar_images(training: list[Dataset], tests: list[Dataset]) -> None:
 
     Such are a photo's augmented copies, and a video's neighbouring frames.
     """
-    known = np.concatenate([_signatures(dataset) for dataset in training])
+    known = [small for dataset in training for small in _thumbnails(dataset)]
     paths = [dataset.path(image) for dataset in training for image in range(len(dataset))]
     for dataset in tests:
         annotations = dataset.annotations
         exact_copies = set(annotations.problems.get(_TRAINED_ON, ()))
-        for image, match in enumerate(find_likenesses(_signatures(dataset), known)):
+        for image, match in enumerate(find_likenesses(_thumbnails(dataset), known)):
             reference = annotations.image_reference(image)
             if match is not None and reference not in exact_copies:
                 annotations.problems[_NEARLY_TRAINED_ON].append(
@@ -59,9 +59,9 @@ def note_similar_images(training: list[Dataset], tests: list[Dataset]) -> None:
                 )
 
 
-def _signatures(dataset: Dataset) -> Signatures:
+def _thumbnails(dataset: Dataset) -> list[Thumbnail]:
     images = list(range(len(dataset)))
-    return np.stack(list(map_in_threads(lambda image: signature(dataset.read(image)), images)))
+    return list(map_in_threads(lambda image: thumbnail(dataset.read(image)), images))
 
 
 def _identify_images(dataset: Dataset, *, by_content: bool) -> Iterator[tuple[Id, Hashable]]:
@@ -83,7 +83,7 @@ def _identify_images(dataset: Dataset, *, by_content: bool) -> Iterator[tuple[Id
 def usable_masks(annotations: Annotations) -> NDArray[np.bool_]:
     """Draw every mask, and tell which cover a pixel and have a usable box.
 
-    Notes the masks that are missing, blank or away from their box, and the repeated objects.
+    Notes masks that are missing, blank or away from their box, and objects under two classes.
     """
     has_mask = annotations.masks.present()
     has_box = usable_boxes(annotations)
@@ -102,17 +102,6 @@ def usable_masks(annotations: Annotations) -> NDArray[np.bool_]:
 
     if has_mask.any():
         annotations.note("an object has no mask; only its box is learnt", has_box & ~has_mask)
-    is_duplicate = _duplicate_objects(annotations)
-    annotations.note("an object has the image, class and box of another", is_duplicate & has_box)
     conflicts = under_two_classes(annotations)
     annotations.note("an object is labelled twice, under two classes", conflicts)
     return usable
-
-
-def _duplicate_objects(annotations: Annotations) -> NDArray[np.bool_]:
-    """Tell which objects have the image, the class and the box of an earlier one."""
-    rows = np.column_stack([annotations.image_of_object, annotations.classes, annotations.boxes])
-    _, first_occurrences = np.unique(rows, axis=0, return_index=True)
-    is_duplicate = np.ones(len(rows), bool)
-    is_duplicate[first_occurrences] = False
-    return is_duplicate

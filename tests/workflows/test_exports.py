@@ -83,7 +83,7 @@ def test_check_finds_altered_copies_of_training_photos_and_no_others(cli, tmp_pa
         photos[0].resize((200, 200)),
         ImageOps.mirror(photos[1]),
         ImageEnhance.Brightness(photos[2]).enhance(1.3),
-        ImageOps.crop(photos[3], 3),
+        ImageOps.crop(photos[3], 20),
     ]
     for split, pictures in [("train", photos[:12]), ("val", copies + photos[12:])]:
         for number, picture in enumerate(pictures):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
+from detbench.data.annotations.conflicts import repeated_objects
 from detbench.data.annotations.table import Annotations
 from detbench.errors import InputError
 
@@ -77,6 +78,8 @@ def check_boxes(annotations: Annotations) -> None:
     _refuse_other_format(annotations, num_overshooting=int(overshoots.sum()))
     mostly_outside = clipped_sides.prod(axis=1) < sides.prod(axis=1) / 2
     _refuse_if_most_are_lost(annotations, lost=~usable | mostly_outside)
+    repeats = repeated_objects(annotations) & usable
+    annotations.note("an object has the image, class and box of another", repeats)
 
     annotations.note("a box is flat, inverted or outside its image, and is not trained on", ~usable)
     clipped = (sides - clipped_sides).max(axis=1) > _MAX_SILENT_CLIP

@@ -1,4 +1,4 @@
-"""Finds objects that are labelled twice, under two classes."""
+"""Finds objects that are labelled twice, under one class or two."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,15 @@ from detbench.data.annotations.table import Annotations
 
 _MIN_IOU = 0.9
 _ROWS_AT_ONCE = 500  # of an image's matrix of overlaps
+
+
+def repeated_objects(annotations: Annotations) -> NDArray[np.bool_]:
+    """Tell which objects have the image, the class and the box of an earlier one."""
+    columns = np.vstack([annotations.boxes.T, annotations.classes, annotations.image_of_object])
+    order = np.lexsort(columns)
+    is_repeat = np.zeros(len(order), bool)
+    is_repeat[order[1:]] = (np.diff(columns[:, order]) == 0).all(axis=0)
+    return is_repeat
 
 
 def under_two_classes(annotations: Annotations) -> NDArray[np.bool_]:

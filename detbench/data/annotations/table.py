@@ -107,9 +107,13 @@ class Annotations:
         """Return a sentence for each kind of problem, with its count and its first ids."""
         heading = "id " if self.image_files is None else ""
         return [
-            f"{problem} ({len(ids)}x; {heading}{some(ids, max_ids)})."
+            f"{problem} ({len(ids)}x; {heading}{some(self._distinct(ids), max_ids)})."
             for problem, ids in self.problems.items()
         ]
+
+    def _distinct(self, ids: list[Id]) -> list[Id]:
+        """Other formats' problems name a file once for each shape. COCO's ids may truly repeat."""
+        return ids if self.image_files is None else list(dict.fromkeys(ids))
 
     def log_problems(self) -> None:
         for problem in self.describe_problems():

@@ -36,7 +36,9 @@ def read_via(document: Any, path: Path) -> Labels | None:
     # VIA has no classes. Users define attributes, and one of them usually stands for the class.
     attribute, *others = _attributes_by_likelihood(regions) or [""]
     for other in others:
-        labels.notes.append((f"the attribute '{attribute}' is the class, and not another", other))
+        labels.notes.append(
+            (f"the class is the attribute '{attribute}'; others are ignored", other)
+        )
     for region in regions:
         kind = str(region.shape.get("name")).strip().lower()
         with region.image.reading(kind):

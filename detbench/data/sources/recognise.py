@@ -64,6 +64,10 @@ def _syntax_of(file: Path) -> str:
     return {b"{": ".json", b"[": ".json", b"<": ".xml"}.get(read_start(file, _WHAT)[:1], suffix)
 
 
+class _PanopticError(InputError):
+    """Such a file may lie beside the labels without being one of them."""
+
+
 class _Search:
     """What has been found in an export's files so far."""
 
@@ -80,7 +84,9 @@ class _Search:
         recognised = self.found.setdefault(name, Recognised(name, Labels([]), []))
         recognised.labels.extend(labels)
         recognised.files.extend(files)
-        self._image_counts[name] += sum(image.has_labels for image in labels.images)
+        # A detector's results may name each image many times, in rows that are no labels.
+        usable = (x for x in labels.images if x.has_labels and x.num_malformed <= len(x.objects))
+        self._image_counts[name] += len({image.file or image for image in usable})
 
     def offer(self, file: Path) -> None:
         """Read a file of a folder. Whether a fault matters is known only once the format is."""
@@ -116,7 +122,8 @@ class _Search:
             return (file.parent, file.suffix) in places or file.name in names
 
         for file in filter(is_label_file, self._faults):
-            raise self._faults[file]
+            if not isinstance(self._faults[file], _PanopticError):
+                raise self._faults[file]
         for file in filter(is_label_file, self._empty_files):
             if len(chosen.files) != len(chosen.labels.images) or file.name in names:
                 raise _empty_file_error(file)
@@ -130,6 +137,11 @@ class _Search:
             self._translate(read_xml(file), file, XML_READERS)
             return
         text = read_text(file, _WHAT)
+        if '"segments_info"' in text and '"image_id"' in text and '"segmentation"' not in text:
+            raise _PanopticError(
+                f"{file} is in COCO's panoptic format, which detbench does not read. Use the "
+                "labels of the instances, or export them as COCO's polygons or RLEs."
+            )
         num_images = _count_coco_images(text)
         if num_images is None:
             document = parse_json(text, file, _WHAT)

@@ -99,8 +99,10 @@ def _only_requested(location: Location, parts: list[Location]) -> list[Location]
     chosen = [part for part in parts if part.split in wanted and part is not location]
     if not chosen:
         present = some(dict.fromkeys(x.split for x in parts if x.split and x is not location))
+        if not present:
+            raise InputError(f"{location.file} has no splits. Name it without one, to use it all.")
         raise InputError(
-            f"{location.file} has no split called {location.split}; it has {present or 'none'}. "
+            f"{location.file} has no split called {location.split}; it has {present}. "
             "Name one of its splits, or none."
         )
     if len(chosen) == 1:

@@ -131,10 +131,10 @@ def _refuse_if_unusable(export: Export, labels: Labels) -> None:
         f"{problem} ({len(files)}x; {some(dict.fromkeys(files), 3)})."
         for problem, files in list(files_of_problem.items())[:10]
     ]
-    heading = (
-        f"{export.path} has {num_objects or 'no'} usable boxes or masks. Repair the labels, or "
-        "export them again."
-    )
+    fault = "no usable boxes or masks"
+    if num_objects:
+        fault = f"more malformed shapes ({num_malformed}) than usable ones ({num_objects})"
+    heading = f"{export.path} has {fault}. Repair the labels, or export them again."
     raise InputError("\n  ".join([heading, *lines]))
 
 

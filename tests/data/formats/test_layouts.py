@@ -209,3 +209,33 @@ def test_what_is_ambiguous_is_refused(pets):
         exports.write_coco(pets, name=name)
     with pytest.raises(InputError, match=r"several COCO files .*new\.json, .*old\.json"):
         opened(pets)
+
+
+def test_neither_detections_nor_panoptic_files_displace_the_labels(pets):
+    save_images(pets / "images")
+    exports.write_coco(pets)
+    for detector in ("first", "second"):
+        for scene in SCENES:
+            save(pets / detector / f"{scene.stem}.txt", "kite 0.9 10 20 30 40")
+    panoptic = {"images": [{}] * 9, "categories": []}
+    save(pets / "all.json", panoptic | {"annotations": [{"image_id": 1, "segments_info": []}]})
+    assert opened(pets).annotations.path.name == "_annotations.coco.json"
+    with pytest.raises(InputError, match="panoptic format"):
+        opened(pets / "all.json")
+
+
+def test_each_split_names_its_own_images_without_a_label_file(pets):
+    for split in ("train", "val"):
+        save_images(pets / split / "images")
+        exports.write_yolo_boxes(pets / split)
+    (pets / "val" / "labels" / "c.txt").unlink()
+    assert "background" not in notes(opened(f"{pets}@train"))
+    assert "counts as background (1x; c.jpg)" in notes(opened(f"{pets}@val"))
+
+
+def test_a_repeated_object_is_noted_whenever_the_data_is_opened(pets):
+    first, second, _ = SCENES[0].objects
+    scenes = [SCENES[0]._replace(objects=[first, second, first])]
+    save_images(pets, scenes)
+    exports.write_via(pets, scenes)
+    assert "class and box of another (1x; a b#3)" in notes(opened(pets))

@@ -114,7 +114,7 @@ def test_labelme_names_what_it_cannot_use(read):
     objects, text = read("a.json", labelme_file("a.png", shapes))
     assert [obj.corners for obj in objects] == [[50, 70, 60, 90], [1, 2, 9, 8], [5, 5, 40, 50]]
     assert [obj.mask is None for obj in objects] == [True, True, False]
-    assert "'point' is no box or mask; it is left out (2x; a.png, a.png)" in text
+    assert "'point' is no box or mask; it is left out (2x; a.png)" in text
     for words in ("'open line'", "'__ignore__'", "a polygon has missing", "read as a polygon"):
         assert words in text
 
@@ -198,7 +198,7 @@ def test_via_shapes_and_the_attribute_that_is_the_class(read):
     objects, text = read("x.json", project)
     assert_masks(objects[:2], ellipse(45, 20, TURN), ellipse(30, 30))
     assert objects[2] == ("cat", [3, 4, 13, 24], None)
-    assert "'pet' is the class, and not another (1x; age)" in text and "'point'" in text
+    assert "'pet'; others are ignored (1x; age)" in text and "'point'" in text
 
 
 def test_via_3(read):

@@ -52,6 +52,7 @@ def _mask_files(export: Export) -> list[str]:
         for file in export.folder.files(*IMAGE_SUFFIXES)
     }
     files = [file for file in folders_of if not any(map(_FOR_VIEWING.search, folders_of[file]))]
+    files = [file for file in files if not Path(file).stem.endswith("_viz")]  # as LabelMe draws
     root = Path(os.path.abspath(export.root))
     if export.image_dir and not Path(os.path.abspath(export.image_dir)).is_relative_to(root):
         return files

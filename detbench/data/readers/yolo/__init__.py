@@ -59,8 +59,9 @@ def _add_backgrounds(labels: Labels, export: Export, description: Description) -
     for file in dict.fromkeys(description.listed_images() or export.images.in_folders(folders)):
         folder, name = os.path.split(file)
         if (folder, stem_of(name)) not in taken:
-            labels.images.append(LabelledImage(Path(file), [name], file=file, has_labels=False))
-            labels.notes.append(("an image has no label file, and counts as background", name))
+            image = LabelledImage(Path(file), [name], file=file, has_labels=False)
+            image.notes.append("an image has no label file, and counts as background")
+            labels.images.append(image)
 
 
 def _splits(
