@@ -44,7 +44,7 @@ def check_consistency(cfg: Config) -> None:
         _check_no_roi_heads(cfg)
     else:
         _check_roi_heads(cfg, strides)
-    if cfg.MODEL.RPN_ONLY:
+    if cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON:
         _require(cfg, "TEST.TILE_SIZE", 0, "with MODEL.RPN_ONLY there are no objects to join")
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
     _check_solver(cfg.SOLVER)

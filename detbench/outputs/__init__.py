@@ -7,7 +7,13 @@ A new kind of output needs a row in `ownership.py`, which says how to recognise 
 """
 
 from detbench.outputs.lock import FolderLock
-from detbench.outputs.ownership import CONFIG_HEADER, as_conversion, claim, is_ours
+from detbench.outputs.ownership import (
+    CONFIG_HEADER,
+    as_conversion,
+    claim,
+    is_ours,
+    is_unedited_conversion,
+)
 from detbench.outputs.pictures import encode_picture
 from detbench.outputs.writing import (
     adopt_picture,
@@ -38,6 +44,7 @@ __all__ = [
     "drop_unfinished_line",
     "encode_picture",
     "is_ours",
+    "is_unedited_conversion",
     "remove_partial_files",
     "rename",
     "replacing",

@@ -61,7 +61,7 @@ def is_ours(path: Path, replacement: bytes | None = None) -> bool:
         return True
     if path.suffix in (".jpg", ".png"):
         return pictures.has_mark(path) or _is_unmarked_picture(path, replacement)
-    if path.suffix.lower() == ".json" and _is_unedited_conversion(path):
+    if path.suffix.lower() == ".json" and is_unedited_conversion(path):
         return True
     for name_pattern, recognise in _RECOGNISERS.items():
         if re.fullmatch(name_pattern, path.name, re.DOTALL):
@@ -177,7 +177,7 @@ def _is_results_folder(folder: Path) -> bool:
 # Exports
 
 
-def _is_unedited_conversion(path: Path) -> bool:
+def is_unedited_conversion(path: Path) -> bool:
     """Recognise what `convert` wrote, under any name. People edit labels, and then it is theirs."""
     stated = re.match(_CONVERSION_START, _head(path))
     if stated is None:

@@ -42,7 +42,8 @@ def _open(cfg: Config, part: Location) -> Dataset:
     dataset, faults = attach_images(part, annotations, decode=False, skip_missing=node.SKIP_MISSING)
     num_absent = int(np.sum(dataset.files == b""))
     if num_absent and dataset.annotations.sizes.all():
-        log.warning(faults.pop(0))  # The first fault lists the absent images.
+        absent = faults.pop(0)  # The first fault lists them.
+        log.warning(f"{absent} As it is, the new file lists them too.")
     if faults:
         raise unusable_images_error(annotations.path, faults)
     check_boxes(dataset.annotations)

@@ -153,6 +153,14 @@ def test_an_epoch_counts_tiles_and_testing_follows_a_change_of_them(large, cli, 
     assert saved(tmp_path / "run")["config"]["TEST"]["TILE_SIZE"] == 48
 
 
+def test_retinanet_takes_tiles_with_the_legacy_configs_rpn_only(train):
+    model = {"RETINANET_ON": True, "RPN_ONLY": True, "MASK_ON": False}
+    model["BACKBONE.CONV_BODY"] = "R-18-FPN-RETINANET"
+    settings = {f"MODEL.{key}": value for key, value in model.items()}
+    log = train(settings | {"INPUT.TILE_SIZE": 48, "SOLVER.MAX_ITER": 1}, test=True).out
+    assert "tiles of 48 px" in log and "bbox" in log
+
+
 def test_check_draws_tiles(large, cli, tmp_path):
     cli("check", large, "--output", tmp_path, "INPUT.TILE_SIZE", 64, "INPUT.MIN_SIZE_TRAIN", 512)
     assert Image.open(tmp_path / "sample_1.jpg").size == (512, 512)

@@ -61,7 +61,7 @@ def test_a_run_that_resumes_around_that_point_ends_alike(step, train, folder):
 
 
 def test_the_warning_about_small_batches_names_the_key_until_it_is_set(train, tmp_path):
-    assert "FREEZE_AFTER 0.5" in train(everywhere("BN") | {"SOLVER.MAX_ITER": 1}).err
+    assert "FREEZE_AFTER 0.1" in train(everywhere("BN") | {"SOLVER.MAX_ITER": 1}).err
     assert "too few" not in train(FREEZING | {"OUTPUT_DIR": tmp_path / "b"}).err
     idle = {"MODEL.BATCH_NORM.FREEZE_AFTER": 0.5, "OUTPUT_DIR": tmp_path / "c"}
     assert "has no effect" in train(idle).err

@@ -108,6 +108,14 @@ def test_convert_replaces_only_what_it_wrote_and_nobody_edited(pets, cli, tmp_pa
     assert output.read_text() == edited
 
 
+def test_a_conversion_inside_an_export_does_not_replace_its_splits(pets, cli, tmp_path):
+    before = check(cli, pets, "--no-images")
+    cli("convert", pets, "--output", pets / "all.json")
+    assert check(cli, pets, "--no-images") == before
+    cli("convert", pets, "--output", tmp_path / "alone" / "all.json")
+    assert check(cli, tmp_path / "alone", "--no-images")["images"] == 7
+
+
 def test_convert_needs_images_only_for_their_sizes(pets, cli, tmp_path):
     output = tmp_path / "all.json"
     exports.write_voc(tmp_path / "voc" / "labels only")

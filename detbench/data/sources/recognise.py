@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from detbench import outputs
 from detbench.console import log
 from detbench.data.readers import FOLDER_READERS, JSON_READERS, XML_READERS
 from detbench.data.readers.common.export import Export
@@ -39,6 +40,9 @@ def recognise(export: Export) -> Recognised:
         could_win = name == "YOLO" and len(export.folder.files(".txt")) > search.most_images()
         if (could_win or not search.found) and (labels := read(export)):
             search.add(name, labels, files=[])
+    if not search.found:
+        for conversion in search.conversions:
+            search.read(conversion)
     return search.choose(export)
 
 
@@ -73,6 +77,8 @@ class _Search:
 
     def __init__(self) -> None:
         self.found: dict[str, Recognised] = {}
+        # What `detbench convert` wrote has no splits, and lacks later edits. So it comes last.
+        self.conversions: list[Path] = []
         self._image_counts: dict[str, int] = defaultdict(int)
         self._faults: dict[Path, InputError] = {}
         self._empty_files: list[Path] = []
@@ -91,10 +97,13 @@ class _Search:
     def offer(self, file: Path) -> None:
         """Read a file of a folder. Whether a fault matters is known only once the format is."""
         try:
-            if read_start(file, _WHAT):
-                self.read(file)
-            else:
+            start = read_start(file, _WHAT)
+            if not start:
                 self._empty_files.append(file)
+            elif b"converted_by" in start and outputs.is_unedited_conversion(file):
+                self.conversions.append(file)
+            else:
+                self.read(file)
         except InputError as fault:
             self._faults[file] = fault
 

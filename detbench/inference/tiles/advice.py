@@ -20,14 +20,14 @@ def shrinking_advice(size: Size, resizer: Resizer, expected_scale: float) -> str
     # Training may have enlarged its images, but one that is not shrunk loses nothing.
     if scale >= min(_MIN_SHARE_OF_EXPECTED_SCALE * usual_scale, 1):
         return None
-    resized_side = min(resizer.short_side, resizer.max_side)
-    tile_size = _TILE_MULTIPLE * max(1, round(resized_side / usual_scale / _TILE_MULTIPLE))
     if expected_scale:
+        resized_side = min(resizer.short_side, resizer.max_side)
+        tile_size = _TILE_MULTIPLE * max(1, round(resized_side / expected_scale / _TILE_MULTIPLE))
         comparison = f"but training resized its images to {expected_scale:.0%}"
         remedy = f"TEST.TILE_SIZE {tile_size}"
     else:
-        comparison = "which is far more than is usual in training"
-        remedy = f"TEST.TILE_SIZE to the short side of the training images, such as {tile_size}"
+        comparison = "which may be far more than in training"
+        remedy = "TEST.TILE_SIZE to the short side of the training images"
     return (
         f"is {width}x{height}, and is shrunk to {scale:.0%}, {comparison}. Objects that become too "
         f"small are missed. To predict in tiles at training's scale, set {remedy}."

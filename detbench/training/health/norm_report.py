@@ -54,7 +54,7 @@ def report_norms(model: GeneralizedRCNN, images_per_pass: int, *, freezes_later:
         log.warning(
             f"Batch norm in {some(too_few, 6)} normalises over too few images ({fewest}); under "
             f"{_MIN_IMAGES_FOR_BATCH_NORM}, its statistics are noisy. {fix}, or set "
-            "MODEL.BATCH_NORM.FREEZE_AFTER 0.5, or use FrozenBN or GroupNorm."
+            "MODEL.BATCH_NORM.FREEZE_AFTER 0.1, or use FrozenBN or GroupNorm."
         )
 
 
