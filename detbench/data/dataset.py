@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -209,17 +210,17 @@ def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:
 
     def examine(image: int) -> Examined | InputError:
         annotated_size = annotations.size(image) if annotations.sizes[image].all() else None
-        known = (annotations.image_files or {}).get(annotations.file_names[image])
-        if not decode and known and known.header and known.header.size == annotated_size:
-            return known.header
         try:
             return examine_image(dataset.path(image), annotated_size, decode=decode)
         except InputError as error:
             return error  # Raising it would hide the faults of the remaining images.
 
+    known = {} if decode else _known_headers(annotations, images)
+    unknown = [image for image in images if image not in known]
+    results = chain(known.items(), zip(unknown, map_in_threads(examine, unknown), strict=True))
     faults = []
     with ProgressBar("images", len(images)) as bar:
-        for image, result in zip(images, map_in_threads(examine, images), strict=True):
+        for image, result in results:
             bar.advance()
             image_id = annotations.image_reference(image)
             if isinstance(result, InputError):
@@ -230,6 +231,18 @@ def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:
             for note in result.notes:
                 annotations.problems[note].append(image_id)
     return faults
+
+
+def _known_headers(annotations: Annotations, images: list[int]) -> dict[int, Examined]:
+    """Return the headers that were read while the labels were translated, if they fit those."""
+    if annotations.image_files is None:
+        return {}
+    known = {}
+    for image in images:
+        file = annotations.image_files.get(annotations.file_names[image])
+        if file and file.header and file.header.size == annotations.size(image):
+            known[image] = file.header
+    return known
 
 
 def map_in_threads(function: Callable[[int], Result], images: list[int]) -> Iterator[Result]:

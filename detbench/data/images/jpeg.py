@@ -2,8 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from typing import IO, NamedTuple
 
 from PIL.JpegImagePlugin import JpegImageFile
@@ -43,23 +43,32 @@ class _Segment(NamedTuple):
 def read_header(file: IO[bytes]) -> Header:
     segments = list(_read_segments(file))
     first_pixel = file.tell()
-    start = _START + b"".join(x.to_bytes() for x in segments if x.affects_pixels())
+    of_pixels = [x for x in segments if x.affects_pixels()]
     # Only the decoder needs the tables, and Pillow is slow to parse them.
-    outline = (x for x in segments if x.affects_pixels() and x.marker not in _TABLES)
+    outline = _joined(x for x in of_pixels if x.marker not in _TABLES)
+    exif = (x.content for x in segments if x.marker == _EXIF and x.content.startswith(b"Exif"))
+    return Header(
+        format="JPEG",
+        stored_size=_size_of(outline),
+        orientation=orientation_in(next(exif, b"")),
+        decode=partial(_decode, outline, of_pixels, file, first_pixel),
+        may_be_truncated=_lacks_end(file, first_pixel),
+    )
+
+
+def _joined(segments: Iterable[_Segment]) -> bytes:
+    return _START + b"".join(segment.to_bytes() for segment in segments)
+
+
+@lru_cache(maxsize=64)  # A data set's images share a few outlines.
+def _size_of(outline: bytes) -> tuple[int, int]:
     try:
-        image = JpegImageFile(io.BytesIO(_START + b"".join(x.to_bytes() for x in outline)))
+        image = JpegImageFile(io.BytesIO(outline))
     except SyntaxError as error:
         if str(error).startswith("cannot handle"):  # 12 bits, or two channels
             raise Unsupported(f"is a JPEG of which Pillow {error}. Convert it to PNG.") from None
         raise
-    exif = (x.content for x in segments if x.marker == _EXIF and x.content.startswith(b"Exif"))
-    return Header(
-        format="JPEG",
-        stored_size=(image.height, image.width),
-        orientation=orientation_in(next(exif, b"")),
-        decode=partial(_decode, image, file, start, first_pixel),
-        may_be_truncated=_lacks_end(file, first_pixel),
-    )
+    return image.height, image.width
 
 
 def _read_segments(file: IO[bytes]) -> Iterator[_Segment]:
@@ -87,9 +96,11 @@ def _lacks_end(file: IO[bytes], first_pixel: int) -> bool:
     return _END not in file.read()
 
 
-def _decode(image: JpegImageFile, file: IO[bytes], start: bytes, first_pixel: int) -> Samples:
+def _decode(outline: bytes, segments: list[_Segment], file: IO[bytes], first_pixel: int) -> Samples:
+    image = JpegImageFile(io.BytesIO(outline))
     file.seek(first_pixel)
-    content = start + file.read() + _END  # With it, the decoder fills in a truncated file.
+    # With an end marker, the decoder fills in a truncated file.
+    content = _joined(segments) + file.read() + _END
     image.fp = io.BytesIO(content)
     image.decodermaxblock = len(content)  # Arithmetic decoding cannot wait for more input.
     return samples_of(image)

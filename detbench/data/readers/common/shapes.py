@@ -48,11 +48,14 @@ class Shape(NamedTuple):
     def scaled(self, x_scale: float, y_scale: float) -> "Shape":
         """Stretch a box or polygons."""
         x1, y1, x2, y2 = self.box
+        box = (x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale)
+        if not self.polygons:
+            return Shape(box)
         polygons = tuple(
             (np.reshape(polygon, (-1, 2)) * (x_scale, y_scale)).ravel().tolist()
             for polygon in self.polygons
         )
-        return Shape((x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale), polygons)
+        return Shape(box, polygons)
 
     def repainted(self, size: Size) -> "Shape":
         """Stretch an RLE to an image of this size."""

@@ -24,7 +24,7 @@ def add_rows(
         if not words or line.startswith("#"):
             continue
         try:
-            numbers = [float(word) for word in words[1:]]
+            numbers = list(map(float, words[1:]))
             shape = _shape(image, numbers, has_keypoints=has_keypoints)
         except ValueError:
             image.reject(
@@ -58,11 +58,12 @@ def _ends_in_keypoints(numbers: list[float]) -> bool:
 
 
 def _class_name(image: LabelledImage, word: str, names: dict[int, str]) -> str:
-    if not as_number(word).is_integer():  # It may be 1.0, as NumPy writes it.
+    number = as_number(word)  # It may be 1.0, as NumPy writes it.
+    if not number.is_integer():
         return word
-    number = int(as_number(word))
-    if number not in names:
-        image.notes.append(
-            "a class has no name in a data.yaml or classes.txt, and is called by its number"
-        )
-    return names.get(number, str(number))
+    if name := names.get(int(number)):
+        return name
+    image.notes.append(
+        "a class has no name in a data.yaml or classes.txt, and is called by its number"
+    )
+    return str(int(number))
