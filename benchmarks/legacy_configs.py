@@ -66,7 +66,7 @@ def main() -> int:
     args, failures = parser.parse_args(), 0
     for name, expected in json.loads(args.index.read_text()).items():
         config = args.configs / name
-        if expected["out_of_scope"]:
+        if expected["out_of_scope"] not in (None, "voc"):  # Pascal VOC's labels are read.
             status, note = train(config, {})
             passed = status == 2 and expected["out_of_scope"] in note.lower()
         else:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import exports
 from support.helpers import logged, read, shared, words
 
 from detbench import build_model, load_config
@@ -27,12 +28,17 @@ def count_tensors(cfg):
     }
 
 
+def is_refused(entry):
+    """The index lists Pascal VOC as out of scope, but its labels are read."""
+    return entry["out_of_scope"] not in (None, "voc")
+
+
 def test_every_legacy_config_has_the_originals_counts_or_is_refused(cli, folder):
     index = read(shared("reference", "config_index.json"))
     counts = {}  # Many configs describe the same model, which is built only once.
     for name, expected in index.items():
         config = shared("reference", "configs", name)
-        if expected["out_of_scope"]:
+        if is_refused(expected):
             printed = cli(
                 "train", "--config", config, "--skip-test", "OUTPUT_DIR", folder, status=2
             )
@@ -45,7 +51,7 @@ def test_every_legacy_config_has_the_originals_counts_or_is_refused(cli, folder)
             if model not in counts:
                 counts[model] = count_tensors(cfg)
             assert counts[model].items() <= expected.items(), name
-    assert sum(not x["out_of_scope"] for x in index.values()) == 55
+    assert sum(not is_refused(x) for x in index.values()) == 57
 
 
 @pytest.mark.parametrize(
@@ -71,3 +77,17 @@ def test_a_legacy_config_trains_a_step_on_coco(name, cli, folder):
     cli("train", "--config", config, "--skip-test", *words(settings))
     (step,) = logged(folder)
     assert step["skipped"] == 0
+
+
+def test_a_legacy_config_trains_and_scores_on_pascal_vocs_own_layout(cli, folder, tmp_path):
+    root = tmp_path / "datasets" / "voc" / "VOC2007"
+    exports.save_images(root / "JPEGImages")
+    exports.write_voc(root)
+    for split, stem in [("train", "a b"), ("val", "c"), ("test", "d")]:
+        exports.save(root / "ImageSets" / "Main" / f"{split}.txt", stem)
+    config = shared("reference", "configs", "pascal_voc/e2e_faster_rcnn_R_50_C4_1x_1_gpu_voc.yaml")
+    settings = {"INPUT.MIN_SIZE_TEST": 128, "MODEL.RPN.POST_NMS_TOP_N_TEST": 8}
+    cli("train", "--config", config, *words(SMALL | settings | {"OUTPUT_DIR": folder}))
+    assert logged(folder)[0]["skipped"] == 0
+    scored = read(folder / "inference" / "voc_2007_test" / "metrics.json")
+    assert list(scored) == ["bbox"]
