@@ -5,16 +5,19 @@ OLDEST := torch==2.11.* torchvision==0.26.*
 OLDEST_TESTS := tests/acceleration/test_fast_path.py tests/integration/test_gpu_waits.py \
 	tests/modeling/test_packing.py tests/ops/test_convolution.py tests/ops/test_kernels.py
 
-.PHONY: demo test test-slow test-oldest lint gpu-check
+.PHONY: demo test test-slow test-long test-oldest lint gpu-check
 
 demo: .venv/.base
 	$(BIN)/detbench demo OUTPUT_DIR runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long" $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+test-long: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
 
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest -n 2 --dist worksteal $(OLDEST_TESTS) $(ARGS)

@@ -7,7 +7,7 @@ from support import driverless
 from support.helpers import ROOT, TINY, everywhere, python, words
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.long,
     pytest.mark.skipif(not driverless.is_possible(), reason="needs CUDA's torch, no GPU"),
 ]
 

@@ -209,7 +209,7 @@ def test_the_norm_example(train, folder, forget, tmp_path):
     assert "needs the norm ChannelNorm, from its plug-ins" in train(again, status=2).err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_person_search_learns_alike_on_one_and_two_ranks_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES / "person_search")

@@ -116,7 +116,7 @@ def test_two_ranks_take_the_same_steps_and_stop_communicating(train, arguments, 
         torch.testing.assert_close(saved(copy)["model"], saved(two)["model"], rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_graphs_are_captured_again_for_the_frozen_step(gpu, train, tmp_path, monkeypatch):
     options = AccelerationOptions(compile=False, capture=True)
     monkeypatch.setattr("detbench.training.fast_path.choose_options", lambda *_: options)
