@@ -184,7 +184,7 @@ def follow_sampler(cfg: Config, sampler: GlobalBatchSampler) -> Config:
 def follow_trained(cfg: Config, weights: Weights) -> Config:
     """Take a trained detector's conventions, and size the predictors as it has them."""
     origin = "the checkpoint"
-    if cfg.MODEL.MASK_ON and _was_trained_without_masks(weights):
+    if cfg.MODEL.MASK_ON and _stored_settings(weights).get("MODEL.MASK_ON") is False:
         log.info("The checkpoint was trained on boxes alone, so MODEL.MASK_ON is off.")
         cfg = _without_masks(cfg)
     cfg = follow_weights(cfg, weights)
@@ -196,9 +196,8 @@ def follow_trained(cfg: Config, weights: Weights) -> Config:
     return _follow_keypoints(cfg, len(weights.tensors.get(KEYPOINTS, ())), origin)
 
 
-def _was_trained_without_masks(weights: Weights) -> bool:
-    stored = dict(flatten(weights.stored["config"])) if weights.stored else {}
-    return stored.get("MODEL.MASK_ON") is False
+def _stored_settings(weights: Weights) -> dict[str, Any]:
+    return dict(flatten(weights.stored["config"])) if weights.stored else {}
 
 
 def _trained_bit_depth(weights: Weights) -> int:
@@ -221,8 +220,7 @@ def _follow_trained_scale(cfg: Config, weights: Weights) -> Config:
 
 def _stored_value(weights: Weights, name: str) -> Any:
     """Return a key's value in a checkpoint. In one that lacks the key, it is the default."""
-    settings = dict(flatten(weights.stored["config"])) if weights.stored else {}
-    value = settings.get(name, KEYS[name].default)
+    value = _stored_settings(weights).get(name, KEYS[name].default)
     return convert_settings([(name, value)], weights.source)[name]
 
 

@@ -199,8 +199,9 @@ def attach_images(
 
 def _describe_image(annotations: Annotations, image: int) -> str:
     name = annotations.file_names[image] or "no name"
-    reference = annotations.image_reference(image)
-    return name if annotations.image_files is not None else f"{name} (id {reference})"
+    if annotations.image_files is not None:
+        return name
+    return f"{name} (id {annotations.image_ids[image]})"
 
 
 def _examine_images(dataset: Dataset, *, decode: bool) -> list[str]:

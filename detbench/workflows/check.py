@@ -16,7 +16,7 @@ from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_batch_maker, build_sampler, build_training_set
 from detbench.data.dataset import Dataset, attach_images, without_repeats
 from detbench.data.object_sizes import anchor_fit, small_objects
-from detbench.data.sources.catalog import Location, locate
+from detbench.data.sources.catalog import Location, locate, with_split
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits, for_testing, for_training
 from detbench.data.survey import note_shared_images, note_similar_images, usable_masks
@@ -98,8 +98,7 @@ def _open(
     check_boxes(dataset.annotations)
     check_crowds(dataset.annotations, as_objects=node.CROWDS_AS_OBJECTS)
     if not is_alone:
-        path, separator, image_dir = spec.partition("::")
-        spec = str(part.file) if part.folder else f"{path}@{part.split}{separator}{image_dir}"
+        spec = str(part.file) if part.folder else with_split(spec, part.split)
     return _OpenedSet(spec, dataset, faults)
 
 

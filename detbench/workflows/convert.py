@@ -9,7 +9,7 @@ from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.annotations.box_checks import check_boxes, check_crowds
 from detbench.data.dataset import Dataset, attach_images, unusable_images_error, without_repeats
-from detbench.data.sources.catalog import Location, locate
+from detbench.data.sources.catalog import Location, locate, with_split
 from detbench.data.sources.convert import to_coco
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits
@@ -26,10 +26,9 @@ def convert(cfg: Config, spec: str, output: Path) -> str:
     content = to_coco(datasets, output.parent, cfg.DATASETS.OBJECT_FIELDS)
     outputs.write_bytes(output, outputs.as_conversion(content))
     if splits := list(dict.fromkeys(part.split for part in parts if part.split)):
-        path, separator, image_dir = spec.partition("::")
         log.info(
             f"The splits {', '.join(splits)} are now one. To convert one alone, name it as in "
-            f"{path}@{splits[0]}{separator}{image_dir}"
+            f"{with_split(spec, splits[0])}"
         )
     counts = ", ".join(f"{len(records)} {name}" for name, records in content.items())
     return f"Wrote {output}: {counts}."

@@ -100,6 +100,12 @@ def locate(spec: str) -> Location:
     )
 
 
+def with_split(spec: str, split: str) -> str:
+    """Return the spec that names one split of a data set."""
+    path, separator, image_dir = spec.partition("::")
+    return f"{path}@{split}{separator}{image_dir}"
+
+
 def is_missing_builtin(spec: str) -> bool:
     """Tell whether this is a built-in name whose data is not on this machine."""
     if spec in DATASETS or LEGACY_CATALOG.get("DatasetCatalog", spec):
