@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from detbench.console import log
+from detbench.data.images.formats import IMAGE_SUFFIXES
 from detbench.data.readers.common.export import Export
+from detbench.data.readers.common.folder import ExportFolder
 from detbench.data.readers.common.image_index import path_parts, stem_of
 from detbench.data.readers.common.labels import LabelledImage, Labels
 from detbench.data.readers.common.lists import is_image_list, read_lines
@@ -144,7 +146,7 @@ def _coco_splits(location: Location, files: list[Path]) -> list[Location]:
     groups = _group(files, lambda file: split_of_path(file.relative_to(location.file).parts))
     parts = []
     for split, members in (_settled(groups) or {WHOLE: files}).items():
-        if split != OTHER and len({file.parent for file in members}) < len(members):
+        if split != OTHER and len(members) > 1 and not _are_batches(members):
             raise InputError(
                 f"{location.file} has several COCO files for the same data: {some(members)}. Name "
                 "the one to use, or give several as a tuple."
@@ -153,6 +155,14 @@ def _coco_splits(location: Location, files: list[Path]) -> list[Location]:
             log.warning(f"These COCO files in {location.file} are used together: {some(members)}.")
         parts += [_part(location, split)._replace(file=x, folder=location.file) for x in members]
     return parts
+
+
+def _are_batches(files: list[Path]) -> bool:
+    """Files that each have a folder with images label different ones. Others may be versions."""
+    folders = {file.parent for file in files}
+    return len(folders) == len(files) and all(
+        ExportFolder(folder).files(*IMAGE_SUFFIXES) for folder in folders
+    )
 
 
 # The other formats

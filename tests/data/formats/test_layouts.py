@@ -239,3 +239,15 @@ def test_a_repeated_object_is_noted_whenever_the_data_is_opened(pets):
     save_images(pets, scenes)
     exports.write_via(pets, scenes)
     assert "class and box of another (1x; a b#3)" in notes(opened(pets))
+
+
+def test_coco_files_are_joined_only_if_each_has_its_own_images(pets):
+    save_images(pets / "images")
+    exports.write_coco(pets / "first", SCENES[:2])
+    exports.write_coco(pets / "second", SCENES[1:])
+    with pytest.raises(InputError, match="several COCO files for the same data"):
+        datasets(pets)
+    shutil.rmtree(pets / "images")
+    save_images(pets / "first", SCENES[:2])
+    save_images(pets / "second", SCENES[1:])
+    assert list(datasets(pets)[0].values()) == [names(SCENES[:2]), names(SCENES[1:])]
