@@ -9,6 +9,7 @@ __all__ = [
     "DATASETS",
     "NORM_FUNC",
     "ROI_HEADS",
+    "TRANSFORMS",
     "Predictor",
     "add_config_keys",
     "build_model",
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from detbench.inference.predictor import Predictor
     from detbench.norms.convert import convert_norms
     from detbench.norms.registry import NORM_FUNC
-    from detbench.registry import BACKBONES, DATASETS, ROI_HEADS
+    from detbench.registry import BACKBONES, DATASETS, ROI_HEADS, TRANSFORMS
     from detbench.workflows.evaluate import evaluate
     from detbench.workflows.train import train
 
@@ -36,6 +37,7 @@ _HOMES = {
     "DATASETS": "registry",
     "NORM_FUNC": "norms.registry",
     "ROI_HEADS": "registry",
+    "TRANSFORMS": "registry",
     "Predictor": "inference.predictor",
     "add_config_keys": "config.plugins",
     "build_model": "assembly.api",

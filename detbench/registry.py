@@ -67,6 +67,9 @@ BACKBONES = Registry("BACKBONES", "backbone")
 ROI_HEADS = Registry("ROI_HEADS", "RoI head")
 """`(cfg, channels) -> nn.Module`, whose `forward` and `detect` each take the pooled RoIs."""
 
+TRANSFORMS = Registry("TRANSFORMS", "transform")
+"""`(cfg) -> function`, which maps a sample's `(image, masks, seed)` to `(image, masks)`."""
+
 DATASETS = Registry("DATASETS", "data set")
 """`() -> (annotations, image folder)`; the first is a COCO file's path, or its content."""
 

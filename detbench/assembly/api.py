@@ -51,7 +51,7 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
     if "cfg" not in vars(model):
         raise InputError("load_weights takes a model that build_model made.")
     built_with = vars(model)["cfg"]
-    weights = read_weights(os.fspath(source))
+    weights = read_weights(os.fspath(source), built_with.MODEL.BACKBONE.CONV_BODY)
     cfg = follow_weights(built_with, weights)
     too_late = [
         f"{name} {cfg.at(name)}"

@@ -10,15 +10,23 @@ from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.limits import MAX_PIXELS
 from detbench.errors import InputError, shortened
-from detbench.modeling.backbone.build import STRIDES, split_body
+from detbench.modeling.backbone.build import STRIDES, split_body, timm_architecture
 
 _FPN_EXTRACTORS = {"BOX": "FPN2MLPFeatureExtractor", "MASK": "MaskRCNNFPNFeatureExtractor"}
 _PREDICTOR_UPSAMPLING = {"MaskRCNNC4Predictor": 2, "KeypointRCNNPredictor": 4}
 _POOLED_LEVELS = 4  # P2 to P5
+_COARSEST_STRIDE = 32
+_MAX_ADAMW_LR = 0.01
 _MAX_ANCHORS_PER_CELL = 1000
 _MAX_SHORT_SIDE = math.isqrt(MAX_PIXELS)
 # The usual sizes, 800 and 1333, leave room for images up to this much longer than wide.
 _USUAL_ELONGATION = 1.66
+_RANGE_KEYS = (
+    "SOLVER.MAX_ITER_RANGE",
+    "INPUT.SHORT_SIDE_RANGE",
+    "INPUT.SCALE_JITTER",
+    "MODEL.ROI_BOX_HEAD.CASCADE_IOUS",
+)
 _LONG_SIDE_KEYS = {
     "INPUT.MIN_SIZE_TRAIN": "INPUT.MAX_SIZE_TRAIN",
     "INPUT.MIN_SIZE_TEST": "INPUT.MAX_SIZE_TEST",
@@ -34,6 +42,7 @@ def check_consistency(cfg: Config) -> None:
     _, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
     strides = STRIDES[neck]
     _check_resnet(cfg)
+    _check_timm_body(cfg)
     _check_image_sizes(cfg)
     if cfg.MODEL.RETINANET_ON:
         _check_retinanet(cfg, strides)
@@ -47,6 +56,7 @@ def check_consistency(cfg: Config) -> None:
     if cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON:
         _require(cfg, "TEST.TILE_SIZE", 0, "with MODEL.RPN_ONLY there are no objects to join")
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
+    _check_ranges(cfg)
     _check_solver(cfg.SOLVER)
 
 
@@ -66,6 +76,13 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
         for leaf in ("CONTEXT_RATIO", "CONTEXT_FUSION"):
             needs[f"MODEL.RESNETS.{leaf}"] = "MODEL.RESNETS.STAGE_WITH_CONTEXT"
+    if cfg.SOLVER.OPTIMIZER != "sgd":
+        needs["SOLVER.BIAS_LR_FACTOR"] = "SOLVER.OPTIMIZER sgd"
+    if not cfg.MODEL.MASK_ON:
+        needs["INPUT.COPY_PASTE_PROB_TRAIN"] = "MODEL.MASK_ON"
+    if cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT == 5:
+        for leaf in ("BODY_LR_FACTOR", "LAYER_DECAY"):
+            needs[f"SOLVER.{leaf}"] = "a lower MODEL.BACKBONE.FREEZE_CONV_BODY_AT"
     if not cfg.MODEL.RETINANET_ON:
         needs["TEST.DETECTIONS_PER_IMG"] = (
             "RetinaNet; R-CNNs read MODEL.ROI_HEADS' key of that name"
@@ -75,6 +92,15 @@ def warn_of_idle_keys(cfg: Config) -> None:
     for name, need in needs.items():
         if cfg.at(name) != KEYS[name].default:
             log.warning(f"{name} has no effect without {need}.")
+
+
+def warn_of_sgd_rate(cfg: Config) -> None:
+    """Warn where AdamW has been given a recipe's rate for SGD."""
+    if cfg.SOLVER.OPTIMIZER == "adamw" and cfg.SOLVER.BASE_LR >= _MAX_ADAMW_LR:
+        log.warning(
+            f"SOLVER.BASE_LR {cfg.SOLVER.BASE_LR:g} is a rate for SGD. AdamW takes about 0.0001, "
+            "or up to 0.002 for new layers on a frozen body."
+        )
 
 
 def warn_of_capped_sizes(cfg: Config, *, training: bool) -> None:
@@ -137,6 +163,17 @@ def _check_resnet(cfg: Config) -> None:
             )
 
 
+def _check_timm_body(cfg: Config) -> None:
+    if not timm_architecture(cfg.MODEL.BACKBONE.CONV_BODY):
+        return
+    for name in ("MODEL.RESNETS.STAGE_WITH_CONTEXT", "MODEL.RESNETS.STAGE_WITH_DCN"):
+        _require(cfg, name, KEYS[name].default, "only the built-in ResNets have that")
+    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
+    if multiple == 0 or multiple % _COARSEST_STRIDE:
+        reason = "a timm body needs sides that divide by its coarsest stride"
+        _require(cfg, "DATALOADER.SIZE_DIVISIBILITY", _COARSEST_STRIDE, reason)
+
+
 def _check_retinanet(cfg: Config, strides: tuple[int, ...]) -> None:
     body = cfg.MODEL.BACKBONE.CONV_BODY
     _require(cfg, "MODEL.RETINANET.ANCHOR_STRIDES", strides, f"{body} has other strides")
@@ -192,7 +229,12 @@ def _check_sampling(cfg: Config, section: str) -> None:
 
 
 def _check_no_roi_heads(cfg: Config) -> None:
-    for name in ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.ROI_HEADS.PLUGIN_HEADS"):
+    for name in (
+        "MODEL.MASK_ON",
+        "MODEL.KEYPOINT_ON",
+        "MODEL.ROI_HEADS.PLUGIN_HEADS",
+        "MODEL.ROI_BOX_HEAD.CASCADE_IOUS",
+    ):
         _require(cfg, name, KEYS[name].default, "RetinaNet and RPNs have no RoI heads")
     if not cfg.MODEL.RETINANET_ON:
         _require(cfg, "TEST.BBOX_AUG.ENABLED", False, "it does not apply to proposals")
@@ -259,7 +301,17 @@ def _check_expected_results(rows: tuple[Any, ...]) -> None:
             ) from None
 
 
+def _check_ranges(cfg: Config) -> None:
+    for name in _RANGE_KEYS:
+        if list(cfg.at(name)) != sorted(cfg.at(name)):
+            raise InputError(f"{name} is {cfg.at(name)}. Write the lowest first.")
+    if cfg.INPUT.SHORT_SIDE_RANGE[0] == 0:
+        _require(cfg, "INPUT.SHORT_SIDE_RANGE", (0, 0), "a range cannot start at 0, which is off")
+
+
 def _check_solver(solver: CfgNode) -> None:
+    if solver.OPTIMIZER == "adamw" and solver.MOMENTUM == 1:
+        raise InputError("SOLVER.MOMENTUM is 1, but AdamW needs less. 0.9 is usual.")
     if 1 in solver.STEPS and any(0 < step < 1 for step in solver.STEPS):
         raise InputError(
             "SOLVER.STEPS has 1 among fractions, where it would mean step 1. Remove it."

@@ -5,8 +5,8 @@ The stages come in this order, since each needs the one before:
 1. `resolve` needs the config alone, and `follow_cores` and `follow_precision` the machine.
 2. `follow_weights` fixes the geometry, among other things. A resumed run takes `follow_run`.
 3. The geometry decides which images are usable, and `follow_data` counts epochs in those.
-   `follow_images` finds the scale of 16-bit images, and `follow_sampler` notes how far
-   training resizes.
+   `follow_images` finds the scale of 16-bit images, `follow_objects` a size that keeps small
+   objects, and `follow_sampler` how far training resizes and how crowded its samples are.
 
 For a trained model, `follow_trained` replaces `follow_weights` and `follow_data`.
 """
@@ -19,15 +19,17 @@ import numpy as np
 import torch
 
 from detbench.assembly.consistency import check_consistency, has_basic_blocks, warn_of_capped_sizes
+from detbench.assembly.sizing import CROWDING_KEYS, ELONGATION, crowding_settings, size_settings
 from detbench.assembly.stored import check_plugins
 from detbench.config.batch_size import counts_epochs, scaled_to_batch
-from detbench.config.keys import KEYS, MAX_STEPS
+from detbench.config.keys import KEYS
 from detbench.config.load import convert_settings
 from detbench.config.node import Config, flatten
 from detbench.config.plugins import import_catalog, import_plugins
 from detbench.console import log
 from detbench.data.dataset import Dataset, measure_bit_depth
 from detbench.data.images.samples import FULL_DEPTH, UNSET_DEPTH
+from detbench.data.object_sizes import short_side_for
 from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
 from detbench.errors import InputError
@@ -74,6 +76,8 @@ def resolve(cfg: Config) -> Config:
     defaults = {name: KEYS[name].default for name in _ALWAYS_DERIVED}
     cfg = scaled_to_batch(Config.of(chosen, defaults))
     cfg = cfg.deriving({_TEST_TILES_KEY: cfg.INPUT.TILE_SIZE})
+    if lowest_side := min(cfg.INPUT.SHORT_SIDE_RANGE, default=0):
+        cfg = cfg.deriving(size_settings(cfg, lowest_side))
     LEGACY_CATALOG.module = import_catalog(cfg.PATHS_CATALOG)
     check_consistency(cfg)
     width_key = "MODEL.RESNETS.RES2_OUT_CHANNELS"
@@ -157,6 +161,17 @@ def follow_images(cfg: Config, datasets: list[Dataset]) -> Config:
     return cfg.deriving({_BIT_DEPTH_KEY: depth or FULL_DEPTH})
 
 
+def follow_objects(cfg: Config, dataset: TrainingSet) -> Config:
+    """Enlarge the images within `INPUT.SHORT_SIDE_RANGE`, as far as their small objects need."""
+    lowest, highest = cfg.INPUT.SHORT_SIDE_RANGE
+    if not lowest or "INPUT.MIN_SIZE_TRAIN" in cfg.chosen():
+        return cfg
+    short_side = short_side_for(dataset, lowest, highest, elongation=ELONGATION)
+    if short_side > lowest:
+        log.info(f"From the small objects: a short side of {short_side} px, in place of {lowest}")
+    return cfg.deriving(size_settings(cfg, short_side))
+
+
 def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> Config:
     """Size the predictors and the schedule for the training data.
 
@@ -172,11 +187,17 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
     samples_per_epoch = int(dataset.samples_per_epoch.sum())
     steps = cfg.SOLVER.MAX_EPOCHS * samples_per_epoch / cfg.SOLVER.IMS_PER_BATCH
     whole_steps = math.ceil(round(steps, 6))  # A rounding error must not add a step.
-    return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, 1), MAX_STEPS)})
+    fewest, most = cfg.SOLVER.MAX_ITER_RANGE
+    return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, fewest), most)})
 
 
 def follow_sampler(cfg: Config, sampler: GlobalBatchSampler) -> Config:
-    """Note the factor by which training resizes its images, for prediction to compare with."""
+    """Note the factor by which training resizes its images, for prediction to compare with.
+
+    With `FOLLOW_CROWDING`, also leave room for the objects of the most crowded sample.
+    """
+    if cfg.MODEL.ROI_HEADS.FOLLOW_CROWDING:
+        cfg = cfg.deriving(crowding_settings(int(sampler.object_counts.max())))
     scale = np.quantile(sampler.scales(), _SCALE_QUANTILE)
     return cfg.deriving({_SCALE_KEY: float(f"{scale:.3g}")})
 
@@ -190,6 +211,7 @@ def follow_trained(cfg: Config, weights: Weights) -> Config:
     cfg = follow_weights(cfg, weights)
     cfg = cfg.deriving({_BIT_DEPTH_KEY: _trained_bit_depth(weights)})
     cfg = _follow_trained_scale(cfg, weights)
+    cfg = _follow_trained_sizing(cfg, weights)
     warn_of_capped_sizes(cfg, training=False)
     if weights.class_count is not None:
         cfg = _follow_classes(cfg, weights.class_count, origin)
@@ -216,6 +238,17 @@ def _follow_trained_scale(cfg: Config, weights: Weights) -> Config:
     if cfg.INPUT.TILE_SIZE in (0, _stored_value(weights, "INPUT.TILE_SIZE")):
         names.append(_TEST_TILES_KEY)
     return cfg.deriving({name: _stored_value(weights, name) for name in names})
+
+
+def _follow_trained_sizing(cfg: Config, weights: Weights) -> Config:
+    """Take from the checkpoint what would follow the training data."""
+    if weights.stored is None:
+        return cfg
+    if cfg.INPUT.SHORT_SIDE_RANGE[0]:
+        cfg = cfg.deriving(size_settings(cfg, max(_stored_value(weights, "INPUT.MIN_SIZE_TRAIN"))))
+    if cfg.MODEL.ROI_HEADS.FOLLOW_CROWDING:
+        cfg = cfg.deriving({name: _stored_value(weights, name) for name in CROWDING_KEYS})
+    return cfg
 
 
 def _stored_value(weights: Weights, name: str) -> Any:

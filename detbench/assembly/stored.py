@@ -1,11 +1,9 @@
 """The settings that a checkpoint stores: making them, and checking the plug-ins that they name."""
 
-import re
-
 from detbench.config.node import Config
 from detbench.config.plugins import plugins_of
 from detbench.errors import InputError, some
-from detbench.modeling.backbone.build import BUILT_IN_BODIES, STRIDES
+from detbench.modeling.backbone.build import BUILT_IN_BODIES, timm_architecture, without_neck
 from detbench.norms.registry import NORM_FUNC
 from detbench.registry import BACKBONES, ROI_HEADS
 from detbench.weights.record import NORM_KEYS, StoredSettings, Weights
@@ -36,7 +34,7 @@ def _unregistered_names(cfg: Config) -> list[str]:
     for head in dict.fromkeys(cfg.MODEL.ROI_HEADS.PLUGIN_HEADS):
         if head not in ROI_HEADS:
             missing.append(f"the head {head}")
-    body = re.sub(f"-({'|'.join(STRIDES)})$", "", cfg.MODEL.BACKBONE.CONV_BODY)
-    if body not in BACKBONES and body not in BUILT_IN_BODIES:
+    body = without_neck(cfg.MODEL.BACKBONE.CONV_BODY)
+    if body not in BACKBONES and body not in BUILT_IN_BODIES and not timm_architecture(body):
         missing.append(f"the backbone {body}")
     return missing

@@ -1,8 +1,10 @@
 """Divides the batch among ranks, and scales the learning rate and the schedule to its size."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
+from detbench.config.keys import MAX_STEPS
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.errors import InputError
@@ -29,11 +31,11 @@ def apply_reference_batch(file_cfg: Config, cfg: Config, overridden: Collection[
     solver = cfg.SOLVER
     batch_size = solver.IMS_PER_BATCH
     reference = solver.REFERENCE_BATCH_SIZE or file_cfg.SOLVER.IMS_PER_BATCH
-    linearly_scaled_lr = file_cfg.SOLVER.BASE_LR * batch_size / reference
+    scaled_lr = file_cfg.SOLVER.BASE_LR * _lr_factor(cfg, batch_size / reference)
     if (
         "SOLVER.BASE_LR" in overridden
         and not solver.SCALE_TO_BATCH
-        and _is_close(solver.BASE_LR, linearly_scaled_lr)
+        and _is_close(solver.BASE_LR, scaled_lr)
     ):
         reference = batch_size  # The user has done the scaling.
     if reference != (solver.REFERENCE_BATCH_SIZE or batch_size):
@@ -47,7 +49,7 @@ def counts_epochs(cfg: Config) -> bool:
 
 
 def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:
-    """Apply `SOLVER.SCALE_TO_BATCH`, the linear scaling rule, to all keys but those in `keep`.
+    """Apply `SOLVER.SCALE_TO_BATCH` to all keys but those in `keep`.
 
     The batch size becomes the new reference, so a second call changes nothing.
     """
@@ -56,7 +58,7 @@ def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:
         return cfg
     ratio = solver.IMS_PER_BATCH / solver.REFERENCE_BATCH_SIZE
 
-    scaled: dict[str, Any] = {"SOLVER.BASE_LR": solver.BASE_LR * ratio}
+    scaled: dict[str, Any] = {"SOLVER.BASE_LR": solver.BASE_LR * _lr_factor(cfg, ratio)}
     for name in _DURATION_KEYS:
         steps = cfg.at(name)
         scaled[name] = max(1, round(steps / ratio)) if steps else 0  # 0 means off.
@@ -67,6 +69,9 @@ def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:
         )
     if counts_epochs(cfg):
         del scaled["SOLVER.MAX_ITER"]
+    if "SOLVER.MAX_ITER_RANGE" in cfg.chosen():
+        limits = (math.ceil(steps / ratio) for steps in solver.MAX_ITER_RANGE)
+        scaled["SOLVER.MAX_ITER_RANGE"] = tuple(min(steps, MAX_STEPS) for steps in limits)
 
     changes = {name: value for name, value in scaled.items() if name not in keep}
     changes[_REFERENCE_KEY] = solver.IMS_PER_BATCH
@@ -104,6 +109,11 @@ def _indivisible_batch_error(batch_size: int, ranks: int, accumulation_steps: in
         f"SOLVER.IMS_PER_BATCH is {batch_size}, for all processes together, which does not divide "
         f"among {divisor}. Use {alternatives}."
     )
+
+
+def _lr_factor(cfg: Config, batch_ratio: float) -> float:
+    """SGD's rate grows in proportion to the batch, and AdamW's with its square root."""
+    return math.sqrt(batch_ratio) if cfg.SOLVER.OPTIMIZER == "adamw" else batch_ratio
 
 
 def _is_close(value: float, reference: float) -> bool:

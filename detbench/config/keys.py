@@ -131,8 +131,8 @@ KEYS: dict[str, Key] = {
         "MODEL.BACKBONE",
         CONV_BODY=Key(
             "R-50-C4",
-            "R-18 to R-152, then -FPN, -FPN-RETINANET, -C4 or -C5. A plug-in's name takes the "
-            "first two.",
+            "R-18 to R-152, then -FPN, -FPN-RETINANET, -C4 or -C5. timm/NAME and a plug-in's "
+            "name take the first two.",
         ),
         FREEZE_CONV_BODY_AT=Key(
             2,
@@ -143,7 +143,9 @@ KEYS: dict[str, Key] = {
     **_section(
         "MODEL.RESNETS",
         NORM_FUNC=Key(
-            "", "Norm of the ResNet, by its registered name. Empty: see STEM_FUNC, TRANS_FUNC."
+            "",
+            "Norm of the ResNet, or in place of a timm body's batch norms, by its registered name. "
+            "Empty: see STEM_FUNC, TRANS_FUNC.",
         ),
         STEM_FUNC=Key(STEMS[0], "Where NORM_FUNC is empty: the stem's norm.", OneOf(*STEMS)),
         TRANS_FUNC=Key(BLOCKS[0], "Where NORM_FUNC is empty: the stages' norm.", OneOf(*BLOCKS)),
@@ -201,6 +203,7 @@ KEYS: dict[str, Key] = {
         "MODEL.RPN",
         USE_FPN=Key(False, "Propose from every level of the FPN."),
         RPN_HEAD=_single_choice("SingleConvRPNHead", "The RPN's network."),
+        NUM_CONVS=Key(1, "3x3 convolutions in that network.", Range(1, 4)),
         ANCHOR_SIZES=Key(
             (32.0, 64.0, 128.0, 256.0, 512.0),
             "Anchor sides in pixels. With an FPN, one for each level, or a tuple for each.",
@@ -253,6 +256,11 @@ KEYS: dict[str, Key] = {
         DETECTIONS_PER_IMG=Key(
             100, "Maximum detections per image. AP counts all of them, even above 100.", LIMIT
         ),
+        FOLLOW_CROWDING=Key(
+            False,
+            "Where unset, DETECTIONS_PER_IMG and MODEL.RPN.FPN_POST_NMS_TOP_N_TEST follow the "
+            "training image with the most objects.",
+        ),
     ),
     **_section(
         "MODEL.ROI_BOX_HEAD",
@@ -270,6 +278,14 @@ KEYS: dict[str, Key] = {
             "FastRCNNPredictor", "The output layers.", OneOf("FastRCNNPredictor", "FPNPredictor")
         ),
         SMOOTH_L1_BETA=Key(1.0, "The box loss is quadratic below this error.", NOT_NEGATIVE),
+        CASCADE_IOUS=Key(
+            (),
+            "Cascade R-CNN: a further box head for each of these IoUs, from which its RoIs are "
+            "foreground. [0.6, 0.7] is usual.",
+            FRACTION,
+            item_type=float,
+            length=(0, 8),
+        ),
         MLP_HEAD_DIM=Key(1024, "Width of the linear layers.", WIDTH),
         NUM_STACKED_CONVS=Key(4, "Convolutions in FPNXconv1fcFeatureExtractor.", DEPTH),
         CONV_HEAD_DIM=Key(256, "Width of those convolutions.", WIDTH),
@@ -351,6 +367,13 @@ KEYS: dict[str, Key] = {
         MAX_SIZE_TRAIN=Key(1333, "Limit on the long side in training.", LIMIT),
         MIN_SIZE_TEST=Key(800, "Short side in testing.", LIMIT),
         MAX_SIZE_TEST=Key(1333, "Limit on the long side in testing.", LIMIT),
+        SHORT_SIDE_RANGE=Key(
+            (0, 0),
+            "Those of the four sizes above that are unset follow the training data: the short "
+            "side is the lowest in this range at which few objects are too small. 0 is off.",
+            ZeroOrRange(32, 8192),
+            length=(2, 2),
+        ),
         TILE_SIZE=Key(
             0,
             "Train on tiles with this side, in the original image's pixels; 0 is off. A tile is "
@@ -378,6 +401,21 @@ KEYS: dict[str, Key] = {
         ),
         HORIZONTAL_FLIP_PROB_TRAIN=Key(0.5, "Chance of a left-right flip.", FRACTION),
         VERTICAL_FLIP_PROB_TRAIN=Key(0.0, "Chance of an upside-down flip.", FRACTION),
+        QUARTER_TURN_PROB_TRAIN=Key(
+            0.0, "Chance that a batch's images are each turned by 90 degrees, either way.", FRACTION
+        ),
+        SCALE_JITTER=Key(
+            (1.0, 1.0),
+            "Scale each resized image by a factor in this range, and crop what outgrows its size.",
+            Range(0.01, 100),
+            length=(2, 2),
+        ),
+        COPY_PASTE_PROB_TRAIN=Key(
+            0.0, "Chance that an image gets objects from another. It needs masks.", FRACTION
+        ),
+        TRANSFORMS=Key(
+            (), "Further augmentations, by the names that plug-ins registered.", item_type=str
+        ),
         BRIGHTNESS=Key(0.0, "Scale brightness by up to this much either side of 1.", JITTER),
         CONTRAST=Key(0.0, "Scale contrast likewise.", JITTER),
         SATURATION=Key(0.0, "Scale saturation likewise.", JITTER),
@@ -433,6 +471,12 @@ KEYS: dict[str, Key] = {
         MAX_EPOCHS=Key(
             0.0, "Passes over the data, in place of MAX_ITER; 0 is off.", Range(0, 10**12)
         ),
+        MAX_ITER_RANGE=Key(
+            (1, MAX_STEPS),
+            "The fewest and the most steps that MAX_EPOCHS may come to.",
+            Range(1, MAX_STEPS),
+            length=(2, 2),
+        ),
         MAX_MINUTES=Key(
             0.0, "Save, evaluate and stop after this many minutes; 0 is off.", LIMIT_OR_OFF
         ),
@@ -448,10 +492,24 @@ KEYS: dict[str, Key] = {
             False, "Scale rate, warm-up and schedule from REFERENCE_BATCH_SIZE to IMS_PER_BATCH."
         ),
         BASE_LR=Key(0.001, "Learning rate after warm-up.", NOT_NEGATIVE),
-        BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases.", Range(0, 10**6)),
-        MOMENTUM=Key(0.9, "SGD's momentum.", FRACTION),
-        WEIGHT_DECAY=Key(0.0005, "L2 penalty on all but biases.", NOT_NEGATIVE),
-        WEIGHT_DECAY_BIAS=Key(0.0, "L2 penalty on biases.", NOT_NEGATIVE),
+        OPTIMIZER=Key("sgd", "SGD with momentum, or AdamW.", OneOf("sgd", "adamw")),
+        BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases, under SGD.", Range(0, 10**6)),
+        BODY_LR_FACTOR=Key(1.0, "Multiplies the rate of the backbone's body.", Range(0, 10**6)),
+        LAYER_DECAY=Key(
+            1.0, "Each block of the body gets this share of the next one's rate.", FRACTION
+        ),
+        MOMENTUM=Key(0.9, "SGD's momentum, or AdamW's first beta.", FRACTION),
+        WEIGHT_DECAY=Key(
+            0.0005, "On all but biases: SGD's L2 penalty, or AdamW's decoupled decay.", NOT_NEGATIVE
+        ),
+        WEIGHT_DECAY_BIAS=Key(
+            0.0, "The same on biases; under AdamW, also on norms and embeddings.", NOT_NEGATIVE
+        ),
+        EMA_DECAY=Key(
+            0.0,
+            "Score and save a moving average of the weights, with this decay per step; 0 is off.",
+            Range(0, 0.99999),
+        ),
         WARMUP_METHOD=Key("linear", "How the rate moves in warm-up.", OneOf("linear", "constant")),
         WARMUP_ITERS=Key(500, "Steps of warm-up.", LIMIT_OR_OFF),
         WARMUP_FACTOR=Key(1 / 3, "Share of the rate that warm-up starts from.", FRACTION),

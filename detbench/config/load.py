@@ -18,9 +18,11 @@ from detbench.config.unknown_keys import (
 )
 from detbench.errors import InputError, shortened
 
-# The first key of each pair counts only where the second is unset. So a layer that sets the first
-# unsets a second that it inherits.
-_REPLACES = {"SOLVER.MAX_EPOCHS": "SOLVER.MAX_ITER", "DATASETS.VAL_FRACTION": "DATASETS.TEST"}
+# A layer that sets one of these keys unsets the inherited keys that would overrule it.
+_REPLACES = {
+    "SOLVER.MAX_EPOCHS": ("SOLVER.MAX_ITER", "SOLVER.MAX_ITER_RANGE"),
+    "DATASETS.VAL_FRACTION": ("DATASETS.TEST",),
+}
 
 
 def load_config(
@@ -151,9 +153,10 @@ def _given_values(layer: Layer) -> dict[str, Any]:
 def merge_settings(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """Lay later settings over earlier ones."""
     inherited = dict(earlier)
-    for name, replaced_name in _REPLACES.items():
+    for name, replaced_names in _REPLACES.items():
         if later.get(name):
-            inherited.pop(replaced_name, None)
+            for replaced_name in replaced_names:
+                inherited.pop(replaced_name, None)
     return inherited | later
 
 

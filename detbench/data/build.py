@@ -6,13 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detbench.config.node import Config
-from detbench.data.augmentation import ColourJitter
+from detbench.data.augmentation.colour import ColourJitter
+from detbench.data.augmentation.draws import Variation
+from detbench.data.augmentation.plugin import PluginTransform
+from detbench.data.augmentation.render import Renderer
 from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import BatchMaker, TrainLoader
 from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.tiles.placement import max_objects_in_a_tile
 from detbench.data.training_set import TrainingSet
 from detbench.ops.geometry import GEOMETRIES
+from detbench.registry import TRANSFORMS
 
 # About a second of decoding. A fork costs as much, since each page then faults when it is written.
 _PIXELS_WORTH_A_FORK = 30_000_000
@@ -54,6 +58,11 @@ def build_sampler(cfg: Config, training_set: TrainingSet) -> GlobalBatchSampler:
         flip_y_probability=cfg.INPUT.VERTICAL_FLIP_PROB_TRAIN,
         group_by_aspect=cfg.DATALOADER.ASPECT_RATIO_GROUPING,
         size_divisibility=cfg.DATALOADER.SIZE_DIVISIBILITY,
+        variation=Variation(
+            scale_range=cfg.INPUT.SCALE_JITTER,
+            turn_probability=cfg.INPUT.QUARTER_TURN_PROB_TRAIN,
+            paste_probability=cfg.INPUT.COPY_PASTE_PROB_TRAIN if cfg.MODEL.MASK_ON else 0,
+        ),
     )
     if training_set.tile_size:
         sampler = _of_tiles(sampler, training_set)
@@ -77,7 +86,11 @@ def build_batch_maker(cfg: Config, training_set: TrainingSet) -> BatchMaker:
         saturation=cfg.INPUT.SATURATION,
         hue=cfg.INPUT.HUE,
     )
-    return BatchMaker(training_set, jitter)
+    transforms = tuple(
+        PluginTransform(name, TRANSFORMS.lookup(name, key="INPUT.TRANSFORMS")(cfg))
+        for name in cfg.INPUT.TRANSFORMS
+    )
+    return BatchMaker(training_set, Renderer(jitter, transforms))
 
 
 def workers_for_one_pass(cfg: Config, sizes: NDArray[np.int64]) -> int:

@@ -1,6 +1,7 @@
 """Measures the objects as the model will see them, and advises on those that it would miss."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
+from detbench.errors import some
 
 _MIN_ANCHOR_IOU = 0.3  # An anchor fits an object from this IoU on.
 _MAX_UNFIT_SHARE = 0.2  # If more of the objects have no anchor that fits, the user gets advice.
@@ -21,6 +23,9 @@ _PERCENTILE_TO_RESCUE = 5
 _MAX_GROWTH_OF_INPUT = 2  # Beyond it, whole images take much memory, and tiles are advised.
 _MAX_ENLARGEMENT = 2  # of the original pixels
 _SIZE_MULTIPLE = 32
+
+_MIN_OBJECTS_PER_CLASS = 10
+_MAX_CLASSES_NAMED = 20
 
 
 class AnchorFit(NamedTuple):
@@ -108,6 +113,45 @@ def small_objects(training_set: TrainingSet, sampler: GlobalBatchSampler) -> Sma
         share,
         f"After resizing, {share:.0%} of the objects are under {MIN_OBJECT_SIZE} px, which is too "
         f"small to be found reliably. {remedy}",
+    )
+
+
+def size_advice(
+    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor
+) -> list[str]:
+    small = small_objects(training_set, sampler)
+    fit = anchor_fit(training_set, sampler, anchors)
+    return [advice for advice in (small.advice, fit.advice) if advice]
+
+
+def short_side_for(
+    training_set: TrainingSet, lowest: int, highest: int, *, elongation: float
+) -> int:
+    """Return the lowest short side in a range at which few objects are too small, or the highest.
+
+    Args:
+        elongation: the long side is limited to so many short sides.
+    """
+    short_sides, long_sides = np.sort(training_set.sizes).T
+    lengths = np.maximum(short_sides, long_sides / elongation)  # that resizing makes a short side
+    if training_set.tile_size:
+        lengths = np.full(len(lengths), training_set.tile_size)
+    original = np.sqrt(training_set.object_sides().prod(axis=1))
+    relative = original / lengths.repeat(training_set.object_counts)
+    for short_side in range(lowest, highest, _SIZE_MULTIPLE):
+        if _small_share(relative * short_side) <= _MAX_SMALL_SHARE:
+            return short_side
+    return highest
+
+
+def rare_classes(counts: Mapping[str, int]) -> str | None:
+    """Name the classes that have too few objects to be learnt, given each one's count."""
+    rare = [name for name, count in counts.items() if count < _MIN_OBJECTS_PER_CLASS]
+    if not rare:
+        return None
+    return (
+        f"These classes have under {_MIN_OBJECTS_PER_CLASS} objects: "
+        f"{some(rare, _MAX_CLASSES_NAMED)}. Label more of them, or merge them into other classes."
     )
 
 

@@ -3,29 +3,32 @@
 Each rank runs the same sampler and loads its own slice. So neither the number of processes nor of
 workers changes a batch, and a resumed run needs no saved generator.
 
-Random numbers come from three independent streams:
+Random numbers come from six independent streams:
 
     default_rng([seed, 0, epoch])   the shuffle: the order of the images
     default_rng([seed, 1, step])    the samples: each one's short side, flips and seed
     default_rng([seed, 2, step])    the places of the tiles, if there are any
+    default_rng([seed, 3, step])    scale jitter, and its crops
+    default_rng([seed, 4, step])    quarter turns
+    default_rng([seed, 5, step])    the partners for copy-paste
 
-A new kind of draw, such as a mosaic's partners, takes its own stream,
-`default_rng([seed, 3, step])`. One more draw from a present stream would shift all that follow it,
-and so change the batches of existing runs.
+A new kind of draw takes its own stream. One more draw from a present stream would shift all that
+follow it, and so change the batches of existing runs.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from detbench.data.augmentation.draws import Variation
 from detbench.data.images.resize import Size, padded_size, resized_size
 from detbench.data.limits import size_problem
+from detbench.data.plans import BatchPlan, Placement, SamplePlan
 from detbench.data.tiles.cutting import is_shown
-from detbench.data.tiles.grid import Tile
 from detbench.data.tiles.placement import draw_tile
 from detbench.data.training_set import TrainingSet
 from detbench.errors import InputError
@@ -33,6 +36,9 @@ from detbench.errors import InputError
 _SHUFFLE_STREAM = 0
 _SAMPLE_STREAM = 1
 _TILE_STREAM = 2
+_SCALE_STREAM = 3
+_TURN_STREAM = 4
+_PASTE_STREAM = 5
 _SAMPLE_SEED_LIMIT = 2**62
 
 _NUM_ASPECT_GROUPS = 2
@@ -40,46 +46,6 @@ _BATCHES_FOR_PADDING = 200  # that the share of padding is measured on
 _BATCHES_FOR_CANVASES = 500  # that the canvases are fitted to
 # One more canvas is worth compiling only if it cuts the padded pixels to this share.
 _MAX_PIXELS_LEFT = 0.97
-
-
-class Placement(NamedTuple):
-    """How one source image appears in a sample."""
-
-    image: int  # index into the training set
-    size: Size  # after resizing
-    flip_x: bool = False
-    flip_y: bool = False
-    tile: Tile | None = None  # the part that is shown, if not all
-
-
-class SamplePlan(NamedTuple):
-    """All that decides one training sample, known without decoding an image.
-
-    `augmentation.render` turns it into pixels and targets.
-    """
-
-    sources: tuple[Placement, ...]  # always one; a mosaic or copy-paste would have more
-    size: Size  # of the finished sample, before padding
-    max_objects: int  # an upper bound, from which the batch gets its ground-truth slots
-    seed: int  # for colour jitter, and for sampling anchors and RoIs
-
-    @staticmethod
-    def of(source: Placement, max_objects: int, seed: int) -> "SamplePlan":
-        """Plan a sample that shows one image, or one tile."""
-        return SamplePlan(sources=(source,), size=source.size, max_objects=max_objects, seed=seed)
-
-
-class BatchPlan(NamedTuple):
-    """A batch's samples, and the shapes that they are padded to."""
-
-    samples: list[SamplePlan]
-    canvas: Size
-    slots: int  # ground-truth slots per image
-
-    def shard(self, part: int, parts: int) -> "BatchPlan":
-        """Return one of `parts` equal slices of the batch. It keeps the whole batch's shapes."""
-        length = len(self.samples) // parts
-        return self._replace(samples=self.samples[part * length : (part + 1) * length])
 
 
 @dataclass(frozen=True)
@@ -99,6 +65,7 @@ class GlobalBatchSampler:
     canvases: tuple[Size, ...] = ()  # smallest first; without any, batches are padded tightly
     min_slots: int = 1
     tiles_of: TrainingSet | None = None  # If given, each sample is a tile of one of its images.
+    variation: Variation = field(default_factory=Variation)
 
     def plans(self, start: int = 0) -> Iterator[BatchPlan]:
         """Yield the batch of each step from `start` on, without end."""
@@ -108,8 +75,15 @@ class GlobalBatchSampler:
             if self.tiles_of is not None:
                 rng = np.random.default_rng([self.seed, _TILE_STREAM, step])
                 samples = [_with_tile(sample, self.tiles_of, rng) for sample in samples]
+            if self.variation != Variation():
+                samples = self._varied(samples, step)
             max_objects = max(sample.max_objects for sample in samples)
             yield BatchPlan(samples, self._canvas_for(samples), max(self.min_slots, max_objects))
+
+    @property
+    def max_objects(self) -> NDArray[np.int64]:
+        """Return [N] bounds on a sample's objects, whose maximum and quantiles hold for all."""
+        return self.object_counts * (2 if self.variation.paste_probability else 1)
 
     def padding_share(self) -> float:
         """Return the share of padding in the first batches' pixels."""
@@ -184,6 +158,27 @@ class GlobalBatchSampler:
         source = Placement(image, size, flip_x=flip_x, flip_y=flip_y)
         return SamplePlan.of(source, max_objects=int(self.object_counts[image]), seed=seed)
 
+    def _varied(self, samples: list[SamplePlan], step: int) -> list[SamplePlan]:
+        rng = np.random.default_rng([self.seed, _SCALE_STREAM, step])
+        samples = [self._with_scale_jitter(sample, rng) for sample in samples]
+        rng = np.random.default_rng([self.seed, _TURN_STREAM, step])
+        samples = self.variation.turn(samples, rng)
+        rng = np.random.default_rng([self.seed, _PASTE_STREAM, step])
+        draw_partner = partial(self._plan_partner, rng)
+        return [self.variation.paste(sample, draw_partner, rng) for sample in samples]
+
+    def _with_scale_jitter(self, sample: SamplePlan, rng: np.random.Generator) -> SamplePlan:
+        height, width = self.sizes[sample.sources[0].image].tolist()
+        return self.variation.jitter_scale(sample, (height, width), rng)
+
+    def _plan_partner(self, rng: np.random.Generator) -> SamplePlan:
+        """Plan any image as a sample of its own would be."""
+        partner = self._plan_sample(int(rng.integers(len(self.sizes))), rng)
+        if self.tiles_of is not None:
+            partner = _with_tile(partner, self.tiles_of, rng)
+        (partner,) = self.variation.turn([self._with_scale_jitter(partner, rng)], rng)
+        return partner
+
     def _canvas_for(self, samples: list[SamplePlan]) -> Size:
         """Return the smallest fixed canvas that holds the samples, or else a tight one."""
         height, width = self._tight_canvas([sample.size for sample in samples])
@@ -203,6 +198,9 @@ class GlobalBatchSampler:
                 for short_side in set(self.short_sides):
                     sizes.append(self._resized_size(image, short_side))
             canvases.add(self._tight_canvas(sizes))
+        if self.variation.turn_probability:
+            wide = self._tight_canvas([(min(canvas), max(canvas)) for canvas in canvases])
+            canvases = {wide, wide[::-1]}
         return list(canvases)
 
     def _aspect_groups(self) -> NDArray[np.int64]:

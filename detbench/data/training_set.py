@@ -1,7 +1,7 @@
 """The images and objects that a run trains on, from one data set or several."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,6 +38,15 @@ class Example(NamedTuple):
     mask_windows: NDArray[np.float64]  # [G, 4]
     keypoints: NDArray[np.float32]  # [G, K, 3]
     fields: NDArray[np.float64]  # [G, F]
+
+    @property
+    def targets(self) -> tuple[NDArray[Any], ...]:
+        """The fields that have a row for each object."""
+        return self[1:]
+
+    def objects(self, index: NDArray[np.bool_] | NDArray[np.int64]) -> "Example":
+        """Return the same image with only these objects."""
+        return Example(self.pixels, *(values[index] for values in self.targets))
 
 
 class _Source(NamedTuple):
@@ -194,6 +203,11 @@ class TrainingSet:
         """Return the width and height of every object, image by image, up to a tile's side."""
         boxes = np.concatenate([source.boxes[source.trainable] for source in self._sources])
         return (boxes[:, 2:] - boxes[:, :2]).clip(max=self.tile_size or np.inf)
+
+    def objects_per_class(self) -> dict[str, int]:
+        labels = np.concatenate([source.labels[source.trainable] for source in self._sources])
+        counts = np.bincount(labels - 1, minlength=len(self.classes))
+        return dict(zip(self.classes, counts.tolist(), strict=True))
 
     def image_id(self, index: int) -> Id:
         """Return the id that an example's image has in its annotation file."""

@@ -35,6 +35,8 @@ def components_of(model: GeneralizedRCNN) -> list[Component]:
         Component(name, stage, is_plugin=body_spec.is_plugin)
         for name, stage in body_spec.stages.items()
     ]
+    if model.backbone.adapter is not None:
+        components.append(Component("adapter", model.backbone.adapter))
     if model.backbone.fpn is not None:
         components.append(Component("FPN", model.backbone.fpn))
     plugins = [] if model.roi_heads is None else model.roi_heads.plugins

@@ -86,7 +86,7 @@ class GeneralizedRCNN(nn.Module):
         if self.roi_heads is None or isinstance(self.rpn, RetinaNet):
             return self.rpn.candidates(pyramid, sizes, min_score, mode)
         proposals = self.rpn.propose(pyramid, sizes, mode)
-        return self.roi_heads.box.candidates(pyramid, proposals, sizes, min_score, mode)
+        return self.roi_heads.candidates(pyramid, proposals, sizes, min_score, mode)
 
     def predict_heads(
         self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode

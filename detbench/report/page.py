@@ -17,6 +17,7 @@ _Record = dict[str, Any]  # a line of `metrics.jsonl` or `validation.jsonl`
 _Result = dict[str, Any]  # what is shown for one test set
 
 _KEPT_RESULTS = "validation_results.json"
+_SUMMARY = "advice.json"
 _PLOTTED_METRICS = ("_AP", "_AP50", "_AR@100", "_AR@1000")  # endings of keys in `validation.jsonl`
 _MAX_CONFUSION_CLASSES = 30
 _NO_CLASS = -1  # in the confusions of `analysis.json`
@@ -32,8 +33,8 @@ def write_report(folder: Path, tested: Sequence[str] = (), model: str = "") -> N
     if os.path.lexists(file) and not outputs.is_ours(file):
         log.warning(f"{file} is not detbench's, so no report is written. Rename it.")
         return
-    steps = _read_log(folder / "metrics.jsonl", key_fields=("iteration",))
-    validations = _read_log(folder / "validation.jsonl", key_fields=("iteration", "data_set"))
+    steps, validations = read_logs(folder)
+    iteration = steps[-1]["iteration"] if steps else 0
     results = _validation_results(folder)
     validation_scores = [result["metrics"] for result in results]
     for result in _read_results(folder, tested, model):
@@ -43,13 +44,37 @@ def write_report(folder: Path, tested: Sequence[str] = (), model: str = "") -> N
     samples = sorted(folder.glob("samples/sample_*.jpg"))
     page = template("page.html").render(
         name=folder.resolve().name,
-        steps=steps[-1]["iteration"] if steps else 0,
+        steps=iteration,
+        summary=_read_summary(folder, iteration),
         curves=_training_charts(steps, validations),
         results=[_with_charts(result) for result in results],
         samples=[_data_url(sample) for sample in samples if outputs.is_ours(sample)],
         config=read_text(config, "config") if outputs.is_ours(config) else "",
     )
     outputs.write_text(file, page)
+
+
+def read_logs(folder: Path) -> tuple[list[_Record], list[_Record]]:
+    """Return the lines of `metrics.jsonl` and of `validation.jsonl`, sorted by iteration."""
+    steps = _read_log(folder / "metrics.jsonl", key_fields=("iteration",))
+    return steps, _read_log(folder / "validation.jsonl", key_fields=("iteration", "data_set"))
+
+
+def save_summary(folder: Path, iteration: int, result: list[str], advice: list[str]) -> None:
+    """Keep what the top of the report says about a run that has ended at this iteration."""
+    file = folder / _SUMMARY
+    if outputs.is_ours(file) or not os.path.lexists(file):
+        content = {"detbench": "advice", "iteration": iteration, "result": result, "advice": advice}
+        outputs.write_json(file, content)
+
+
+def _read_summary(folder: Path, iteration: int) -> dict[str, Any] | None:
+    """Return the saved summary, unless the run has gone on since."""
+    file = folder / _SUMMARY
+    if not outputs.is_ours(file) or not file.stat().st_size:
+        return None
+    summary = read_json(file, "file")
+    return summary if summary["iteration"] == iteration else None
 
 
 def keep_validation_results(folder: Path) -> None:

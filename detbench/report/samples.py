@@ -10,7 +10,7 @@ import torch
 from detbench import outputs
 from detbench.data import rle
 from detbench.data.loader.batches import BatchMaker
-from detbench.data.sampler import BatchPlan
+from detbench.data.plans import BatchPlan
 from detbench.ops.masks import crop_masks
 from detbench.report.drawing import Mark, draw
 from detbench.structures import Batch

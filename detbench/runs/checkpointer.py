@@ -1,7 +1,8 @@
 """Writes a run's checkpoints."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,6 +44,7 @@ class Checkpointer:
         max_to_keep: int,
         best: BestScore,
         history: Sequence[str] = (),
+        weights_to_save: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         """Prepare to save.
 
@@ -51,10 +53,12 @@ class Checkpointer:
             max_to_keep: how many numbered checkpoints stay. 0 keeps all.
             history: the numbered files that this run has written before, oldest first. No file
                 outside the history is ever deleted.
+            weights_to_save: within this context, the model holds the weights to predict with.
         """
         self.folder = folder
         self.best = best
         self._model = model
+        self._weights_to_save = weights_to_save
         self._settings = settings
         self._classes = classes
         self._checkpointables = checkpointables
@@ -129,6 +133,12 @@ class Checkpointer:
         outputs.write_text(self.folder / POINTER, str(path.resolve()))
 
     def _write(self, path: Path, iteration: int, **extra: Any) -> None:
+        with self._weights_to_save():
+            serialised = self._serialise(iteration, extra)
+        with outputs.replacing(path) as file:
+            file.write(serialised.getbuffer())
+
+    def _serialise(self, iteration: int, extra: dict[str, Any]) -> io.BytesIO:
         content = portable_state(self._model, self._settings, self._classes)
         broken = [name for name, tensor in content["model"].items() if not tensor.isfinite().all()]
         if broken:
@@ -142,5 +152,4 @@ class Checkpointer:
         # Writing straight to a full disk, torch.save would hide the cause behind its own error.
         serialised = io.BytesIO()
         torch.save(content, serialised)
-        with outputs.replacing(path) as file:
-            file.write(serialised.getbuffer())
+        return serialised

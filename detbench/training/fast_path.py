@@ -21,7 +21,7 @@ from detbench.acceleration.together import Failed, together
 from detbench.console import log
 from detbench.data.images.resize import Size
 from detbench.data.loader.batches import TrainLoader
-from detbench.data.sampler import BatchPlan
+from detbench.data.plans import BatchPlan
 from detbench.errors import InputError, Mismatch
 from detbench.norms.kinds import is_synchronised, live_norms
 from detbench.norms.state import buffers_kept
@@ -54,7 +54,7 @@ def prepare_fast_path(
         _refuse_if_on(setting, failure)
         _warn_of([failure], PLAIN)
         return loader
-    slots = _object_slots(loader.sampler.object_counts)
+    slots = _object_slots(loader.sampler.max_objects)
     sampler = replace(loader.sampler, min_slots=slots)
     ahead = list(islice(sampler.plans(steps.start), _PLANS_AHEAD))
     upcoming = ahead[: len(steps)]
@@ -69,7 +69,7 @@ def prepare_fast_path(
 
     unprepared = [canvas for canvas in sampler.canvases if (canvas, slots) not in shapes]
     every_canvas = bool(sampler.canvases) and not unprepared
-    every_batch_fits = every_canvas and sampler.object_counts.max() <= slots
+    every_batch_fits = every_canvas and sampler.max_objects.max() <= slots
     _accelerate(setting, loss_module, examples, options, every_batch_fits=every_batch_fits)
     if not loss_module.fast.options:
         return loader

@@ -65,9 +65,7 @@ def train_until_stop(
             if not events.save:
                 continue
 
-            run.step.buffers.broadcast()
-            if events.evaluate or finished:
-                _settle_batch_norms(run, iteration)
+            _settle_batch_norms(run, iteration, for_evaluation=events.evaluate or finished)
             save_checkpoint(run, checkpointer, iteration, final=finished)
             if signal:
                 raise Stopped(signal)
@@ -102,6 +100,7 @@ def _freeze_batch_norms(run: TrainingRun, steps: range) -> None:
     with run.step.rebuilt():
         upcoming = partial(run.loader, steps.start)
         measure_and_freeze(run.model, upcoming, run.cfg.MODEL.BATCH_NORM.PRECISE_BATCHES)
+        run.step.average.restart()  # Earlier weights do not suit these statistics.
         run.loader = prepare_fast_path(
             run.cfg.ACCELERATE, run.policy, run.step.loss_module, run.loader, steps
         )
@@ -124,8 +123,13 @@ def _read_and_judge(run: TrainingRun, iteration: int) -> list[StepMetrics]:
     return steps
 
 
-def _settle_batch_norms(run: TrainingRun, iteration: int) -> None:
-    """Prepare the running statistics for an evaluation, from the batches that come next."""
-    upcoming = partial(run.loader, iteration)
-    update_precise_bn(run.model, upcoming, run.cfg.MODEL.BATCH_NORM.PRECISE_BATCHES)
-    log_bn_drift(run.model, upcoming)
+def _settle_batch_norms(run: TrainingRun, iteration: int, *, for_evaluation: bool) -> None:
+    """Give all ranks the statistics that are saved. For an evaluation, measure them anew."""
+    run.step.buffers.broadcast()
+    with run.step.average.applied():
+        if run.step.average.decay:
+            run.step.buffers.broadcast()
+        if for_evaluation:
+            upcoming = partial(run.loader, iteration)
+            update_precise_bn(run.model, upcoming, run.cfg.MODEL.BATCH_NORM.PRECISE_BATCHES)
+            log_bn_drift(run.model, upcoming)

@@ -15,6 +15,7 @@ from detbench.runs.metrics import StepMetrics
 from detbench.structures import Batch
 from detbench.training.losses import LossModule, LossTerms
 from detbench.training.replicas import ChangingBuffers, wrap_in_ddp
+from detbench.training.solver.average import WeightAverage
 from detbench.training.solver.solver import Solver
 
 
@@ -36,9 +37,11 @@ class Step:
         upload: Callable[[Batch], Batch],
         *,
         allow_unused: bool = False,
+        average: WeightAverage | None = None,
     ) -> None:
         self.loss_module = loss_module
         self.solver = solver
+        self.average = average or WeightAverage(loss_module.model, decay=0)
         self.upload = upload
         self.buffers = ChangingBuffers(loss_module.model)
         self.count = 0  # of the whole steps taken
@@ -73,7 +76,7 @@ class Step:
     def __call__(self, micro_batches: Sequence[Batch], lr: float) -> None:
         """Update from the mean gradient of the micro-batches, each normalised by itself.
 
-        If that gradient is not finite, no weight, optimizer state or buffer changes.
+        If that gradient is not finite, no weight, optimizer state, buffer or average changes.
         """
         buffers_before = self.buffers.snapshot()
         loss_scale = self.solver.loss_scale
@@ -85,6 +88,7 @@ class Step:
         self.is_updating = True
         grad_norm = self.solver.update(lr)
         self.buffers.restore(buffers_before, unless=grad_norm.isfinite())
+        self.average.update(was_taken=grad_norm.isfinite())
         self.count += 1
         self.is_updating = False
         self._unread.append(_UnreadMetrics(shares, counts, torch.stack([grad_norm, loss_scale])))

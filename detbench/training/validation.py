@@ -9,12 +9,12 @@ import torch
 
 from detbench import distributed, outputs
 from detbench.console import log
-from detbench.data.augmentation import ColourJitter
+from detbench.data.augmentation.render import Renderer
 from detbench.data.build import build_training_set, workers_for_one_pass
 from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import BatchMaker
 from detbench.data.loader.prefetch import prefetch
-from detbench.data.sampler import BatchPlan, Placement, SamplePlan
+from detbench.data.plans import BatchPlan, Placement, SamplePlan
 from detbench.data.tiles.cutting import is_shown
 from detbench.data.tiles.grid import Tile, tile_grid
 from detbench.data.training_set import TrainingSet
@@ -53,11 +53,12 @@ class Validation:
         run = self._run
         if iteration == self._scored_iteration or not run.test_sets:
             return self._scores
-        scores = evaluate_model(run.cfg, run.model, run.classes, run.test_sets)
-        self._checkpointer.save_if_best(iteration, _mean_ap(scores))
-        for dataset in run.test_sets:
-            losses = validation_losses(run, dataset)
-            self._log(iteration, dataset.name, losses, scores[dataset.name])
+        with run.step.average.applied():
+            scores = evaluate_model(run.cfg, run.model, run.classes, run.test_sets)
+            self._checkpointer.save_if_best(iteration, _mean_ap(scores))
+            for dataset in run.test_sets:
+                losses = validation_losses(run, dataset)
+                self._log(iteration, dataset.name, losses, scores[dataset.name])
         self._scores = scores
         self._scored_iteration = iteration
         self.write_report()
@@ -126,7 +127,7 @@ def validation_losses(run: TrainingRun, dataset: Dataset) -> dict[str, float]:
     plans = [_plan_unaugmented(images, index, tile, resizer) for index, tile in own_share]
     own_images = sorted({index for index, _ in own_share})
     workers = workers_for_one_pass(run.cfg, images.sizes[own_images])
-    make_batch = BatchMaker(images, ColourJitter())
+    make_batch = BatchMaker(images, Renderer())
     terms: list[_Term] = []
     with in_mode(run.model, training=False), weights_packed(run.model):
         for batch in prefetch(make_batch, plans, workers=workers, pin=False):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from detbench.errors import InputError, some
+from detbench.modeling.backbone.build import timm_architecture
 from detbench.weights.containers import open_container
-from detbench.weights.formats import FORMATS
+from detbench.weights.formats import FORMATS, native, timm
 from detbench.weights.formats.base import WeightFile
 from detbench.weights.record import Weights
 from detbench.weights.sources import fetch
@@ -17,9 +18,14 @@ from detbench.weights.sources import fetch
 _STATE_ENTRIES = ("model", "state_dict", "blobs")
 
 
-def read_weights(source: str) -> Weights:
-    """Read anything that `MODEL.WEIGHT` can name."""
-    return parse_weights(source, open_container(fetch(source)))
+def read_weights(source: str, conv_body: str = "") -> Weights:
+    """Read anything that `MODEL.WEIGHT` can name, for the body that `CONV_BODY` names."""
+    content = open_container(fetch(source))
+    architecture = timm_architecture(conv_body)
+    if architecture is None:
+        return parse_weights(source, content)
+    file = _weight_file(source, content if isinstance(content, dict) else {})
+    return native.read_checkpoint(file) or timm.read(file, architecture)
 
 
 def parse_weights(source: str, content: object) -> Weights:
@@ -36,7 +42,8 @@ def parse_weights(source: str, content: object) -> Weights:
     raise InputError(
         f"{source} holds no ResNet backbone that detbench knows. {description}. Use a ResNet from "
         "torchvision, timm, transformers or Caffe2, or a detector of detbench, "
-        "maskrcnn-benchmark, torchvision or detectron2."
+        "maskrcnn-benchmark, torchvision or detectron2. For any other model of timm's, set "
+        "MODEL.BACKBONE.CONV_BODY timm/NAME-FPN."
     )
 
 

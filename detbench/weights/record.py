@@ -10,6 +10,7 @@ from detbench.norms.kinds import BATCH_NORM_FIELDS, DEFAULT_EPS, is_folded
 
 # The prefix of the backbone's body, and tensors that show which heads a model has.
 BODY = "backbone.body."
+TIMM_MODEL = f"{BODY}model."  # In a timm body, timm's own names follow.
 CLASSIFIER = "roi_heads.box.predictor.cls_score.weight"
 KEYPOINTS = "roi_heads.keypoint.predictor.kps_score_lowres.bias"
 RETINA_TOWER = "rpn.head.cls_tower.0.weight"
@@ -31,11 +32,15 @@ NORM_KEYS: tuple[str, ...] = (
 )
 
 # CONVENTIONS and PREFERENCES are the config keys that are read back from our checkpoints.
-# formats/native.py refuses a checkpoint that lacks one of them. So before adding a key to either,
-# make that module fall back to the key's default, or existing checkpoints will no longer load.
+# formats/native.py refuses a checkpoint that lacks one, so a new key goes into LATER_PREFERENCES.
 
 # These fill `Weights.expects`: under any other value, the weights compute something else.
 CONVENTIONS = (*PREPROCESSING_KEYS, "MODEL.RESNETS.STRIDE_IN_1X1", "MODEL.GEOMETRY")
+# Older checkpoints lack these keys, and were trained with these values.
+LATER_PREFERENCES: dict[str, Any] = {
+    "MODEL.RPN.NUM_CONVS": 1,
+    "MODEL.ROI_BOX_HEAD.CASCADE_IOUS": (),
+}
 # These fill `Weights.suggests`: a new run takes them unless it sets them itself.
 PREFERENCES = (
     *ANCHOR_KEYS,
@@ -60,6 +65,7 @@ PREFERENCES = (
     "MODEL.FPN.USE_RELU",
     "MODEL.RESNETS.CONTEXT_FUSION",
     "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS",
+    *LATER_PREFERENCES,
 )
 
 

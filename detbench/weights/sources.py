@@ -5,8 +5,8 @@ import os
 import re
 import urllib.request
 from http.client import HTTPException
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlparse
 
 from filelock import FileLock
@@ -14,7 +14,7 @@ from filelock import FileLock
 from detbench import outputs
 from detbench.console import ProgressBar, log
 from detbench.errors import InputError, first_line, some, suggest
-from detbench.files import checked_path, missing_file
+from detbench.files import checked_path, missing_file, read_json
 from detbench.registry import LEGACY_CATALOG
 from detbench.weights.catalog import MODEL_URLS
 
@@ -55,6 +55,22 @@ def fetch(source: str) -> Path:
         f"The weights {source} have an unknown scheme. Give a path, an http(s) URL, or a name "
         "after catalog://, hf:// or torchvision://."
     )
+
+
+def read_sidecar(source: str, name: str) -> dict[str, Any]:
+    """Read a JSON file beside the weights, locally or on the hub. Without one, return {}."""
+    if source.startswith("hf://"):
+        weights = _parse_hub_name(source.removeprefix("hf://"))
+        try:
+            path = _download_from_hub(
+                weights._replace(file=str(PurePosixPath(weights.file).with_name(name)))
+            )
+        except Exception:  # The weights are usable without it, and the caller warns.
+            return {}
+    else:
+        path = fetch(source).with_name(name)
+    content = read_json(path, "model description") if path.is_file() else {}
+    return content if isinstance(content, dict) else {}
 
 
 def cache_folder() -> Path:
@@ -158,7 +174,7 @@ def _torchvision_url(name: str) -> str:
     from torchvision import models
 
     urls: dict[str, str] = {}
-    for model in models.list_models(include=["resne*", "wide_resnet*", "*rcnn_resnet50_fpn"]):
+    for model in models.list_models(include=["resne*", "wide_resnet*", "*rcnn_resnet50_fpn*"]):
         for weights in models.get_model_weights(model):
             urls[f"{model}/{weights.name}"] = weights.url
 
@@ -181,13 +197,17 @@ class _HubFile(NamedTuple):
 
 def _from_hub(name: str) -> Path:
     """Return the cached file for what follows `hf://`, downloading it first if need be."""
-    from huggingface_hub import hf_hub_download
-
     wanted = _parse_hub_name(name)
     try:
-        return Path(hf_hub_download(wanted.repository, wanted.file, revision=wanted.revision))
+        return _download_from_hub(wanted)
     except Exception as error:  # Its own errors and its HTTP client's have no common base class.
         raise InputError(f"Cannot get hf://{name}: {_explain_hub_error(error, wanted)}") from None
+
+
+def _download_from_hub(wanted: _HubFile) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(wanted.repository, wanted.file, revision=wanted.revision))
 
 
 def _parse_hub_name(name: str) -> _HubFile:

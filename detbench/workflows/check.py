@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detbench import outputs
-from detbench.assembly.resolve import follow_images, follow_labels
+from detbench.assembly.resolve import follow_images, follow_labels, follow_objects
 from detbench.config.node import Config
 from detbench.data.annotations.box_checks import check_boxes, check_crowds, usable_boxes
 from detbench.data.annotations.table import Annotations
 from detbench.data.build import build_batch_maker, build_sampler, build_training_set
 from detbench.data.dataset import Dataset, attach_images, without_repeats
-from detbench.data.object_sizes import anchor_fit, small_objects
+from detbench.data.object_sizes import anchor_fit, rare_classes, small_objects
 from detbench.data.sources.catalog import Location, locate, with_split
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits, for_testing, for_training
@@ -27,7 +27,6 @@ from detbench.report.samples import draw_samples, sample_paths
 Findings = dict[str, Any]
 """One data set's part of `detbench check --json`."""
 
-_MIN_OBJECTS_PER_CLASS = 10
 _MAX_CLASSES_NAMED = 20
 _SUMMED = (
     *("images", "images_without_objects"),
@@ -139,13 +138,8 @@ def _describe_training_set(
 ) -> Findings:
     findings = _count(opened)
     advice = []
-    counts = _object_counts(findings)
-    rare = [name for name, count in counts.items() if count < _MIN_OBJECTS_PER_CLASS]
-    if rare:
-        advice.append(
-            f"These classes have under {_MIN_OBJECTS_PER_CLASS} objects: "
-            f"{some(rare, _MAX_CLASSES_NAMED)}."
-        )
+    if rare := rare_classes(_object_counts(findings)):
+        advice.append(rare)
     if opened.dataset.annotations.sizes.all():
         folder = None if opened.image_faults else pictures
         as_trained, training_advice = _view_as_trained(cfg, opened.dataset, folder)
@@ -225,7 +219,7 @@ def _view_as_trained(
         advice.append(str(refusal))
     if not training_set.object_counts.any():
         return {}, advice
-    sampler = build_sampler(cfg, training_set)
+    sampler = build_sampler(follow_objects(cfg, training_set), training_set)
     fit = anchor_fit(training_set, sampler, build_anchors(cfg).shapes())
     small = small_objects(training_set, sampler)
     advice += filter(None, [small.advice, fit.advice])

@@ -3,17 +3,16 @@
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from detbench import distributed
 from detbench.assembly.calibration import calibrate, calibrate_swaps
-from detbench.assembly.consistency import warn_of_capped_sizes, warn_of_idle_keys
+from detbench.assembly.consistency import warn_of_capped_sizes, warn_of_idle_keys, warn_of_sgd_rate
 from detbench.assembly.model import assemble_model, legacy_class_names
 from detbench.assembly.resolve import (
     follow_canvases,
     follow_data,
     follow_images,
     follow_labels,
+    follow_objects,
     follow_precision,
     follow_sampler,
     follow_weights,
@@ -24,7 +23,7 @@ from detbench.console import log
 from detbench.data.build import build_train_loader, build_training_set
 from detbench.data.dataset import Dataset, class_names
 from detbench.data.loader.batches import TrainLoader
-from detbench.data.object_sizes import anchor_fit, small_objects
+from detbench.data.object_sizes import size_advice
 from detbench.data.sources.build import build_datasets
 from detbench.data.survey import note_shared_images
 from detbench.errors import InputError
@@ -43,6 +42,7 @@ from detbench.training.health.norm_report import (
 from detbench.training.losses import LossModule
 from detbench.training.precise_bn import freeze_statistics, last_live_step, measure_and_freeze
 from detbench.training.run import TrainingRun
+from detbench.training.solver.average import WeightAverage
 from detbench.training.solver.build import build_expectations, build_schedule, build_solver
 from detbench.training.solver.solver import Solver
 from detbench.training.step import Step
@@ -68,6 +68,7 @@ def set_up(
     cfg, dtype = follow_precision(cfg, device, _precision_of(checkpoint))
     images_per_pass = check_batch_size(cfg, distributed.world_size())
     warn_of_idle_keys(cfg)
+    warn_of_sgd_rate(cfg)
     warn_of_capped_sizes(cfg, training=True)
     train_sets, test_sets = _open_datasets(cfg, final_test=final_test)
     classes = class_names(train_sets)
@@ -77,6 +78,7 @@ def set_up(
     cfg = follow_images(cfg, train_sets)
     training_set = build_training_set(cfg, train_sets, classes)
     training_set.check()
+    cfg = follow_objects(cfg, training_set)
     trained_classes = checkpoint.weights.class_count if checkpoint else None
     cfg = follow_data(cfg, training_set, min_classes=trained_classes or 0)
     loader = build_train_loader(cfg, training_set, pin=policy.pin_memory)
@@ -116,6 +118,7 @@ def set_up(
 
     # Make what updates the model and what watches it.
     solver = build_solver(cfg, model, dtype)
+    average = WeightAverage(model, cfg.SOLVER.EMA_DECAY)
     health = HealthMonitor(
         grace_steps=build_expectations(cfg).grace_steps,
         patience=cfg.SOLVER.DEAD_RUN_PATIENCE,
@@ -124,7 +127,18 @@ def set_up(
     )
     if checkpoint:
         _restore(checkpoint, solver, health)
-    step, loader = _make_step(cfg, policy, model, dtype, solver, loader, steps)
+        # After a thaw, only the averaged weights have been recalibrated, so they train on.
+        if "average" in checkpoint.content and not thaws:
+            average.load_state_dict(checkpoint.content["average"])
+    loss_module = LossModule(model, device, dtype)
+    loader = prepare_fast_path(cfg.ACCELERATE, policy, loss_module, loader, steps)
+    step = Step(
+        loss_module,
+        solver,
+        choose_upload(cfg.ACCELERATE, policy, loader),
+        allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS,
+        average=average,
+    )
     return TrainingRun(
         cfg=cfg,
         policy=policy,
@@ -171,7 +185,7 @@ def _follow_start(
         return resumed_config(cfg, checkpoint, classes), checkpoint.weights
     if not cfg.MODEL.WEIGHT:
         return cfg, None
-    weights = read_weights(cfg.MODEL.WEIGHT)
+    weights = read_weights(cfg.MODEL.WEIGHT, cfg.MODEL.BACKBONE.CONV_BODY)
     if weights.classes is None:
         weights = replace(weights, classes=legacy_class_names(weights, [first_set.annotations]))
     return follow_weights(cfg, weights), weights
@@ -201,9 +215,7 @@ def _warn_about_data(
     }
     for dataset in by_problem_list.values():
         dataset.annotations.log_problems()
-    fit = anchor_fit(training_set, loader.sampler, model.rpn.anchor_generator.shapes())
-    small = small_objects(training_set, loader.sampler)
-    for advice in filter(None, [small.advice, fit.advice]):
+    for advice in size_advice(training_set, loader.sampler, model.rpn.anchor_generator.shapes()):
         log.warning(advice)
 
 
@@ -212,20 +224,3 @@ def _restore(checkpoint: Checkpoint, solver: Solver, health: HealthMonitor) -> N
     if "health" in checkpoint.content:
         health.load_state_dict(checkpoint.content["health"])
     log.info(f"Resuming from {checkpoint.path}, at iteration {checkpoint.iteration}")
-
-
-def _make_step(
-    cfg: Config,
-    policy: DevicePolicy,
-    model: GeneralizedRCNN,
-    dtype: torch.dtype,
-    solver: Solver,
-    loader: TrainLoader,
-    steps: range,
-) -> tuple[Step, TrainLoader]:
-    """Return the step, accelerated as far as the config asks, and a loader that suits it."""
-    loss_module = LossModule(model, policy.device, dtype)
-    loader = prepare_fast_path(cfg.ACCELERATE, policy, loss_module, loader, steps)
-    upload = choose_upload(cfg.ACCELERATE, policy, loader)
-    step = Step(loss_module, solver, upload, allow_unused=cfg.SOLVER.ALLOW_UNUSED_PARAMETERS)
-    return step, loader

@@ -9,12 +9,15 @@ from detbench import distributed, outputs
 from detbench.assembly.stored import settings_to_store
 from detbench.config.node import Config
 from detbench.console import log
+from detbench.data.object_sizes import rare_classes, size_advice
 from detbench.evaluation.build import Scores
 from detbench.evaluation.results import result_paths, results_folder
+from detbench.report.advice import advise_on_length, describe_result
+from detbench.report.page import read_logs, save_summary
 from detbench.report.samples import draw_samples, sample_paths
 from detbench.runs.best import best_score_so_far
 from detbench.runs.checkpoint import FINAL, Checkpoint, last_checkpoint
-from detbench.runs.checkpointer import Checkpointer
+from detbench.runs.checkpointer import Checkpointable, Checkpointer
 from detbench.runs.folder import LOG, protect_starting_weights, run_folder
 from detbench.runs.resume import log_changes
 from detbench.runs.tensorboard import EVENT_FILE, has_tensorboard
@@ -59,10 +62,33 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
             run.close()  # The last evaluation can use the graphs' memory.
             with stop.interruptible():
                 scores = {} if skip_test else validation.evaluate(iteration)
-                if not scores:
-                    validation.write_report()
+                if distributed.rank() == 0:
+                    _sum_up(run, folder.path, iteration)
+                validation.write_report()
         log.info(f"The report is {folder.path / 'report.html'}")
         return scores
+
+
+def _sum_up(run: TrainingRun, folder: Path, iteration: int) -> None:
+    """Log the result and what to do next, and keep both for the report."""
+    steps, validations = read_logs(folder)
+    result = describe_result(validations, iteration)
+    anchors = run.model.rpn.anchor_generator.shapes()
+    advice = advise_on_length(
+        steps, validations, iteration=iteration, epochs=_epochs(run, iteration)
+    )
+    advice += size_advice(run.training_set, run.loader.sampler, anchors)
+    if rare := rare_classes(run.training_set.objects_per_class()):
+        advice.append(rare)
+    for sentence in result:
+        log.info(sentence)
+    if advice:
+        log.info("\n  - ".join(["To get a better model:", *advice]))
+    save_summary(folder, iteration, result, advice)
+
+
+def _epochs(run: TrainingRun, steps: int) -> float:
+    return steps * run.cfg.SOLVER.IMS_PER_BATCH / int(run.training_set.samples_per_epoch.sum())
 
 
 def _further_outputs(run: TrainingRun, folder: Path) -> list[Path]:
@@ -81,15 +107,20 @@ def _is_complete(run: TrainingRun, validation: Validation) -> bool:
 
 
 def _make_checkpointer(run: TrainingRun, resumed: Checkpoint | None) -> Checkpointer:
+    average = run.step.average
+    state: dict[str, Checkpointable] = {"optimizer": run.step.solver, "health": run.health}
+    if average.decay:
+        state["average"] = average
     return Checkpointer(
         Path(run.cfg.OUTPUT_DIR),
         run.model,
         settings_to_store(run.cfg),
         run.classes,
-        {"optimizer": run.step.solver, "health": run.health},
+        state,
         max_to_keep=run.cfg.SOLVER.KEEP_CHECKPOINTS,
         history=resumed.content.get("history", []) if resumed else [],
         best=best_score_so_far(run.cfg, run.test_sets),
+        weights_to_save=average.applied,
     )
 
 
@@ -137,7 +168,7 @@ def _take_remaining_steps(
 
 def _log_plan(run: TrainingRun) -> None:
     solver = run.cfg.SOLVER
-    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / run.training_set.samples_per_epoch.sum()
+    epochs = _epochs(run, solver.MAX_ITER)
     log.info(
         f"Training for {solver.MAX_ITER} steps ({epochs:.1f} epochs) of {solver.IMS_PER_BATCH} "
         f"images at a rate of {solver.BASE_LR:g}, on {distributed.world_size()} x "

@@ -39,3 +39,16 @@ FAMILIES = {
         {"bbox", "segm"},
     ),
 }
+
+CASCADE = {"MODEL.ROI_BOX_HEAD.CASCADE_IOUS": (0.6, 0.7)}
+FAMILIES["cascade"] = (CASCADE | {"MODEL.RPN.NUM_CONVS": 2}, {"bbox", "segm"})
+
+# Everything at once that a step can have beyond maskrcnn-benchmark's.
+MODERN = CASCADE | {
+    "SOLVER.OPTIMIZER": "adamw",
+    "SOLVER.LAYER_DECAY": 0.9,
+    "SOLVER.EMA_DECAY": 0.9,
+    "INPUT.COPY_PASTE_PROB_TRAIN": 0.7,
+    "INPUT.SCALE_JITTER": (0.7, 1.5),
+    "INPUT.QUARTER_TURN_PROB_TRAIN": 0.3,
+}

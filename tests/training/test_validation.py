@@ -7,7 +7,7 @@ import torch
 from support.helpers import logged, pipeline, read, saved, tiny_model, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from detbench.data.sampler import BatchPlan, Placement, SamplePlan
+from detbench.data.plans import BatchPlan, Placement, SamplePlan
 
 
 def validations(folder):

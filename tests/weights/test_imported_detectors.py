@@ -12,7 +12,7 @@ from support.seeded import seeded_image, seeded_state
 from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
-from detbench import Predictor
+from detbench import Predictor, load_config
 from detbench.weights.read import parse_weights
 from detbench.weights.sources import _torchvision_url
 
@@ -35,10 +35,10 @@ def assert_same(file, boxes, scores, labels, masks):
         assert np.sum(masks) > 0 and (ours.masks != masks).sum() <= 1e-3 * np.sum(masks)
 
 
-def from_torchvision(kind, classes=6):
+def from_torchvision(kind, classes=6, version=""):
     options = {"min_size": 150, "rpn_post_nms_top_n_test": 30, "box_detections_per_img": 35}
     with torch.device("meta"):
-        model = getattr(detection, f"{kind}_resnet50_fpn")(
+        model = getattr(detection, f"{kind}_resnet50_fpn{version}")(
             weights_backbone=None, num_classes=classes, **options
         )
     shapes = {name: list(x.shape) for name, x in model.state_dict().items()}
@@ -72,6 +72,43 @@ def test_torchvision(kind, published, tmp_path):
         (theirs,) = model([torch.from_numpy(seeded_image()).permute(2, 0, 1) / 255])
     masks = (theirs["masks"][:, 0] > 0.5).numpy() if "masks" in theirs else []
     assert_same(tmp_path / "a.pth", theirs["boxes"], theirs["scores"], theirs["labels"], masks)
+
+
+@pytest.mark.parametrize("kind", ["maskrcnn", "fasterrcnn"])
+def test_torchvisions_v2(kind, tmp_path):
+    model = from_torchvision(kind, version="_v2")
+    torch.save(model.state_dict(), tmp_path / "a.pth")
+    with torch.no_grad():
+        (theirs,) = model([torch.from_numpy(seeded_image()).permute(2, 0, 1) / 255])
+    masks = (theirs["masks"][:, 0] > 0.5).numpy() if "masks" in theirs else []
+    assert_same(tmp_path / "a.pth", theirs["boxes"], theirs["scores"], theirs["labels"], masks)
+
+
+def test_the_v2_recipe_loads_every_tensor_and_keeps_the_rows_of_a_coco_class(
+    cli, shapes_copy, folder, tmp_path
+):
+    recipe = "finetune/mask_rcnn_R_50_FPN_v2_coco.yaml"
+    published = detection.MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1.url
+    assert _torchvision_url(load_config(recipe).MODEL.WEIGHT.partition("://")[2]) == published
+    theirs = from_torchvision("maskrcnn", 91, "_v2").state_dict()
+    torch.save(theirs, tmp_path / "coco.pth")
+    data = read(shapes_copy)
+    data["categories"][1]["name"] = "stop sign"
+    settings = {
+        "MODEL.WEIGHT": tmp_path / "coco.pth",
+        "DATASETS.TRAIN": write(shapes_copy, data),
+        "OUTPUT_DIR": folder,
+        "INPUT.MIN_SIZE_TRAIN": 32,
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 4,
+        "SOLVER.MAX_ITER": 1,
+        "SOLVER.BASE_LR": 0,
+    }
+    printed = cli("train", "--config", recipe, "--skip-test", *words(settings)).out
+    assert "Unused" not in printed and "other settings" not in printed
+    ours = saved(folder)["model"]
+    assert ours["rpn.head.later_convs.0.weight"].equal(theirs["rpn.head.conv.1.0.weight"])
+    rows = ours["roi_heads.box.predictor.cls_score.weight"]
+    assert rows[2].equal(theirs["roi_heads.box_predictor.cls_score.weight"][13])
 
 
 @pytest.mark.parametrize("name", ["mask_r50", "faster_r101"])
@@ -126,6 +163,7 @@ def test_coco_names_and_published_keys():
 def test_of_a_variant_with_other_layers_only_the_backbone_is_taken():
     with torch.device("meta"):
         shapes = {k: x.shape for k, x in detection.maskrcnn_resnet50_fpn_v2().state_dict().items()}
+    shapes["rpn.head.conv.2.0.weight"] = [256, 256, 3, 3]
     weights = parse_weights("a", {name: torch.ones(()).expand(x) for name, x in shapes.items()})
     assert all(name.startswith("backbone.body.") for name in weights.tensors)
     shapes = read(ROOT / "tests/imported/detectron2_mask_r50.json")["shapes"]

@@ -8,6 +8,7 @@ from torch import nn
 from detbench.modeling.backbone.deformable import DeformableConv
 from detbench.modeling.backbone.fpn import FPN
 from detbench.modeling.backbone.resnet import ResidualBlock, Stem
+from detbench.modeling.backbone.timm.body import TimmBody
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.modeling.roi_heads.box import ConvFCExtractor, TwoFCExtractor
 from detbench.modeling.roi_heads.tower import Tower
@@ -32,9 +33,13 @@ def sites_of(model: GeneralizedRCNN) -> Iterator[Site]:
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Stem | ResidualBlock):
             yield from _sites_in_resnet(path, module)
+        elif isinstance(module, TimmBody):
+            for norm, conv in module.conv_before.items():
+                names = Names(f"{path}.{conv}", f"{path}.{norm}")
+                yield Site("RESNETS", names, (names,), names.layer)
         elif isinstance(module, FPN):
-            for names in module.block_names:
-                yield from (_site_of_block("FPN", path, module, name) for name in names)
+            for blocks in module.block_names:
+                yield from (_site_of_block("FPN", path, module, name) for name in blocks)
         elif isinstance(module, TwoFCExtractor | Tower):
             section = "ROI_BOX_HEAD" if isinstance(module, TwoFCExtractor) else "ROI_MASK_HEAD"
             for name, _ in module.named_children():

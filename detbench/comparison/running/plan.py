@@ -89,7 +89,7 @@ def check_variant(request: Request, value: str) -> None:
                 "DATASETS.VAL_FRACTION 0.2."
             )
         if cfg.MODEL.WEIGHT:
-            cfg = follow_weights(cfg, read_weights(cfg.MODEL.WEIGHT))
+            cfg = follow_weights(cfg, read_weights(cfg.MODEL.WEIGHT, cfg.MODEL.BACKBONE.CONV_BODY))
         build_model(cfg)
 
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detbench import distributed
-from detbench.data.augmentation import ColourJitter, render
+from detbench.data.augmentation.render import Renderer
 from detbench.data.images.resize import stack
 from detbench.data.loader.prefetch import prefetch
-from detbench.data.sampler import BatchPlan, GlobalBatchSampler
+from detbench.data.plans import BatchPlan
+from detbench.data.sampler import GlobalBatchSampler
 from detbench.data.training_set import TrainingSet
 from detbench.structures import Batch
 
@@ -24,10 +25,10 @@ class BatchMaker:
     """Renders a plan's samples, and collates them into one padded batch."""
 
     dataset: TrainingSet
-    jitter: ColourJitter
+    render: Renderer
 
     def __call__(self, plan: BatchPlan) -> Batch:
-        examples = [render(sample, self.dataset, self.jitter) for sample in plan.samples]
+        examples = [self.render(sample, self.dataset) for sample in plan.samples]
         labels = _pad([example.labels for example in examples], plan.slots)
         return Batch(
             images=torch.from_numpy(stack([example.pixels for example in examples], plan.canvas)),

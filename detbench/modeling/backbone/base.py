@@ -1,12 +1,13 @@
 """Joins a body to the neck that turns its stages into feature maps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from detbench.errors import InputError
+from detbench.modeling.backbone.adapters import Adapter
 from detbench.modeling.backbone.fpn import FPN
 
 
@@ -18,19 +19,31 @@ class BodySpec:
     """
 
     channels: tuple[int, ...]  # of each output, from fine to coarse
-    strides: tuple[int, ...]  # of each output. For an FPN, they double up to 32.
+    strides: tuple[int, ...]  # of each output. For an FPN without an adapter, they double up to 32.
     stages: dict[str, nn.Module]  # input first, under the names that the log shows
+    # For layer decay: how many layers follow a module, by its path in the body.
+    depths: dict[str, int] = field(default_factory=dict)
     takes_image_sizes: bool = False  # `forward` also gets the [B, 2] sizes before padding.
     is_plugin: bool = False  # Its outputs are checked, and the fast mode needs its `fixed_shapes`.
+
+    def depth_of(self, parameter_name: str) -> int:
+        """Return the depth of the innermost listed module that holds a parameter, or else 0."""
+        path = parameter_name
+        while path and path not in self.depths:
+            path = path.rpartition(".")[0]
+        return self.depths.get(path, 0)
 
 
 class Backbone(nn.Module):
     """Returns the FPN's levels or, without an FPN, the body's last output."""
 
-    def __init__(self, body: nn.Module, body_spec: BodySpec, fpn: FPN | None) -> None:
+    def __init__(
+        self, body: nn.Module, body_spec: BodySpec, fpn: FPN | None, adapter: Adapter | None = None
+    ) -> None:
         super().__init__()
         self.body = body
         self.body_spec = body_spec
+        self.adapter = adapter
         self.fpn = fpn
         self.out_channels = body_spec.channels[-1] if fpn is None else fpn.out_channels
 
@@ -39,6 +52,8 @@ class Backbone(nn.Module):
         features = self._run_body(images, sizes)
         if self.body_spec.is_plugin and not torch.compiler.is_compiling():
             self._check_against_spec(features, image_width=images.shape[3])
+        if self.adapter is not None:
+            features = self.adapter(images, features)
         if self.fpn is None:
             return [features[-1]]
         return self.fpn(features)

@@ -8,6 +8,7 @@ from torch import nn
 
 from detbench.config.node import Config
 from detbench.errors import InputError, suggest
+from detbench.modeling.backbone.adapters import Adapter, LevelNorms, ViTPyramid
 from detbench.modeling.backbone.base import Backbone, BodySpec
 from detbench.modeling.backbone.context import GlobalContext
 from detbench.modeling.backbone.deformable import DeformableConv
@@ -20,6 +21,8 @@ from detbench.modeling.backbone.resnet import (
     ResNetShape,
     StageLayers,
 )
+from detbench.modeling.backbone.timm.architecture import check_name, timm_name
+from detbench.modeling.backbone.timm.body import build_timm_body
 from detbench.modeling.layers import conv
 from detbench.norms.build import build_norm, build_optional_norm
 from detbench.norms.registry import NormFactory
@@ -58,6 +61,7 @@ def _build_resnet(cfg: Config, max_stride: int) -> tuple[ResNet, BodySpec]:
         channels=body.out_channels,
         strides=body.strides,
         stages=dict(body.named_children()),
+        depths={path: depth for depth, path in enumerate(reversed(body.layer_paths()))},
         takes_image_sizes=True,
     )
     return body, spec
@@ -71,26 +75,40 @@ def split_body(name: str) -> tuple[str, str]:
     match = re.fullmatch(f"(.+?)-({'|'.join(STRIDES)})", name)
     if match:
         body, neck = match.groups()
-        is_known = body in BUILT_IN_BODIES or body in BACKBONES
+        if (architecture := timm_architecture(name)) is not None:
+            check_name(architecture)
+        is_known = body in BUILT_IN_BODIES or body in BACKBONES or architecture is not None
         if body in _RESNET_DEPTHS or (is_known and neck in _FPN_NECKS):
             return body, neck
     bodies = [*BUILT_IN_BODIES, *BACKBONES]
     hint = suggest(name, (f"{body}-{neck}" for body in bodies for neck in STRIDES))
     raise InputError(
         f"MODEL.BACKBONE.CONV_BODY is {name!r}, but detbench has no such body.{hint} Join one of "
-        f"{', '.join(bodies)} with one of -{', -'.join(STRIDES)}. Any body but a ResNet needs "
-        "an FPN."
+        f"{', '.join(bodies)}, timm/NAME with one of -{', -'.join(STRIDES)}. Any body but a "
+        "ResNet needs an FPN."
     )
+
+
+def timm_architecture(conv_body: str) -> str | None:
+    """Return the NAME in `timm/NAME-FPN`, or None for any other body, a plug-in's included."""
+    body = without_neck(conv_body)
+    return None if body in BACKBONES else timm_name(body)
+
+
+def without_neck(conv_body: str) -> str:
+    return re.sub(f"-({'|'.join(STRIDES)})$", "", conv_body)
 
 
 def build_backbone(cfg: Config) -> Backbone:
     body_name, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
+    if architecture := timm_architecture(cfg.MODEL.BACKBONE.CONV_BODY):
+        return _build_timm_backbone(cfg, architecture, neck)
     if body_name in BUILT_IN_BODIES:
         max_stride = STRIDES[neck][-1]
         body, spec = BUILT_IN_BODIES[body_name](cfg, max_stride)
     else:
         body, spec = _build_plugin_body(cfg, body_name)
-    fpn = _build_fpn(cfg, spec, neck) if neck in _FPN_NECKS else None
+    fpn = _build_fpn(cfg, spec.channels, spec.strides, neck) if neck in _FPN_NECKS else None
     return Backbone(body, spec, fpn)
 
 
@@ -98,6 +116,21 @@ def build_res5(cfg: Config) -> Res5:
     """Build the ResNet stage that a C4 body leaves to the RoI heads."""
     norm = _body_norm(cfg, "TRANS_FUNC", on_rois=True)
     return Res5(_resnet_shape(cfg), norm, dilation=cfg.MODEL.RESNETS.RES5_DILATION)
+
+
+def _build_timm_backbone(cfg: Config, architecture: str, neck: str) -> Backbone:
+    body, spec = build_timm_body(
+        architecture,
+        _body_norm(cfg, "TRANS_FUNC"),
+        freeze_at=cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT,
+    )
+    adapter: Adapter
+    if body.patch_size is None:
+        adapter = LevelNorms(spec.channels)
+    else:
+        adapter = ViTPyramid(spec.channels, cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS)
+    fpn = _build_fpn(cfg, adapter.out_channels, adapter.strides, neck)
+    return Backbone(body, spec, fpn, adapter)
 
 
 def _build_plugin_body(cfg: Config, name: str) -> tuple[nn.Module, BodySpec]:
@@ -116,15 +149,15 @@ def _build_plugin_body(cfg: Config, name: str) -> tuple[nn.Module, BodySpec]:
     return body, spec
 
 
-def _build_fpn(cfg: Config, body_spec: BodySpec, neck: str) -> FPN:
+def _build_fpn(cfg: Config, channels: tuple[int, ...], strides: tuple[int, ...], neck: str) -> FPN:
     out_channels = cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
     top_blocks = None
     if neck == "FPN-RETINANET":
         from_c5 = cfg.MODEL.RETINANET.USE_C5
-        top_blocks = LastLevelP6P7(body_spec.channels[-1], out_channels, from_c5=from_c5)
+        top_blocks = LastLevelP6P7(channels[-1], out_channels, from_c5=from_c5)
     return FPN(
-        in_channels=body_spec.channels,
-        in_strides=body_spec.strides,
+        in_channels=channels,
+        in_strides=strides,
         out_channels=out_channels,
         min_stride=STRIDES[neck][0],
         norm=build_optional_norm(cfg, "FPN"),

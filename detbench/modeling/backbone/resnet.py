@@ -223,6 +223,11 @@ class ResNet(nn.Module):
             outputs.append(x)
         return outputs
 
+    def layer_paths(self) -> list[str]:
+        """Return the paths of the stem and of each block, input first."""
+        blocks = [path for path, x in self.named_modules() if isinstance(x, ResidualBlock)]
+        return ["stem", *blocks]
+
     def _frozen_stages(self) -> list[nn.Module]:
         return list(self.children())[: self.freeze_at]
 

@@ -9,7 +9,7 @@ from detbench.modeling.pooler import Pooler, SelectedRoIs
 from detbench.norms.registry import NormFactory
 from detbench.ops.boxes import BoxCoder, gather_rows
 from detbench.ops.modes import ExecutionMode
-from detbench.structures import Batch, Detections, Proposals, Pyramid, SampledRoIs, SumAndCount
+from detbench.structures import Batch, Pyramid, SampledRoIs, SumAndCount
 
 
 class TwoFCExtractor(nn.Module):
@@ -109,11 +109,10 @@ class BoxHead(nn.Module):
         self.coder = coder
         self.smooth_l1_beta = smooth_l1_beta
 
-    def forward(
-        self, features: Tensor, rois: SelectedRoIs, samples: SampledRoIs, batch: Batch
+    def losses(
+        self, logits: Tensor, deltas: Tensor, rois: SelectedRoIs, samples: SampledRoIs, batch: Batch
     ) -> dict[str, SumAndCount]:
-        """Return the losses, given the feature extractor's output for `rois`."""
-        logits, deltas = self.predictor(features)
+        """Return the losses, given the predictor's output for `rois`."""
         labels = rois.pick(samples.labels)
         valid = rois.valid_mask
         matched_boxes = gather_rows(batch.boxes, samples.objects)
@@ -131,22 +130,20 @@ class BoxHead(nn.Module):
             "baseline_score": masked_mean(foreground_scores, valid & (labels == 0)),
         }
 
-    def candidates(
-        self,
-        pyramid: Pyramid,
-        proposals: Proposals,
-        sizes: Tensor,
-        min_score: Tensor | float,
-        mode: ExecutionMode,
-    ) -> Detections:
-        """Return each class's box for each proposal, where it scores above `min_score`."""
-        rois = SelectedRoIs.of(proposals.boxes, proposals.valid, mode)
+    def predict(
+        self, pyramid: Pyramid, rois: SelectedRoIs, mode: ExecutionMode
+    ) -> tuple[Tensor, Tensor]:
+        """Pool the RoIs, and return their [R, K] logits and [R, K, 4] deltas."""
         pooled = self.pooler(pyramid, rois.boxes, rois.images, mode)
-        logits, deltas = self.predictor(self.feature_extractor(pooled, rois.valid))
-        class_scores = logits.softmax(1)[:, 1:] * rois.valid_mask[:, None]
-        roi_index, class_index, scores = mode.candidates(class_scores, class_scores > min_score)
-        labels = class_index + 1
-        images = rois.images[roi_index]
-        boxes = self.coder.decode(deltas[roi_index, labels], rois.boxes[roi_index])
-        boxes = self.pooler.geometry.clip(boxes, sizes[images])
-        return Detections(images, boxes, scores, labels, extras={})
+        return self.predictor(self.feature_extractor(pooled, rois.valid))
+
+    def decode(self, deltas: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
+        """Apply [R, 4] deltas to boxes, and clip them to the [R, 2] sizes of their images."""
+        return self.pooler.geometry.clip(self.coder.decode(deltas, boxes), sizes)
+
+    def refined(self, logits: Tensor, deltas: Tensor, rois: SelectedRoIs, sizes: Tensor) -> Tensor:
+        """Return each RoI's box for its likeliest class, without a gradient."""
+        labels = logits[:, 1:].argmax(1, keepdim=True) + 1
+        class_deltas = gather_rows(deltas.detach(), labels)[:, 0]
+        # A step with a NaN is skipped, but must not pool from outside the feature maps first.
+        return self.decode(class_deltas.nan_to_num(), rois.boxes, sizes[rois.images])

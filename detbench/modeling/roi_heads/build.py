@@ -9,6 +9,7 @@ from detbench.modeling.backbone.resnet import Res5
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.pooler import Pooler
 from detbench.modeling.roi_heads.box import BoxHead, BoxPredictor, ConvFCExtractor, TwoFCExtractor
+from detbench.modeling.roi_heads.cascade import BoxStages
 from detbench.modeling.roi_heads.heads import RoIHeads
 from detbench.modeling.roi_heads.keypoint import KeypointHead, KeypointPredictor
 from detbench.modeling.roi_heads.mask import MaskHead, MaskPredictor
@@ -38,6 +39,7 @@ def build_roi_heads(cfg: Config, channels: int) -> RoIHeads:
         matcher=Matcher(node.FG_IOU_THRESHOLD, node.BG_IOU_THRESHOLD),
         sampler=Sampler(node.BATCH_SIZE_PER_IMAGE, node.POSITIVE_FRACTION),
         fields=cfg.DATASETS.OBJECT_FIELDS,
+        box_stages=_build_box_stages(cfg, channels),
     )
 
 
@@ -52,7 +54,14 @@ def _build_pooler(cfg: Config, head_node: CfgNode) -> Pooler:
     return Pooler(pooling, geometry)
 
 
-def _build_box_head(cfg: Config, channels: int) -> BoxHead:
+def _build_box_stages(cfg: Config, channels: int) -> BoxStages | None:
+    ious = cfg.MODEL.ROI_BOX_HEAD.CASCADE_IOUS
+    heads = [_build_box_head(cfg, channels, stage=index + 2) for index in range(len(ious))]
+    return BoxStages(heads, ious) if heads else None
+
+
+def _build_box_head(cfg: Config, channels: int, *, stage: int = 1) -> BoxHead:
+    """A cascade's later stages correct smaller errors, so their deltas are scaled up."""
     node = cfg.MODEL.ROI_BOX_HEAD
     extractor = _build_box_extractor(cfg, channels)
     predictor = BoxPredictor(
@@ -62,7 +71,7 @@ def _build_box_head(cfg: Config, channels: int) -> BoxHead:
         _build_pooler(cfg, node),
         extractor,
         predictor,
-        coder=BoxCoder(cfg.MODEL.ROI_HEADS.BBOX_REG_WEIGHTS),
+        coder=BoxCoder(tuple(stage * weight for weight in cfg.MODEL.ROI_HEADS.BBOX_REG_WEIGHTS)),
         smooth_l1_beta=node.SMOOTH_L1_BETA,
     )
 

@@ -1,6 +1,6 @@
 """Samples RoIs from the proposals, and runs each head on them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +9,12 @@ from detbench.errors import InputError
 from detbench.modeling.matcher import Matcher
 from detbench.modeling.pooler import SelectedRoIs
 from detbench.modeling.roi_heads.box import BoxHead
+from detbench.modeling.roi_heads.cascade import BoxStages, mean_scores, stage_losses
 from detbench.modeling.roi_heads.keypoint import KeypointHead
 from detbench.modeling.roi_heads.mask import MaskHead
 from detbench.modeling.roi_heads.plugin import plugin_extras, plugin_terms
 from detbench.modeling.sampler import Sampler, random_keys
-from detbench.ops.boxes import gather_rows
+from detbench.ops.boxes import gather_rows, sides
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import (
     Batch,
@@ -50,10 +51,12 @@ class RoIHeads(nn.Module):
         matcher: Matcher,
         sampler: Sampler,
         fields: tuple[str, ...],
+        box_stages: BoxStages | None = None,
     ) -> None:
         """`fields` names the last axis of `Batch.fields`, for the plug-ins' heads."""
         super().__init__()
         self.box = box
+        self.box_stages = box_stages
         self.mask = mask
         self.keypoint = keypoint
         self.matcher = matcher
@@ -73,26 +76,70 @@ class RoIHeads(nn.Module):
         self, pyramid: Pyramid, proposals: Proposals, batch: Batch, mode: ExecutionMode
     ) -> dict[str, SumAndCount]:
         """Return the loss terms of all heads."""
-        samples = self._sample(proposals, batch, mode, salt=_SAMPLING_SALT)
+        samples, ids = self._sample(proposals, batch, mode, self.matcher, salt=_SAMPLING_SALT)
         selections = self._select(samples, batch, mode)
         pooled = self._pool(pyramid, selections, mode)
-        return self._run_heads(pooled, selections, batch)
+        features = self._extract(pooled, selections)
+
+        box = selections["box"]
+        logits, deltas = self.box.predictor(features["box"])
+        terms = self.box.losses(logits, deltas, box.rois, box.samples, batch)
+        if self.box_stages is not None:
+            boxes = self.box.refined(logits, deltas, box.rois, batch.sizes)
+            terms |= self._run_cascade(pyramid, _as_proposals(boxes, box, ids), batch, mode)
+        for name, (head_samples, rois) in selections.items():
+            if name != "box":
+                terms |= getattr(self, name)(features[name], rois, head_samples, batch)
+        for name in self.plugins:
+            plugin_rois = self._plugin_input(pooled["box"], box, batch)
+            terms |= plugin_terms(name, getattr(self, name), plugin_rois, taken=terms)
+        return terms
+
+    def _run_cascade(
+        self, pyramid: Pyramid, proposals: Proposals, batch: Batch, mode: ExecutionMode
+    ) -> dict[str, SumAndCount]:
+        """Train each later stage on a sample of its own, from the boxes of the stage before."""
+        assert self.box_stages is not None
+        terms: dict[str, SumAndCount] = {}
+        for index, matcher in enumerate(self.box_stages.matchers):
+            head = cast(BoxHead, self.box_stages[index])
+            stage = index + 2
+            samples, ids = self._sample(
+                proposals, batch, mode, matcher, salt=_SAMPLING_SALT // stage
+            )
+            rois = SelectedRoIs.of(samples.boxes, samples.valid, mode)
+            logits, deltas = head.predict(pyramid, rois, mode)
+            terms |= stage_losses(head.losses(logits, deltas, rois, samples, batch), stage)
+            boxes = head.refined(logits, deltas, rois, batch.sizes)
+            proposals = _as_proposals(boxes, _Selection(samples, rois), ids)
+        return terms
 
     def _sample(
-        self, proposals: Proposals, batch: Batch, mode: ExecutionMode, *, salt: int
-    ) -> SampledRoIs:
-        """Sample from the proposals and the ground-truth boxes. Each salt gives its own draw."""
+        self,
+        proposals: Proposals,
+        batch: Batch,
+        mode: ExecutionMode,
+        matcher: Matcher,
+        *,
+        salt: int,
+    ) -> tuple[SampledRoIs, Tensor]:
+        """Sample from the proposals and the ground-truth boxes. Each salt gives its own draw.
+
+        Returns:
+            The samples, and their [B, S] identities.
+        """
         # Negative identities cannot clash with those of anchors.
         object_ids = -1 - torch.arange(batch.valid.shape[1], device=batch.valid.device)
         ids = torch.cat([proposals.ids, object_ids.expand_as(batch.valid)], 1)
         boxes = torch.cat([proposals.boxes, batch.boxes], 1)
         valid = torch.cat([proposals.valid, batch.valid], 1)
-        matched_slots, positive, negative = self.matcher(batch.boxes, batch.valid, boxes, mode)
+        matched_slots, positive, negative = matcher(batch.boxes, batch.valid, boxes, mode)
         keys = random_keys(batch.seeds ^ salt, ids)
         index, is_positive, is_sample = self.sampler(keys, positive & valid, negative & valid)
         objects = matched_slots.gather(1, index)
         labels = batch.labels.gather(1, objects) * is_positive
-        return SampledRoIs(gather_rows(boxes, index), labels, objects, is_sample)
+        samples = SampledRoIs(gather_rows(boxes, index), labels, objects, is_sample)
+        return samples, ids.gather(1, index)
 
     def _select(
         self, samples: SampledRoIs, batch: Batch, mode: ExecutionMode
@@ -121,24 +168,16 @@ class RoIHeads(nn.Module):
         pooled = mode.roi_align(pyramid, list(requests.values()))
         return dict(zip(requests, pooled, strict=True))
 
-    def _run_heads(
-        self, pooled: dict[str, Tensor], selections: dict[str, _Selection], batch: Batch
-    ) -> dict[str, SumAndCount]:
+    def _extract(
+        self, pooled: dict[str, Tensor], selections: dict[str, _Selection]
+    ) -> dict[str, Tensor]:
         features = {}
         for name, head_input in pooled.items():
             extractor = getattr(self, name).feature_extractor
             features[name] = extractor(head_input, selections[name].rois.valid)
         if self.shares:
             features["mask"] = features["box"][_rows_among(selections["mask"], selections["box"])]
-
-        terms: dict[str, SumAndCount] = {}
-        for name, selection in selections.items():
-            head = getattr(self, name)
-            terms.update(head(features[name], selection.rois, selection.samples, batch))
-        for name in self.plugins:
-            rois = self._plugin_input(pooled["box"], selections["box"], batch)
-            terms.update(plugin_terms(name, getattr(self, name), rois, taken=terms))
-        return terms
+        return features
 
     def _plugin_input(self, pooled: Tensor, selection: _Selection, batch: Batch) -> PooledRoIs:
         """Give the box head's RoIs the labels and annotated fields of their objects."""
@@ -150,6 +189,35 @@ class RoIHeads(nn.Module):
             for column, name in enumerate(self.fields)
         }
         return PooledRoIs(pooled, rois.boxes, labels, rois.valid, fields)
+
+    def candidates(
+        self,
+        pyramid: Pyramid,
+        proposals: Proposals,
+        sizes: Tensor,
+        min_score: Tensor | float,
+        mode: ExecutionMode,
+    ) -> Detections:
+        """Return each class's box for each proposal, where it scores above `min_score`.
+
+        A cascade gives its last stage's boxes, and the mean of all stages' scores.
+        """
+        rois = SelectedRoIs.of(proposals.boxes, proposals.valid, mode)
+        head = self.box
+        logits, deltas = head.predict(pyramid, rois, mode)
+        logits_of_stages = [logits]
+        for next_head in self.box_stages or ():
+            rois = rois._replace(boxes=head.refined(logits, deltas, rois, sizes))
+            head = cast(BoxHead, next_head)
+            logits, deltas = head.predict(pyramid, rois, mode)
+            logits_of_stages.append(logits)
+
+        class_scores = mean_scores(logits_of_stages)[:, 1:] * rois.valid_mask[:, None]
+        roi_index, class_index, scores = mode.candidates(class_scores, class_scores > min_score)
+        labels = class_index + 1
+        images = rois.images[roi_index]
+        boxes = head.decode(deltas[roi_index, labels], rois.boxes[roi_index], sizes[images])
+        return Detections(images, boxes, scores, labels, extras={})
 
     def predict_heads(
         self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode
@@ -177,6 +245,15 @@ class RoIHeads(nn.Module):
                 )
                 extras |= plugin_extras(name, plugin, rois, taken=extras)
         return extras
+
+
+def _as_proposals(boxes: Tensor, selection: _Selection, ids: Tensor) -> Proposals:
+    """Put a stage's [R, 4] refined boxes back into their slots, for the next stage to sample."""
+    samples, rois = selection
+    slots = samples.boxes.flatten(0, 1).index_copy(0, rois.rows, boxes).view_as(samples.boxes)
+    # Each stage adds the ground truth anew, so boxes that began as ground truth are left out.
+    valid = samples.valid & (ids >= 0) & (sides(slots).amin(-1) > 0)
+    return Proposals(slots, logits=torch.zeros_like(slots[..., 0]), ids=ids, valid=valid)
 
 
 def _rows_among(subset: _Selection, whole: _Selection) -> Tensor:

@@ -1,5 +1,7 @@
 """The RPN's network: for each anchor, an objectness logit and four box deltas."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,19 +14,26 @@ _TENSOR_CORE_MULTIPLE = 8  # Tensor cores want matrix sides that divide by this.
 
 
 class RPNHead(nn.Module):
-    """A 3x3 convolution and two 1x1 output layers, which all levels share."""
+    """One or more 3x3 convolutions and two 1x1 output layers, which all levels share."""
 
-    def __init__(self, channels: int, anchors_per_cell: int) -> None:
+    def __init__(self, channels: int, anchors_per_cell: int, num_convs: int = 1) -> None:
         super().__init__()
         self.anchors_per_cell = anchors_per_cell
         self.conv = conv(channels, channels, 3, init=gaussian(0.01))
         self.cls_logits = conv(channels, anchors_per_cell, 1, init=gaussian(0.01))
         self.bbox_pred = conv(channels, anchors_per_cell * 4, 1, init=gaussian(0.01))
+        self.later_convs = nn.ModuleList(
+            conv(channels, channels, 3, init=gaussian(0.01)) for _ in range(num_convs - 1)
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         """Run on every anchor of one level: [B, C, H, W] gives [B, anchors, 5]."""
-        hidden = self.conv(features).relu_().permute(0, 2, 3, 1)
-        return self._predict(hidden).reshape(len(features), -1, _OUTPUTS_PER_ANCHOR)
+        hidden = features
+        for layer in (self.conv, *self.later_convs):
+            hidden = layer(hidden).relu_()
+        return self._predict(hidden.permute(0, 2, 3, 1)).reshape(
+            len(features), -1, _OUTPUTS_PER_ANCHOR
+        )
 
     def at(self, pyramid: Pyramid, index: Tensor) -> Tensor:
         """Run on the [B, K] anchors at `index` only, and return [B, K, 5].
@@ -32,10 +41,8 @@ class RPNHead(nn.Module):
         The loss reads a few hundred anchors of a few hundred thousand. Computing them again
         gives the same gradients as a dense backward pass, for a fraction of its cost.
         """
-        patches = _gather_patches(pyramid, index // self.anchors_per_cell)
-        kernel = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
-        hidden = F.linear(patches.flatten(2), kernel, self.conv.bias).relu()
-        cell_outputs = self._predict(hidden)
+        layers = [self.conv, *self.later_convs]
+        cell_outputs = self._predict(_run_at(layers, pyramid, index // self.anchors_per_cell))
         first_column = index % self.anchors_per_cell * _OUTPUTS_PER_ANCHOR
         columns = first_column[..., None] + torch.arange(_OUTPUTS_PER_ANCHOR, device=index.device)
         return cell_outputs.gather(2, columns)
@@ -58,14 +65,19 @@ class RPNHead(nn.Module):
         return F.linear(hidden, weight, bias)[..., :num_outputs]
 
 
-def _gather_patches(pyramid: Pyramid, pixel: Tensor) -> Tensor:
-    """Return the 3x3 features around each of [B, K] pixels, as [B, K, 9, C], zero off the map."""
-    num_images, pixels_per_image, channels = pyramid.pixels.shape
+def _run_at(layers: list[Any], pyramid: Pyramid, pixel: Tensor) -> Tensor:
+    """Return the [B, K, C] output of 3x3 convolutions with ReLUs, at [B, K] pixels."""
+    *earlier, last = layers
     neighbours, inside = _neighbourhoods(pyramid, pixel)
-    image_starts = torch.arange(num_images, device=pixel.device)[:, None, None] * pixels_per_image
-    rows = neighbours + image_starts
-    patches = pyramid.pixels.flatten(0, 1).index_select(0, rows.flatten())
-    return patches.view(*rows.shape, channels) * inside[..., None]
+    if earlier:
+        inputs = _run_at(earlier, pyramid, neighbours.flatten(1))
+    else:
+        num_images, pixels_per_image, _ = pyramid.pixels.shape
+        starts = torch.arange(num_images, device=pixel.device)[:, None, None] * pixels_per_image
+        inputs = pyramid.pixels.flatten(0, 1).index_select(0, (neighbours + starts).flatten())
+    patches = inputs.view(*neighbours.shape, last.in_channels) * inside[..., None]
+    kernel = last.weight.permute(0, 2, 3, 1).flatten(1)
+    return F.linear(patches.flatten(2), kernel, last.bias).relu()
 
 
 def _neighbourhoods(pyramid: Pyramid, pixel: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,14 +3,21 @@
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from detbench.config.node import Config
-from detbench.training.solver import sgd
-from detbench.training.solver.groups import parameter_groups, trainable_parameters
+from detbench.modeling.detector import GeneralizedRCNN
+from detbench.training.solver import adamw, sgd
+from detbench.training.solver.groups import (
+    is_named_bias,
+    is_vector_or_embedding,
+    parameter_groups,
+    trainable_parameters,
+)
 from detbench.training.solver.loss_scaler import LossScaler
 from detbench.training.solver.schedule import Schedule
 from detbench.training.solver.solver import GradientClip, Solver
+
+_OPTIMIZERS = {"sgd": sgd, "adamw": adamw}
 
 
 class SolverExpectations(NamedTuple):
@@ -20,16 +27,21 @@ class SolverExpectations(NamedTuple):
     usual_lr: float  # for this batch size
 
 
-def build_solver(cfg: Config, model: nn.Module, dtype: torch.dtype) -> Solver:
+def build_solver(cfg: Config, model: GeneralizedRCNN, dtype: torch.dtype) -> Solver:
+    node = cfg.SOLVER
+    is_sgd = node.OPTIMIZER == "sgd"
+    depth_of = model.backbone.body_spec.depth_of
     groups = parameter_groups(
         model,
-        weight_decay=cfg.SOLVER.WEIGHT_DECAY,
-        bias_decay=cfg.SOLVER.WEIGHT_DECAY_BIAS,
-        bias_lr_factor=cfg.SOLVER.BIAS_LR_FACTOR,
+        weight_decay=node.WEIGHT_DECAY,
+        bias_decay=node.WEIGHT_DECAY_BIAS,
+        bias_lr_factor=node.BIAS_LR_FACTOR if is_sgd else 1,
+        is_bias=is_named_bias if is_sgd else is_vector_or_embedding,
+        body_lr_factor=lambda name: node.BODY_LR_FACTOR * node.LAYER_DECAY ** depth_of(name),
     )
-    device = next(model.parameters()).device
+    device = model.device
     return Solver(
-        sgd.make_optimizer(groups, momentum=cfg.SOLVER.MOMENTUM),
+        _OPTIMIZERS[node.OPTIMIZER].make_optimizer(groups, momentum=node.MOMENTUM),
         trainable_parameters(model),
         clip=GradientClip(cfg.SOLVER.CLIP_GRAD_NORM, cfg.SOLVER.CLIP_GRAD_NORM_TYPE),
         loss_scaler=LossScaler(device) if dtype == torch.float16 else None,
@@ -37,9 +49,11 @@ def build_solver(cfg: Config, model: nn.Module, dtype: torch.dtype) -> Solver:
 
 
 def build_expectations(cfg: Config) -> SolverExpectations:
+    optimizer = _OPTIMIZERS[cfg.SOLVER.OPTIMIZER]
+    schedule = build_schedule(cfg)
     return SolverExpectations(
-        grace_steps=sgd.grace_steps(build_schedule(cfg)),
-        usual_lr=sgd.usual_lr(cfg.SOLVER.IMS_PER_BATCH),
+        grace_steps=max(schedule.steps_to_reach(optimizer.LR_SUM_TO_LEARN), schedule.warmup_steps),
+        usual_lr=optimizer.usual_lr(cfg.SOLVER.IMS_PER_BATCH),
     )
 
 

@@ -1,8 +1,12 @@
 """Sorts a model's trainable parameters into the optimizer's groups."""
 
+from collections.abc import Callable
 from typing import TypedDict
 
 from torch import nn
+
+_BODY = "backbone.body."
+_EMBEDDINGS = ("pos_embed", "_token", "relative_position_bias_table")
 
 
 class ParamGroup(TypedDict):
@@ -15,13 +19,40 @@ def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: value for name, value in model.named_parameters() if value.requires_grad}
 
 
+def is_named_bias(name: str, parameter: nn.Parameter) -> bool:
+    """Go by the name alone, as maskrcnn-benchmark does."""
+    return "bias" in name
+
+
+def is_vector_or_embedding(name: str, parameter: nn.Parameter) -> bool:
+    """Tell whether it is a bias, a norm's scale or a transformer's learnt position or token."""
+    return parameter.dim() <= 1 or name.endswith(_EMBEDDINGS)
+
+
 def parameter_groups(
-    model: nn.Module, *, weight_decay: float, bias_decay: float, bias_lr_factor: float
+    model: nn.Module,
+    *,
+    weight_decay: float,
+    bias_decay: float,
+    bias_lr_factor: float,
+    is_bias: Callable[[str, nn.Parameter], bool] = is_named_bias,
+    body_lr_factor: Callable[[str], float] = lambda name: 1.0,
 ) -> list[ParamGroup]:
-    """Give biases a decay and a rate of their own. As in maskrcnn-benchmark, the name decides."""
-    weights = ParamGroup(params=[], weight_decay=weight_decay, lr_factor=1)
-    biases = ParamGroup(params=[], weight_decay=bias_decay, lr_factor=bias_lr_factor)
+    """Make one group for each pair of a decay and a rate.
+
+    Args:
+        is_bias: tells which parameters get `bias_decay` and `bias_lr_factor`.
+        body_lr_factor: gives a further factor for a parameter, by its name within the body.
+    """
+    members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in trainable_parameters(model).items():
-        group = biases if "bias" in name else weights
-        group["params"].append(parameter)
-    return [weights, biases]
+        decay, factor = (
+            (bias_decay, bias_lr_factor) if is_bias(name, parameter) else (weight_decay, 1)
+        )
+        if name.startswith(_BODY):
+            factor *= body_lr_factor(name.removeprefix(_BODY))
+        members.setdefault((decay, factor), []).append(parameter)
+    return [
+        ParamGroup(params=parameters, weight_decay=decay, lr_factor=factor)
+        for (decay, factor), parameters in members.items()
+    ]

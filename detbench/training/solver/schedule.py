@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,8 @@ class Schedule:
             progress = done / self.warmup_steps if self.linear_warmup else 0
             lr *= self.warmup_factor + (1 - self.warmup_factor) * progress
         return lr
+
+    def steps_to_reach(self, lr_sum: float) -> int:
+        """Return the step by which the rates add up to `lr_sum`, or else the last one."""
+        sums = accumulate(self(done) for done in range(self.max_iter))
+        return next((step for step, total in enumerate(sums, 1) if total >= lr_sum), self.max_iter)

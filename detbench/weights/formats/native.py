@@ -13,6 +13,7 @@ from detbench.weights.formats import maskrcnn_benchmark
 from detbench.weights.formats.base import WeightFile
 from detbench.weights.record import (
     CONVENTIONS,
+    LATER_PREFERENCES,
     NORM_KEYS,
     PREFERENCES,
     RETINA_TOWER,
@@ -151,8 +152,11 @@ def _look_up(config: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     """Return the values of dotted keys in nested dicts."""
     values: dict[str, Any] = {}
     for key in keys:
+        *sections, leaf = key.split(".")
         node = config
-        for name in key.split("."):
+        for name in sections:
             node = node[name]
-        values[key] = node
+        values[key] = (
+            node.get(leaf, LATER_PREFERENCES[key]) if key in LATER_PREFERENCES else node[leaf]
+        )
     return values

@@ -1,4 +1,4 @@
-"""torchvision's ResNets, and its Faster and Mask R-CNNs with an FPN.
+"""torchvision's ResNets, and its Faster and Mask R-CNNs with an FPN, the v2 ones included.
 
 timm's ResNets have the same names, and so do those inside some other models, such as DETR.
 """
@@ -59,6 +59,39 @@ _HEAD_RULES: list[Rule] = [
 ]
 
 
+def _v2_fpn_tensor(match: re.Match[str]) -> str:
+    return f"backbone.fpn.fpn_{match['kind']}{int(match['index']) + 1}.{match['rest']}"
+
+
+def _v2_box_tensor(match: re.Match[str]) -> str:
+    """Our list counts each convolution, norm and ReLU."""
+    number = 3 * int(match["index"]) + int(match["layer"])
+    return f"{BOX_HEAD}feature_extractor.xconvs.{number}.{match['field']}"
+
+
+def _v2_mask_tensor(match: re.Match[str]) -> str:
+    return f"{MASK_HEAD}feature_extractor.mask_fcn{int(match['index']) + 1}.{match['rest']}"
+
+
+# The v2 detectors have a batch norm, `.1`, after each convolution of the FPN and the RoI heads.
+_V2_MARK = "roi_heads.box_head.0.1.running_var"
+_V2_HEAD_RULES: list[Rule] = [
+    (r"backbone\.fpn\.(?P<kind>inner|layer)_blocks\.(?P<index>\d)\.(?P<rest>.+)", _v2_fpn_tensor),
+    (r"rpn\.head\.conv\.1\.0" + WEIGHT_OR_BIAS, r"rpn.head.later_convs.0.\1"),
+    (r"roi_heads\.box_head\.(?P<index>[0-3])\.(?P<layer>[01])\.(?P<field>\w+)", _v2_box_tensor),
+    (r"roi_heads\.box_head\.5" + WEIGHT_OR_BIAS, BOX_HEAD + r"feature_extractor.fc6.\1"),
+    (r"roi_heads\.mask_head\.(?P<index>\d)\.(?P<rest>[01]\.\w+)", _v2_mask_tensor),
+    *_HEAD_RULES,
+]
+_V2_ARCHITECTURE = {
+    "MODEL.RPN.NUM_CONVS": 2,
+    "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR": "FPNXconv1fcFeatureExtractor",
+    "MODEL.FPN.NORM_FUNC": "FrozenBN",
+    "MODEL.ROI_BOX_HEAD.NORM_FUNC": "FrozenBN",
+    "MODEL.ROI_MASK_HEAD.NORM_FUNC": "FrozenBN",
+}
+
+
 def read_resnet(file: WeightFile) -> Weights | None:
     """Read the only ResNet in a file, whatever prefix its names have."""
     prefixes = [
@@ -104,16 +137,26 @@ def read_detector(file: WeightFile) -> Weights | None:
     # Inside torchvision's own detector, the ResNet's conventions are certain.
     expects = RESNET_CONVENTIONS | {"MODEL.GEOMETRY": "torchvision"}
     body = replace(body, expects=expects, suggests={}, preprocessing_warning="")
+    is_v2 = _V2_MARK in file.tensors
     detector = add_heads(
         body,
         file.tensors,
-        _HEAD_RULES,
+        _V2_HEAD_RULES if is_v2 else _HEAD_RULES,
         format="a torchvision detector",
         sampling_ratio=2,
         coco_classes=coco_names_by_id(),
     )
     if detector is None:
         return None
+    if is_v2:
+        return replace(
+            detector,
+            format="a torchvision v2 detector",
+            suggests=detector.suggests | _V2_ARCHITECTURE,
+            norm_eps=default_norm_eps(detector.tensors),
+            frozen_norms=untracked_norms(detector.tensors),
+            config_overrides=(detector.config_overrides or {}) | _V2_ARCHITECTURE,
+        )
     eps = 0 if _trained_without_eps(file, detector) else DEFAULT_EPS
     return replace(detector, norm_eps=dict.fromkeys(detector.norm_eps, eps))
 

@@ -1,6 +1,9 @@
-"""ResNets saved by Hugging Face's transformers, such as microsoft/resnet-50."""
+"""ResNets and ViTs saved by Hugging Face's transformers, such as facebook/dinov2-small."""
 
 import re
+
+import torch
+from torch import Tensor
 
 from detbench.weights.formats.base import WeightFile
 from detbench.weights.formats.keymap import Rule, rename, resnet_block
@@ -51,3 +54,40 @@ def read_resnet(file: WeightFile) -> Weights | None:
         unused=unused,
         norm_eps=default_norm_eps(tensors),
     )
+
+
+_VIT = r"(?:(?:vit|dinov2)\.)?"
+_VIT_BLOCK = _VIT + r"encoder\.layer\.(\d+)\."
+_VIT_BLOCK_LAYERS = {
+    r"attention\.attention\.query": "attn.query",
+    r"attention\.attention\.key": "attn.key",
+    r"attention\.attention\.value": "attn.value",
+    r"attention\.output\.dense": "attn.proj",
+    r"(?:layernorm_before|norm1)": "norm1",
+    r"(?:layernorm_after|norm2)": "norm2",
+    r"(?:intermediate\.dense|mlp\.fc1)": "mlp.fc1",
+    r"(?:output\.dense|mlp\.fc2)": "mlp.fc2",
+}
+_VIT_RULES: list[Rule] = [
+    (_VIT + r"embeddings\.cls_token", "cls_token"),
+    (_VIT + r"embeddings\.position_embeddings", "pos_embed"),
+    (_VIT + r"embeddings\.patch_embeddings\.projection\.(\w+)", r"patch_embed.proj.\1"),
+    (_VIT + r"layernorm\.(\w+)", r"norm.\1"),
+    (_VIT_BLOCK + r"layer_scale(\d)\.lambda1", r"blocks.\1.ls\2.gamma"),
+    *[
+        (rf"{_VIT_BLOCK}{old}\.(\w+)", rf"blocks.\1.{new}.\2")
+        for old, new in _VIT_BLOCK_LAYERS.items()
+    ],
+]
+
+
+def vit_in_timm_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename a ViT's or a DINOv2's tensors, and join query, key and value. Others give nothing."""
+    renamed, unused = rename(tensors, _VIT_RULES)
+    if "cls_token" not in renamed:
+        return {}
+    for name in [name for name in renamed if ".query." in name]:
+        parts = [name.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in renamed for part in parts):
+            renamed[name.replace("query", "qkv")] = torch.cat([renamed.pop(part) for part in parts])
+    return renamed | {name: tensors[name] for name in unused}

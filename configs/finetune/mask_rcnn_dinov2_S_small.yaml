@@ -1,0 +1,12 @@
+_BASE_: mask_rcnn_R_18_FPN_small.yaml
+OUTPUT_DIR: runs/dinov2_small
+MODEL:
+  WEIGHT: hf://facebook/dinov2-small
+  CLS_AGNOSTIC_BBOX_REG: True
+  BACKBONE:
+    CONV_BODY: timm/vit_small_patch14_dinov2-FPN
+    FREEZE_CONV_BODY_AT: 5
+SOLVER:
+  OPTIMIZER: adamw
+  BASE_LR: 0.0005
+  WEIGHT_DECAY: 0.05

@@ -1,0 +1,107 @@
+"""Sums a finished run up, and reads from its curves what would make the model better."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+Record = dict[str, Any]  # a line of `metrics.jsonl` or `validation.jsonl`
+
+_TASKS = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
+_CLEAR_GAIN = 0.01  # of AP
+_CLEAR_RISE = 1.05  # of the loss on unseen images
+_CLEAR_FALL = 0.95  # of the training loss
+_EARLIER_SHARE = 0.7  # The last evaluation is compared with the latest in this share of the run.
+_LONGER = 3  # Advice for a longer run multiplies its steps by this.
+
+
+class _Evaluation(NamedTuple):
+    iteration: int
+    ap: float  # the mean over tasks and data sets
+    loss: float | None
+
+
+def describe_result(validations: Sequence[Record], iteration: int) -> list[str]:
+    """Return a sentence with the AP on each data set that was scored at this iteration."""
+    sentences = []
+    for record in validations:
+        scores = [f"{100 * ap:.1f} {_TASKS[task]} AP" for task, ap in _aps(record).items()]
+        if record["iteration"] == iteration and scores:
+            sentences.append(
+                f"After {iteration} steps, the model has {' and '.join(scores)} on "
+                f"{record['data_set']}."
+            )
+    return sentences
+
+
+def advise_on_length(
+    steps: Sequence[Record], validations: Sequence[Record], *, iteration: int, epochs: float
+) -> list[str]:
+    """Say whether the run was too short or too long. Both logs are sorted by iteration."""
+    longer = f"SOLVER.MAX_ITER {round(_LONGER * iteration / min(epochs, 1))}, in a new OUTPUT_DIR"
+    if epochs < 1:
+        return [
+            f"The run saw only {epochs:.0%} of the training images, which is under one epoch. "
+            f"Train longer: {longer}."
+        ]
+    evaluations = _evaluations(validations)
+    earlier = [x for x in evaluations if x.iteration <= _EARLIER_SHARE * iteration]
+    if not earlier or evaluations[-1].iteration != iteration:
+        if _loss_fell(steps, since=iteration // 2):
+            return [f"The training loss was still falling. A longer run may do better: {longer}."]
+        return []
+
+    before = earlier[-1]
+    last = evaluations[-1]
+    if last.ap - before.ap >= _CLEAR_GAIN:
+        return [
+            f"The model was still improving: mean AP rose from {100 * before.ap:.1f} at step "
+            f"{before.iteration} to {100 * last.ap:.1f}. Train longer: {longer}."
+        ]
+    return _advise_on_overfitting(steps, evaluations)
+
+
+def _advise_on_overfitting(steps: Sequence[Record], evaluations: list[_Evaluation]) -> list[str]:
+    losses = {x.iteration: x.loss for x in evaluations if x.loss is not None}
+    if not losses:
+        return []
+    turning_point = min(losses, key=lambda iteration: losses[iteration])
+    lowest = losses[turning_point]
+    last = losses[max(losses)]
+    if last < _CLEAR_RISE * lowest or not _loss_fell(steps, since=turning_point):
+        return []
+    best = max(evaluations, key=lambda evaluation: evaluation.ap)
+    return [
+        f"The model is overfitting: since step {turning_point}, its loss has fallen on the "
+        f"training images, and risen from {lowest:.2f} to {last:.2f} on unseen ones. "
+        f"model_best.pth is from step {best.iteration}, with a mean AP of {100 * best.ap:.1f}. "
+        "More steps will not help. Label more images, or vary them with INPUT.SCALE_JITTER 0.5,2."
+    ]
+
+
+def _aps(record: Record) -> dict[str, float]:
+    """Return the AP of each task that had something to score."""
+    values = {task: record.get(f"{task}_AP") for task in _TASKS}
+    return {task: ap for task, ap in values.items() if ap is not None and ap >= 0}
+
+
+def _evaluations(validations: Sequence[Record]) -> list[_Evaluation]:
+    by_iteration: dict[int, list[Record]] = defaultdict(list)
+    for record in validations:
+        by_iteration[record["iteration"]].append(record)
+    evaluations = []
+    for iteration, records in by_iteration.items():
+        aps = [ap for record in records for ap in _aps(record).values()]
+        losses = [record["loss"] for record in records if record.get("loss") is not None]
+        if aps:
+            evaluations.append(
+                _Evaluation(iteration, fmean(aps), fmean(losses) if losses else None)
+            )
+    return evaluations
+
+
+def _loss_fell(steps: Sequence[Record], *, since: int) -> bool:
+    """Compare the first and the last third of the training losses from a step on."""
+    losses = [x["loss"] for x in steps if x["iteration"] >= since and x.get("loss") is not None]
+    third = len(losses) // 3
+    return third > 0 and fmean(losses[-third:]) < _CLEAR_FALL * fmean(losses[:third])

@@ -1,0 +1,78 @@
+"""Sizes, limits on detections and the run's length, where they follow the data."""
+
+import pytest
+import yaml
+from support.helpers import TINY, read, saved, words, write
+
+from detbench.assembly.standalone import load_standalone
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    settings = yaml.safe_load(TINY.read_text())
+    settings["INPUT"] = {"SHORT_SIDE_RANGE": [32, 128]}
+    del settings["MODEL"]["ROI_HEADS"]["DETECTIONS_PER_IMG"]
+    del settings["SOLVER"]["MAX_ITER"]
+    settings["MODEL"]["ROI_HEADS"]["FOLLOW_CROWDING"] = True
+    settings["SOLVER"] |= {"MAX_EPOCHS": 0.5, "MAX_ITER_RANGE": [1, 2]}
+    (tmp_path / "recipe.yaml").write_text(yaml.dump(settings))
+    return tmp_path / "recipe.yaml"
+
+
+@pytest.fixture
+def run(cli, recipe, shapes_copy, folder):
+    """Train on 64x96 images, of which the first has `count` square objects of this side."""
+
+    def train(side, count=1, settings=None):
+        box = {"image_id": 1, "category_id": 1, "bbox": [4, 4, side, side]}
+        boxes = [box | {"id": n, "bbox": [4 + n / 4, 4, side, side]} for n in range(count)]
+        write(shapes_copy, read(shapes_copy) | {"annotations": boxes})
+        paths = {"DATASETS.TRAIN": shapes_copy, "OUTPUT_DIR": folder, "MODEL.MASK_ON": False}
+        cli("train", "--config", recipe, *words(paths | (settings or {})))
+        return saved(folder)["config"]
+
+    return train
+
+
+@pytest.mark.parametrize(("side", "short_side"), [(30, 32), (8, 96), (2, 128)])
+def test_the_short_side_is_the_lowest_that_gives_objects_ten_pixels(side, short_side, run, folder):
+    assert run(side)["INPUT"]["MIN_SIZE_TRAIN"] == [short_side]
+    cfg, _, _ = load_standalone(folder, None, (), None)
+    assert (short_side, round(short_side * 5 / 3)) == (
+        cfg.INPUT.MIN_SIZE_TEST,
+        cfg.INPUT.MAX_SIZE_TEST,
+    )
+
+
+def test_a_size_that_the_user_sets_leads_the_others(run, folder):
+    sizes = run(2, settings={"INPUT.MIN_SIZE_TRAIN": (48, 60)})["INPUT"]
+    assert (sizes["MAX_SIZE_TRAIN"], sizes["MIN_SIZE_TEST"]) == (100, 60)
+    cfg, _, _ = load_standalone(folder, None, {"INPUT.MIN_SIZE_TEST": 300}, None)
+    assert cfg.INPUT.MAX_SIZE_TEST == 500
+
+
+@pytest.mark.parametrize(("count", "limit"), [(50, 100), (130, 300)])
+def test_a_crowded_image_raises_the_limit_on_detections(count, limit, run, folder):
+    run(30, count)
+    _, model, _ = load_standalone(folder, None, (), None)
+    assert model.postprocessor.per_image == limit
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        ({}, 2),
+        ({"SOLVER.MAX_ITER_RANGE": (4, 9)}, 4),
+        ({"SOLVER.MAX_EPOCHS": 0.5}, 3),
+        ({"SOLVER.MAX_ITER": 5}, 5),
+    ],
+)
+def test_the_range_bounds_a_recipes_epochs_but_not_the_users(settings, steps, run):
+    assert run(30, settings=settings)["SOLVER"]["MAX_ITER"] == steps
+
+
+@pytest.mark.parametrize(
+    "key", ["SOLVER.MAX_ITER_RANGE", "INPUT.SHORT_SIDE_RANGE", "INPUT.SCALE_JITTER"]
+)
+def test_a_reversed_range_is_refused(key, train):
+    assert "lowest first" in train({key: (64, 32)}, status=2).err

@@ -1,0 +1,56 @@
+"""What the end of the log and the top of the report say about a run."""
+
+import pytest
+from support.helpers import read, write
+
+from detbench.report.advice import advise_on_length
+
+FALLING = [{"iteration": step, "loss": 3 - step / 150} for step in range(20, 301, 20)]
+FLAT = [{"iteration": step, "loss": 1.0} for step in range(20, 301, 20)]
+
+
+def curve(aps, losses):
+    rows = zip((100, 200, 300), aps, losses, strict=True)
+    return [{"iteration": i, "data_set": "val", "bbox_AP": ap, "loss": x} for i, ap, x in rows]
+
+
+@pytest.mark.parametrize(
+    ("steps", "validations", "epochs", "expected"),
+    [
+        (FALLING, curve([0.1, 0.3, 0.4], [2, 1.5, 1.2]), 5, "rose from 30.0 at step 200 to 40.0"),
+        (FALLING, curve([0.3, 0.4, 0.38], [1.2, 1.3, 1.5]), 50, "is from step 200"),
+        (FALLING, curve([0.1, 0.3, 0.4], [2, 1.5, 1.2]), 0.25, "only 25% of the training images"),
+        (FALLING, [], 5, "loss was still falling"),
+        (FALLING, curve([0.3, 0.4, 0.405], [1.3, 1.2, 1.2]), 50, None),
+        (FLAT, curve([0.3, 0.4, 0.38], [1.2, 1.3, 1.5]), 50, None),
+        (FLAT, [], 5, None),
+        ([], curve([-1, -1, -1], [None] * 3), 5, None),
+    ],
+)
+def test_the_curves_decide_the_advice(steps, validations, epochs, expected):
+    advice = advise_on_length(steps, validations, iteration=300, epochs=epochs)
+    assert [expected in text for text in advice] == [True] * bool(expected)
+
+
+def test_the_log_ends_and_the_report_starts_with_the_result_and_advice(
+    train, cli, arguments, shapes_copy, folder
+):
+    data = read(shapes_copy)
+    data["categories"].append({"id": 9, "name": "<b>rare</b>"})
+    data["annotations"][0]["category_id"] = 9
+    settings = {"DATASETS.TRAIN": write(shapes_copy, data), "INPUT.MIN_SIZE_TRAIN": 24}
+    ending = train(settings | {"SOLVER.MAX_ITER": 3}, test=True).out.split("After 3 steps")[1]
+    ap = read(folder / "inference/shapes/metrics.json")["bbox"]["AP"]
+    expected = [f"has {100 * ap:.1f} box AP", "only 50% of the training", "are under 10 px"]
+    assert all(text in ending for text in [*expected, "<b>rare</b>"])
+
+    cli("test", *arguments(settings))
+    top = (folder / "report.html").read_text().split('id="curves"')[0]
+    assert all(text in top for text in [*expected, "&lt;b&gt;rare"])
+
+
+def test_a_users_file_of_the_same_name_is_left_alone(train, folder):
+    folder.mkdir()
+    write(folder / "advice.json", {"mine": 1})
+    assert "To get a better model" in train().out
+    assert read(folder / "advice.json") == {"mine": 1}
