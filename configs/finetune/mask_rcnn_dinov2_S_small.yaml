@@ -6,7 +6,12 @@ MODEL:
   BACKBONE:
     CONV_BODY: timm/vit_small_patch14_dinov2-FPN
     FREEZE_CONV_BODY_AT: 5
+  FPN:
+    NORM_FUNC: GN
+  ROI_BOX_HEAD:
+    MLP_HEAD_DIM: 256
+    CASCADE_IOUS: [0.6, 0.7]
 SOLVER:
-  OPTIMIZER: adamw
-  BASE_LR: 0.0005
+  OPTIMIZER: muon
+  BASE_LR: 0.001
   WEIGHT_DECAY: 0.05

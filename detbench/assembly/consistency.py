@@ -95,11 +95,11 @@ def warn_of_idle_keys(cfg: Config) -> None:
 
 
 def warn_of_sgd_rate(cfg: Config) -> None:
-    """Warn where AdamW has been given a recipe's rate for SGD."""
-    if cfg.SOLVER.OPTIMIZER == "adamw" and cfg.SOLVER.BASE_LR >= _MAX_ADAMW_LR:
+    """Warn where AdamW or Muon has been given a recipe's rate for SGD."""
+    if cfg.SOLVER.OPTIMIZER != "sgd" and cfg.SOLVER.BASE_LR >= _MAX_ADAMW_LR:
         log.warning(
-            f"SOLVER.BASE_LR {cfg.SOLVER.BASE_LR:g} is a rate for SGD. AdamW takes about 0.0001, "
-            "or up to 0.002 for new layers on a frozen body."
+            f"SOLVER.BASE_LR {cfg.SOLVER.BASE_LR:g} is a rate for SGD. AdamW and Muon take about "
+            "0.0001, or up to 0.002 for new layers on a frozen body."
         )
 
 
@@ -310,7 +310,7 @@ def _check_ranges(cfg: Config) -> None:
 
 
 def _check_solver(solver: CfgNode) -> None:
-    if solver.OPTIMIZER == "adamw" and solver.MOMENTUM == 1:
+    if solver.OPTIMIZER != "sgd" and solver.MOMENTUM == 1:
         raise InputError("SOLVER.MOMENTUM is 1, but AdamW needs less. 0.9 is usual.")
     if 1 in solver.STEPS and any(0 < step < 1 for step in solver.STEPS):
         raise InputError(

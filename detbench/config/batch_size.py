@@ -112,8 +112,8 @@ def _indivisible_batch_error(batch_size: int, ranks: int, accumulation_steps: in
 
 
 def _lr_factor(cfg: Config, batch_ratio: float) -> float:
-    """SGD's rate grows in proportion to the batch, and AdamW's with its square root."""
-    return math.sqrt(batch_ratio) if cfg.SOLVER.OPTIMIZER == "adamw" else batch_ratio
+    """SGD's rate grows in proportion to the batch, and the others' with its square root."""
+    return batch_ratio if cfg.SOLVER.OPTIMIZER == "sgd" else math.sqrt(batch_ratio)
 
 
 def _is_close(value: float, reference: float) -> bool:

@@ -492,18 +492,22 @@ KEYS: dict[str, Key] = {
             False, "Scale rate, warm-up and schedule from REFERENCE_BATCH_SIZE to IMS_PER_BATCH."
         ),
         BASE_LR=Key(0.001, "Learning rate after warm-up.", NOT_NEGATIVE),
-        OPTIMIZER=Key("sgd", "SGD with momentum, or AdamW.", OneOf("sgd", "adamw")),
+        OPTIMIZER=Key(
+            "sgd",
+            "muon: Muon for the hidden layers outside the body, and AdamW for the rest.",
+            OneOf("sgd", "adamw", "muon"),
+        ),
         BIAS_LR_FACTOR=Key(2.0, "Multiplies the rate of biases, under SGD.", Range(0, 10**6)),
         BODY_LR_FACTOR=Key(1.0, "Multiplies the rate of the backbone's body.", Range(0, 10**6)),
         LAYER_DECAY=Key(
             1.0, "Each block of the body gets this share of the next one's rate.", FRACTION
         ),
-        MOMENTUM=Key(0.9, "SGD's momentum, or AdamW's first beta.", FRACTION),
+        MOMENTUM=Key(0.9, "SGD's and Muon's momentum, and AdamW's first beta.", FRACTION),
         WEIGHT_DECAY=Key(
-            0.0005, "On all but biases: SGD's L2 penalty, or AdamW's decoupled decay.", NOT_NEGATIVE
+            0.0005, "On all but biases: SGD's L2 penalty, or else decoupled decay.", NOT_NEGATIVE
         ),
         WEIGHT_DECAY_BIAS=Key(
-            0.0, "The same on biases; under AdamW, also on norms and embeddings.", NOT_NEGATIVE
+            0.0, "The same on biases and, except under SGD, on norms and embeddings.", NOT_NEGATIVE
         ),
         EMA_DECAY=Key(
             0.0,

@@ -117,7 +117,7 @@ def set_up(
         steps = range(start_iteration, last_live)  # The loop prepares the step again for the rest.
 
     # Make what updates the model and what watches it.
-    solver = build_solver(cfg, model, dtype)
+    solver = build_solver(cfg, model, dtype, model.backbone.body_spec.depth_of)
     average = WeightAverage(model, cfg.SOLVER.EMA_DECAY)
     health = HealthMonitor(
         grace_steps=build_expectations(cfg).grace_steps,

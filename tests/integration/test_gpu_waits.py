@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.families import MODERN
 from support.helpers import first_batch, tiny_model
 from support.standin_streams import Race
 
@@ -49,6 +50,24 @@ def test_a_step_never_waits_and_its_graphs_end_before_the_process_group(
         assert launches < 100 + parameters / 4  # A copy of each gradient would be more.
     # The host is held back only behind two steps, of two graphs each.
     assert stand_in.queued_replays == [4, 4, 4, 4]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.long
+def test_a_modern_step_never_waits_either(optimizer, stand_in, train, monkeypatch):
+    take_step, waits = Step.__call__, []
+
+    def watched(step, parts, lr):
+        stand_in.waits.clear()
+        take_step(step, parts, lr)
+        waits.append(stand_in.waits.copy())
+        assert stand_in.graphs
+
+    monkeypatch.setattr(Step, "__call__", watched)
+    settings = MODERN | {"SOLVER.OPTIMIZER": optimizer, "SOLVER.CLIP_GRAD_NORM": 1}
+    settings |= {"MODEL.BACKBONE.CONV_BODY": "timm/test_vit-FPN", "DATALOADER.CANVASES": 1}
+    train(ON_GPU | settings | {"SOLVER.MAX_ITER": 2}, test=True)
+    assert waits == [[], []]
 
 
 def test_the_plain_step_does_wait(stand_in, shapes):

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from support.comparisons import assert_identical
+from support.families import MODERN
 from support.helpers import STATEFUL, TRAIN_NET, logged, saved, torchrun
 from support.processes import Job, kill_at_random
 
@@ -19,12 +20,19 @@ BUSY = {"SOLVER.MAX_ITER": 10**6, "DATALOADER.NUM_WORKERS": 1}
 
 
 @linux
-def test_killed_at_random_moments_it_ends_bit_for_bit_alike(train, arguments, folder, tmp_path):
-    settings = STATEFUL | {
-        "SOLVER.MAX_ITER": 60,
-        "SOLVER.CHECKPOINT_PERIOD": 2,
-        "DATALOADER.NUM_WORKERS": 1,
-    }
+@pytest.mark.parametrize("more", [MODERN, {}])
+def test_killed_at_random_moments_it_ends_bit_for_bit_alike(
+    more, train, arguments, folder, tmp_path
+):
+    settings = (
+        STATEFUL
+        | more
+        | {
+            "SOLVER.MAX_ITER": 60,
+            "SOLVER.CHECKPOINT_PERIOD": 2,
+            "DATALOADER.NUM_WORKERS": 1,
+        }
+    )
     train(settings | {"OUTPUT_DIR": tmp_path / "whole", "DATALOADER.NUM_WORKERS": 0})
     command, moments = [TRAIN_NET, "--skip-test", *arguments(settings)], random.Random(0)
     for inside_a_save in (False, True, False):

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 import torch
+from support.families import MODERN
 from support.helpers import (
     TINY,
     TRAIN_NET,
@@ -35,6 +36,7 @@ VARIANTS = {
     "FrozenBN": {},
     "SyncBN": everywhere("SyncBN"),
     "accumulated": {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.ACCUMULATION_STEPS": 2},
+    "modern": MODERN | everywhere("SyncBN"),
     "canvases": {"DATALOADER.CANVASES": 2, "DATALOADER.NUM_WORKERS": 1},
 }
 
@@ -112,6 +114,10 @@ def test_ranks_do_not_change_a_run(runs):
             ours, alone = (logged(runs / f"{name} {n}")[0] for n in (ranks, 1))
             for key in (key for key in alone if key.startswith(("loss", "grad_norm", "proposal"))):
                 assert ours[key] == pytest.approx(alone[key], rel=1e-3), (name, ranks, key)
+
+    ours, alone = (saved(runs / f"modern {ranks}") for ranks in (2, 1))
+    for name, moment in alone["optimizer"]["exp_avg"].items():
+        assert (ours["optimizer"]["exp_avg"][name] - moment).norm() <= 0.01 * moment.norm() + 1e-6
 
     for size in (1, 4):
         for ranks in (1, 2, 3):

@@ -30,7 +30,9 @@ def test_updates_are_those_of_torchs_adamw_with_a_rate_for_each_layer():
     settings |= {"SOLVER.CLIP_GRAD_NORM": 2}
     ours = tiny_model(settings)
     theirs = copy.deepcopy(ours)
-    solver = build_solver(load_config(TINY, settings), ours, torch.float32)
+    solver = build_solver(
+        load_config(TINY, settings), ours, torch.float32, ours.backbone.body_spec.depth_of
+    )
     groups = []
     for name, parameter in theirs.named_parameters():
         decays = parameter.dim() > 1 and name.endswith("weight")
@@ -84,8 +86,9 @@ def test_the_average_is_the_formulas_in_float64(shapes):
 
 
 @pytest.mark.parametrize("good_steps", [0, 2])
-def test_a_skipped_step_changes_no_moment_and_no_average(good_steps, shapes):
-    model, step = make_step(MODERN | everywhere("BN"))
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_skipped_step_changes_no_moment_and_no_average(optimizer, good_steps, shapes):
+    model, step = make_step(MODERN | everywhere("BN") | {"SOLVER.OPTIMIZER": optimizer})
     batch = first_batch(shapes, MODERN)
     for _ in range(good_steps):
         step([batch], 0.01)
@@ -95,14 +98,16 @@ def test_a_skipped_step_changes_no_moment_and_no_average(good_steps, shapes):
         return copy.deepcopy([averaged(model, step), *own])
 
     before = state()
-    assert set(before[2]) == {"step", "exp_avg", "exp_avg_sq"}
+    assert set(before[2]) >= {"step", "exp_avg", "exp_avg_sq"}
     model.rpn.head.conv.bias.register_hook(lambda gradient: gradient * math.nan)
     step([batch], 0.01)
     assert step.read_metrics()[-1].was_skipped
     torch.testing.assert_close(state(), before, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("more", [{}, {"MODEL.BATCH_NORM.FREEZE_AFTER": 0.4}])
+@pytest.mark.parametrize(
+    "more", [{"SOLVER.OPTIMIZER": "muon"}, {"MODEL.BATCH_NORM.FREEZE_AFTER": 0.4}]
+)
 def test_a_resumed_run_is_the_straight_one(more, train, folder, tmp_path):
     settings = MODERN | everywhere("BN") | more | {"SOLVER.MAX_ITER": 5}
     settings |= {"SOLVER.CHECKPOINT_PERIOD": 1, "MODEL.BATCH_NORM.PRECISE_BATCHES": 2}
@@ -138,8 +143,9 @@ def test_the_average_is_scored_and_predicted_with_and_leaves_training_alone(
     assert theirs.scores != pytest.approx(scored, abs=1e-5)
 
 
-def test_a_run_cannot_change_its_optimizer(train):
-    train({"SOLVER.MAX_ITER": 1})
+@pytest.mark.parametrize("first", ["sgd", "muon"])
+def test_a_run_cannot_change_its_optimizer(first, train):
+    train({"SOLVER.MAX_ITER": 1, "SOLVER.OPTIMIZER": first})
     assert "another optimizer" in train(ADAMW, status=2).err
 
 

@@ -1,12 +1,14 @@
 """Builds the solver and the schedule from a config. Only this module chooses the optimizer."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from detbench.config.node import Config
-from detbench.modeling.detector import GeneralizedRCNN
-from detbench.training.solver import adamw, sgd
+from detbench.training.solver import adamw, muon, sgd
 from detbench.training.solver.groups import (
     is_named_bias,
     is_vector_or_embedding,
@@ -17,8 +19,6 @@ from detbench.training.solver.loss_scaler import LossScaler
 from detbench.training.solver.schedule import Schedule
 from detbench.training.solver.solver import GradientClip, Solver
 
-_OPTIMIZERS = {"sgd": sgd, "adamw": adamw}
-
 
 class SolverExpectations(NamedTuple):
     """What is normal for the optimizer. The health checks and their advice go by it."""
@@ -27,29 +27,50 @@ class SolverExpectations(NamedTuple):
     usual_lr: float  # for this batch size
 
 
-def build_solver(cfg: Config, model: GeneralizedRCNN, dtype: torch.dtype) -> Solver:
-    node = cfg.SOLVER
-    is_sgd = node.OPTIMIZER == "sgd"
-    depth_of = model.backbone.body_spec.depth_of
-    groups = parameter_groups(
-        model,
-        weight_decay=node.WEIGHT_DECAY,
-        bias_decay=node.WEIGHT_DECAY_BIAS,
-        bias_lr_factor=node.BIAS_LR_FACTOR if is_sgd else 1,
-        is_bias=is_named_bias if is_sgd else is_vector_or_embedding,
-        body_lr_factor=lambda name: node.BODY_LR_FACTOR * node.LAYER_DECAY ** depth_of(name),
-    )
-    device = model.device
+def build_solver(
+    cfg: Config,
+    model: nn.Module,
+    dtype: torch.dtype,
+    depth_of: Callable[[str], int] = lambda name: 0,
+) -> Solver:
+    """`depth_of` tells how many layers follow a parameter, by its name within the body."""
+    parameters = trainable_parameters(model)
+    device = next(model.parameters()).device
     return Solver(
-        _OPTIMIZERS[node.OPTIMIZER].make_optimizer(groups, momentum=node.MOMENTUM),
-        trainable_parameters(model),
+        _build_optimizers(cfg, parameters, depth_of),
+        parameters,
         clip=GradientClip(cfg.SOLVER.CLIP_GRAD_NORM, cfg.SOLVER.CLIP_GRAD_NORM_TYPE),
         loss_scaler=LossScaler(device) if dtype == torch.float16 else None,
     )
 
 
+def _build_optimizers(
+    cfg: Config, parameters: dict[str, nn.Parameter], depth_of: Callable[[str], int]
+) -> list[torch.optim.Optimizer]:
+    node = cfg.SOLVER
+    groups_of = partial(
+        parameter_groups,
+        weight_decay=node.WEIGHT_DECAY,
+        bias_decay=node.WEIGHT_DECAY_BIAS,
+        body_lr_factor=lambda name: node.BODY_LR_FACTOR * node.LAYER_DECAY ** depth_of(name),
+    )
+    if node.OPTIMIZER == "sgd":
+        groups = groups_of(parameters, bias_lr_factor=node.BIAS_LR_FACTOR, is_bias=is_named_bias)
+        return [sgd.make_optimizer(groups, momentum=node.MOMENTUM)]
+
+    groups_of = partial(groups_of, bias_lr_factor=1, is_bias=is_vector_or_embedding)
+    if node.OPTIMIZER == "adamw":
+        return [adamw.make_optimizer(groups_of(parameters), momentum=node.MOMENTUM)]
+    matrices = {name: p for name, p in parameters.items() if muon.is_hidden_matrix(name, p)}
+    others = {name: p for name, p in parameters.items() if name not in matrices}
+    return [
+        muon.Muon(groups_of(matrices), momentum=node.MOMENTUM),
+        adamw.make_optimizer(groups_of(others), momentum=node.MOMENTUM),
+    ]
+
+
 def build_expectations(cfg: Config) -> SolverExpectations:
-    optimizer = _OPTIMIZERS[cfg.SOLVER.OPTIMIZER]
+    optimizer = sgd if cfg.SOLVER.OPTIMIZER == "sgd" else adamw  # Muon takes AdamW's rates.
     schedule = build_schedule(cfg)
     return SolverExpectations(
         grace_steps=max(schedule.steps_to_reach(optimizer.LR_SUM_TO_LEARN), schedule.warmup_steps),

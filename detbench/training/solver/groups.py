@@ -30,7 +30,7 @@ def is_vector_or_embedding(name: str, parameter: nn.Parameter) -> bool:
 
 
 def parameter_groups(
-    model: nn.Module,
+    parameters: dict[str, nn.Parameter],
     *,
     weight_decay: float,
     bias_decay: float,
@@ -45,7 +45,7 @@ def parameter_groups(
         body_lr_factor: gives a further factor for a parameter, by its name within the body.
     """
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in trainable_parameters(model).items():
+    for name, parameter in parameters.items():
         decay, factor = (
             (bias_decay, bias_lr_factor) if is_bias(name, parameter) else (weight_decay, 1)
         )
@@ -53,6 +53,6 @@ def parameter_groups(
             factor *= body_lr_factor(name.removeprefix(_BODY))
         members.setdefault((decay, factor), []).append(parameter)
     return [
-        ParamGroup(params=parameters, weight_decay=decay, lr_factor=factor)
-        for (decay, factor), parameters in members.items()
+        ParamGroup(params=group, weight_decay=decay, lr_factor=factor)
+        for (decay, factor), group in members.items()
     ]

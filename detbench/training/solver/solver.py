@@ -1,5 +1,6 @@
 """Steps an optimizer, with clipping and loss scaling. The host never waits for the device here."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,21 +21,21 @@ class GradientClip(NamedTuple):
 class Solver:
     """Clips gradients, undoes the loss scale, and skips any step whose gradients are not finite.
 
-    The optimizer must be one of torch's fused ones, which can divide the gradients and skip a step
-    on the device. Its state must be allocated beforehand, and each group needs an `lr_factor`.
+    Each optimizer must divide the gradients and skip a step on the device, as torch's fused ones
+    do. Its state must be allocated beforehand, and each group needs an `lr_factor`.
     """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizers: Sequence[torch.optim.Optimizer],
         parameters: dict[str, nn.Parameter],
         *,
         clip: GradientClip,
         loss_scaler: LossScaler | None,
     ) -> None:
-        """`parameters` names the optimizer's parameters, in the model's order."""
+        """`parameters` names the optimizers' parameters, in the model's order."""
         self.parameters = parameters
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._clip = clip
         self._loss_scaler = loss_scaler
         device = next(iter(parameters.values())).device
@@ -50,12 +51,14 @@ class Solver:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients, self._clip.norm_type) / self.loss_scale
         overflowed = ~norm.isfinite()
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr * group["lr_factor"]
         # A fused optimizer reads these two attributes, which torch's GradScaler would set.
-        vars(self._optimizer).update(found_inf=overflowed.float(), grad_scale=self._divisor(norm))
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        scaling = {"found_inf": overflowed.float(), "grad_scale": self._divisor(norm)}
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_factor"]
+            vars(optimizer).update(scaling)
+            optimizer.step()
+            optimizer.zero_grad()
         if self._loss_scaler:
             self._loss_scaler.update(overflowed)
         return norm
@@ -71,12 +74,14 @@ class Solver:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the state alone. Settings always come from the config."""
-        for kind, tensors in self._optimizer_state().items():
-            if kind not in state:
-                raise InputError(
-                    f"This run was begun with another optimizer: its checkpoint has no {kind}. "
-                    "Keep that optimizer, or give the checkpoint as MODEL.WEIGHT in a new run."
-                )
+        own = self._optimizer_state()
+        stored_kinds = {kind for kind, tensors in state.items() if isinstance(tensors, dict)}
+        if stored_kinds != set(own):
+            raise InputError(
+                "This run was begun with another optimizer. Keep its SOLVER.OPTIMIZER, or give "
+                "the checkpoint as MODEL.WEIGHT in a new run."
+            )
+        for kind, tensors in own.items():
             for name, tensor in tensors.items():
                 if name in state[kind]:
                     tensor.copy_(state[kind][name])  # A copy keeps the parameter's memory layout.
@@ -92,8 +97,9 @@ class Solver:
 
     def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
         by_kind: dict[str, dict[str, Tensor]] = {}
+        states = {p: state for x in self._optimizers for p, state in x.state.items()}
         for name, parameter in self.parameters.items():
-            for kind, tensor in self._optimizer.state[parameter].items():
+            for kind, tensor in states[parameter].items():
                 stored_kind = _STORED_NAMES.get(kind, kind)
                 by_kind.setdefault(stored_kind, {})[name] = tensor
         return by_kind
