@@ -29,6 +29,17 @@ def test_orthogonalising_is_the_polynomial_of_the_singular_values(shape, scale):
     assert not orthogonalised(torch.zeros(1, *shape)).any()
 
 
+@pytest.mark.parametrize("shape", [(128, 1152), (16, 27), (128, 128)])
+@pytest.mark.parametrize("steepness", [0, 1, 2])
+def test_rounding_to_bf16_neither_turns_an_update_nor_lets_it_grow(shape, steepness):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    matrix = (left * torch.arange(1.0, shape[0] + 1) ** -steepness) @ right
+    (update,) = orthogonalised(matrix[None], torch.bfloat16).float()
+    expected = by_singular_values(matrix)
+    assert torch.cosine_similarity(update.flatten(), expected.flatten(), 0) > 0.98
+    assert torch.linalg.svdvals(update).max() < 1.25  # The polynomial's own peak is 1.2.
+
+
 def test_updates_are_those_of_torchs_muon():
     settings = {"SOLVER.OPTIMIZER": "muon", "SOLVER.WEIGHT_DECAY": 0.4, "SOLVER.CLIP_GRAD_NORM": 5}
     model = tiny_model(settings)

@@ -1,4 +1,6 @@
-"""Backbones: a body, such as a ResNet, and the neck that turns its stages into feature maps.
+"""Backbones: a body, and the neck that turns its stages into feature maps.
+
+The body is a ResNet, or a model from `timm/` with one of the `adapters`.
 
 To add a built-in body:
 

@@ -1,4 +1,4 @@
-"""Turns gradients into updates: the optimizer, clipping, loss scaling and the schedule.
+"""Turns gradients into updates: the optimizer, clipping, loss scaling, schedule and averaging.
 
 To add an optimizer, write a module like `sgd.py`, and choose it in `build.py`.
 """

@@ -37,7 +37,7 @@ def build_solver(
     parameters = trainable_parameters(model)
     device = next(model.parameters()).device
     return Solver(
-        _build_optimizers(cfg, parameters, depth_of),
+        _build_optimizers(cfg, parameters, dtype, depth_of),
         parameters,
         clip=GradientClip(cfg.SOLVER.CLIP_GRAD_NORM, cfg.SOLVER.CLIP_GRAD_NORM_TYPE),
         loss_scaler=LossScaler(device) if dtype == torch.float16 else None,
@@ -45,7 +45,10 @@ def build_solver(
 
 
 def _build_optimizers(
-    cfg: Config, parameters: dict[str, nn.Parameter], depth_of: Callable[[str], int]
+    cfg: Config,
+    parameters: dict[str, nn.Parameter],
+    dtype: torch.dtype,
+    depth_of: Callable[[str], int],
 ) -> list[torch.optim.Optimizer]:
     node = cfg.SOLVER
     groups_of = partial(
@@ -64,7 +67,7 @@ def _build_optimizers(
     matrices = {name: p for name, p in parameters.items() if muon.is_hidden_matrix(name, p)}
     others = {name: p for name, p in parameters.items() if name not in matrices}
     return [
-        muon.Muon(groups_of(matrices), momentum=node.MOMENTUM),
+        muon.Muon(groups_of(matrices), momentum=node.MOMENTUM, dtype=dtype),
         adamw.make_optimizer(groups_of(others), momentum=node.MOMENTUM),
     ]
 

@@ -14,9 +14,9 @@ from detbench.training.solver.groups import ParamGroup
 
 # Each Newton-Schulz iteration maps a singular value s to a s + b s^3 + c s^5.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-# Iterations run on the small Gram matrix, which is computed anew for each of these rounds. In one
-# round of five, its rounding errors could grow without bound.
-_ITERATIONS_PER_ROUND = (2, 3)
+# Iterations run on the small Gram matrix, which is computed anew for each of these rounds. In
+# longer rounds, its rounding errors could grow without bound.
+_ITERATIONS_PER_ROUND = {torch.float32: (2, 3), torch.bfloat16: (2, 2, 1)}
 _UPDATE_RMS = 0.4  # in units of the rate, so that one rate suits this and AdamW
 _EPSILON = 1e-20
 
@@ -36,22 +36,26 @@ def is_hidden_matrix(name: str, parameter: nn.Parameter) -> bool:
     return parameter.dim() > 1 and name.startswith(_PARTS) and not is_output
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """Bring the singular values of [N, rows, columns] matrices near 1, and keep their vectors."""
+def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Bring the singular values of [N, rows, columns] matrices near 1, and keep their vectors.
+
+    Args:
+        dtype: the precision of the result, and of the large products, which take most of the time.
+    """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
+        return orthogonalised(matrices.mT, dtype).mT
     a, b, c = _COEFFICIENTS
-    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + _EPSILON)
+    x = (matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + _EPSILON)).to(dtype)
     identity = torch.eye(x.shape[1], device=x.device)
-    for iterations in _ITERATIONS_PER_ROUND:
-        gram = x @ x.mT
+    for iterations in _ITERATIONS_PER_ROUND[dtype]:
+        gram = (x @ x.mT).float()
         product = torch.baddbmm(gram, gram, gram, beta=b, alpha=c) + a * identity
         factor = product
         for _ in range(iterations - 1):
             gram = factor @ gram @ factor
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c) + a * identity
             product = factor @ product
-        x = product @ x
+        x = product.to(dtype) @ x
     return x
 
 
@@ -61,7 +65,9 @@ class Muon(torch.optim.Optimizer):
     grad_scale: Tensor | None
     found_inf: Tensor
 
-    def __init__(self, groups: list[ParamGroup], *, momentum: float) -> None:
+    def __init__(self, groups: list[ParamGroup], *, momentum: float, dtype: torch.dtype) -> None:
+        """`dtype` is the run's precision. fp16 has too little range, so fp32 stands in for it."""
+        self._dtype = dtype if dtype in _ITERATIONS_PER_ROUND else torch.float32
         # Matrices of one shape form a group, and are updated together.
         by_shape = []
         for group in groups:
@@ -88,7 +94,8 @@ class Muon(torch.optim.Optimizer):
                 gradient /= self.grad_scale
             gradient = torch.where(is_taken, gradient, momenta)  # The momentum then stays.
             momenta.lerp_(gradient, 1 - group["momentum"])
-            direction = orthogonalised(gradient.lerp_(momenta, group["momentum"]))  # Nesterov's
+            lookahead = gradient.lerp_(momenta, group["momentum"])  # Nesterov's
+            direction = orthogonalised(lookahead, self._dtype).float()
 
             rate = group["lr"] * is_taken
             direction *= -rate * _UPDATE_RMS * max(direction.shape[1:]) ** 0.5
