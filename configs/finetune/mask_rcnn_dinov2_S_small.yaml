@@ -1,17 +1,29 @@
-_BASE_: mask_rcnn_R_18_FPN_small.yaml
+# The best model that a laptop's CPU trains from a few hundred images: a cascade on DINOv2-S.
+# Add DATASETS.TRAIN and, if you have one, DATASETS.TEST.
+# The image size, the number of detections and the run's length follow the data.
+_BASE_: ../base/dinov2.yaml
 OUTPUT_DIR: runs/dinov2_small
 MODEL:
   WEIGHT: hf://facebook/dinov2-small
-  CLS_AGNOSTIC_BBOX_REG: True
   BACKBONE:
     CONV_BODY: timm/vit_small_patch14_dinov2-FPN
-    FREEZE_CONV_BODY_AT: 5
-  FPN:
-    NORM_FUNC: GN
+  RESNETS:
+    BACKBONE_OUT_CHANNELS: 128
+  RPN:
+    BATCH_SIZE_PER_IMAGE: 64 # Fewer negatives leave the few positives more weight.
+    PRE_NMS_TOP_N_TRAIN: 1000
+    FPN_POST_NMS_TOP_N_TRAIN: 1000
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 128
   ROI_BOX_HEAD:
     MLP_HEAD_DIM: 256
-    CASCADE_IOUS: [0.6, 0.7]
+  ROI_MASK_HEAD:
+    CONV_LAYERS: [128, 128, 128, 128]
+INPUT:
+  SHORT_SIDE_RANGE: [320, 512]
 SOLVER:
-  OPTIMIZER: muon
-  BASE_LR: 0.001
-  WEIGHT_DECAY: 0.05
+  IMS_PER_BATCH: 2
+  MAX_EPOCHS: 6
+  MAX_ITER_RANGE: [300, 3000]
+  WARMUP_ITERS: 30
+  TEST_PERIOD: 200
