@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from yacs.config import CfgNode
-
 from detbench.config.keys import KEYS, RES5
 from detbench.config.node import Config
 from detbench.console import log
@@ -57,7 +55,7 @@ def check_consistency(cfg: Config) -> None:
         _require(cfg, "TEST.TILE_SIZE", 0, "with MODEL.RPN_ONLY there are no objects to join")
     _check_expected_results(cfg.TEST.EXPECTED_RESULTS)
     _check_ranges(cfg)
-    _check_solver(cfg.SOLVER)
+    _check_solver(cfg)
 
 
 def has_basic_blocks(cfg: Config) -> bool:
@@ -76,7 +74,7 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
         for leaf in ("CONTEXT_RATIO", "CONTEXT_FUSION"):
             needs[f"MODEL.RESNETS.{leaf}"] = "MODEL.RESNETS.STAGE_WITH_CONTEXT"
-    if cfg.SOLVER.OPTIMIZER != "sgd":
+    if cfg.own("SOLVER.OPTIMIZER") != "sgd":
         needs["SOLVER.BIAS_LR_FACTOR"] = "SOLVER.OPTIMIZER sgd"
     if not cfg.MODEL.MASK_ON:
         needs["INPUT.COPY_PASTE_PROB_TRAIN"] = "MODEL.MASK_ON"
@@ -90,13 +88,13 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if cfg.SOLVER.MAX_EPOCHS and "SOLVER.MAX_ITER" in cfg.chosen():
         log.warning("SOLVER.MAX_EPOCHS has no effect, since SOLVER.MAX_ITER is set too.")
     for name, need in needs.items():
-        if cfg.at(name) != KEYS[name].default:
+        if cfg.at(name) != KEYS[name].default and not KEYS[name].from_plugin:
             log.warning(f"{name} has no effect without {need}.")
 
 
 def warn_of_sgd_rate(cfg: Config) -> None:
     """Warn where AdamW or Muon has been given a recipe's rate for SGD."""
-    if cfg.SOLVER.OPTIMIZER != "sgd" and cfg.SOLVER.BASE_LR >= _MAX_ADAMW_LR:
+    if cfg.own("SOLVER.OPTIMIZER") != "sgd" and cfg.SOLVER.BASE_LR >= _MAX_ADAMW_LR:
         log.warning(
             f"SOLVER.BASE_LR {cfg.SOLVER.BASE_LR:g} is a rate for SGD. AdamW and Muon take about "
             "0.0001, or up to 0.002 for new layers on a frozen body."
@@ -145,7 +143,7 @@ def _check_image_sizes(cfg: Config) -> None:
 
 
 def _require(cfg: Config, name: str, value: Any, reason: str) -> None:
-    if cfg.at(name) != value:
+    if cfg.at(name) != value and not KEYS[name].from_plugin:
         raise InputError(f"{name} is {cfg.at(name)!r}, but {reason}. Set it to {value!r}.")
 
 
@@ -303,14 +301,15 @@ def _check_expected_results(rows: tuple[Any, ...]) -> None:
 
 def _check_ranges(cfg: Config) -> None:
     for name in _RANGE_KEYS:
-        if list(cfg.at(name)) != sorted(cfg.at(name)):
+        if list(cfg.own(name)) != sorted(cfg.own(name)):
             raise InputError(f"{name} is {cfg.at(name)}. Write the lowest first.")
-    if cfg.INPUT.SHORT_SIDE_RANGE[0] == 0:
+    if cfg.own("INPUT.SHORT_SIDE_RANGE")[0] == 0:
         _require(cfg, "INPUT.SHORT_SIDE_RANGE", (0, 0), "a range cannot start at 0, which is off")
 
 
-def _check_solver(solver: CfgNode) -> None:
-    if solver.OPTIMIZER != "sgd" and solver.MOMENTUM == 1:
+def _check_solver(cfg: Config) -> None:
+    solver = cfg.SOLVER
+    if cfg.own("SOLVER.OPTIMIZER") != "sgd" and solver.MOMENTUM == 1:
         raise InputError("SOLVER.MOMENTUM is 1, but AdamW needs less. 0.9 is usual.")
     if 1 in solver.STEPS and any(0 < step < 1 for step in solver.STEPS):
         raise InputError(

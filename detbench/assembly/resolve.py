@@ -76,7 +76,7 @@ def resolve(cfg: Config) -> Config:
     defaults = {name: KEYS[name].default for name in _ALWAYS_DERIVED}
     cfg = scaled_to_batch(Config.of(chosen, defaults))
     cfg = cfg.deriving({_TEST_TILES_KEY: cfg.INPUT.TILE_SIZE})
-    if lowest_side := min(cfg.INPUT.SHORT_SIDE_RANGE, default=0):
+    if lowest_side := min(cfg.own("INPUT.SHORT_SIDE_RANGE"), default=0):
         cfg = cfg.deriving(size_settings(cfg, lowest_side))
     LEGACY_CATALOG.module = import_catalog(cfg.PATHS_CATALOG)
     check_consistency(cfg)
@@ -117,7 +117,8 @@ def follow_run(cfg: Config, stored: Config) -> Config:
 def follow_weights(cfg: Config, weights: Weights) -> Config:
     """Adopt the weights' conventions. A key that the user set against them is an error."""
     expected = convert_settings(weights.expects.items(), weights.source)
-    suggested = convert_settings(weights.suggests.items(), weights.source)
+    own_keys = [pair for pair in weights.suggests.items() if not KEYS[pair[0]].from_plugin]
+    suggested = convert_settings(own_keys, weights.source)
     _check_no_conflict(cfg, weights, expected)
     for norm_key in NORM_KEYS:
         if _has_legacy_norm_choice(cfg, norm_key):
@@ -163,7 +164,7 @@ def follow_images(cfg: Config, datasets: list[Dataset]) -> Config:
 
 def follow_objects(cfg: Config, dataset: TrainingSet) -> Config:
     """Enlarge the images within `INPUT.SHORT_SIDE_RANGE`, as far as their small objects need."""
-    lowest, highest = cfg.INPUT.SHORT_SIDE_RANGE
+    lowest, highest = cfg.own("INPUT.SHORT_SIDE_RANGE")
     if not lowest or "INPUT.MIN_SIZE_TRAIN" in cfg.chosen():
         return cfg
     short_side = short_side_for(dataset, lowest, highest, elongation=ELONGATION)
@@ -187,7 +188,7 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
     samples_per_epoch = int(dataset.samples_per_epoch.sum())
     steps = cfg.SOLVER.MAX_EPOCHS * samples_per_epoch / cfg.SOLVER.IMS_PER_BATCH
     whole_steps = math.ceil(round(steps, 6))  # A rounding error must not add a step.
-    fewest, most = cfg.SOLVER.MAX_ITER_RANGE
+    fewest, most = cfg.own("SOLVER.MAX_ITER_RANGE")
     return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, fewest), most)})
 
 
@@ -196,7 +197,7 @@ def follow_sampler(cfg: Config, sampler: GlobalBatchSampler) -> Config:
 
     With `FOLLOW_CROWDING`, also leave room for the objects of the most crowded sample.
     """
-    if cfg.MODEL.ROI_HEADS.FOLLOW_CROWDING:
+    if cfg.own("MODEL.ROI_HEADS.FOLLOW_CROWDING"):
         cfg = cfg.deriving(crowding_settings(int(sampler.object_counts.max())))
     scale = np.quantile(sampler.scales(), _SCALE_QUANTILE)
     return cfg.deriving({_SCALE_KEY: float(f"{scale:.3g}")})
@@ -244,9 +245,9 @@ def _follow_trained_sizing(cfg: Config, weights: Weights) -> Config:
     """Take from the checkpoint what would follow the training data."""
     if weights.stored is None:
         return cfg
-    if cfg.INPUT.SHORT_SIDE_RANGE[0]:
+    if cfg.own("INPUT.SHORT_SIDE_RANGE")[0]:
         cfg = cfg.deriving(size_settings(cfg, max(_stored_value(weights, "INPUT.MIN_SIZE_TRAIN"))))
-    if cfg.MODEL.ROI_HEADS.FOLLOW_CROWDING:
+    if cfg.own("MODEL.ROI_HEADS.FOLLOW_CROWDING"):
         cfg = cfg.deriving({name: _stored_value(weights, name) for name in CROWDING_KEYS})
     return cfg
 

@@ -23,7 +23,7 @@ def refusal(*arguments):
         "MODEL.FCOS_ON",
         "MODEL.FCOS.PRIOR_PROB",
         "MODEL.MASKIOU_ON",
-        "SOLVER.OPTIMIZER",
+        "SOLVER.LR_SCHEDULER_NAME",
     ],
 )
 def test_a_forks_key_is_pointed_to_plugins_and_to_no_other_key(name):

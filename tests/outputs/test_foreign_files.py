@@ -94,6 +94,9 @@ def test_each_foreign_file_is_named_and_kept(name, commands, cli, tmp_path):
         if file == "report.html":  # It is optional, so the command only leaves it out.
             assert "no report is written" in cli(*commands[name](folder)).err
             assert (folder / file).read_bytes() == before[folder / file]
+        elif file == "advice.json":  # The log holds the advice too.
+            assert "under one epoch" in cli(*commands[name](folder)).out
+            assert (folder / file).read_bytes() == before[folder / file]
         else:
             assert str(folder / file) in cli(*commands[name](folder), status=2).err
             assert contents(folder) == before

@@ -142,12 +142,13 @@ def test_that_can_be_turned_off(train):
     assert "looks dead" in train(BLIND | {"SOLVER.MAX_ITER": 70, "SOLVER.DEAD_RUN_PATIENCE": 0}).err
 
 
-@pytest.mark.parametrize("norm", ["FrozenBN", "SyncBN"])
-def test_a_healthy_run_from_scratch_raises_no_alarm(norm, train):
+# Without statistics, FrozenBN normalises nothing. At 0.02, rounding decides whether its run dies.
+@pytest.mark.parametrize(("norm", "rate"), [("FrozenBN", 0.005), ("SyncBN", 0.02)])
+def test_a_healthy_run_from_scratch_raises_no_alarm(norm, rate, train):
     settings = {
         "SOLVER.MAX_ITER": 150,
         "SOLVER.LR_DECAY": "step",
-        "SOLVER.BASE_LR": 0.02,
+        "SOLVER.BASE_LR": rate,
         "SOLVER.WARMUP_ITERS": 10,
         "SOLVER.CLIP_GRAD_NORM": 10,
     }

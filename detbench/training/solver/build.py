@@ -51,18 +51,21 @@ def _build_optimizers(
     depth_of: Callable[[str], int],
 ) -> list[torch.optim.Optimizer]:
     node = cfg.SOLVER
+    optimizer = cfg.own("SOLVER.OPTIMIZER")
+    body_factor = cfg.own("SOLVER.BODY_LR_FACTOR")
+    layer_decay = cfg.own("SOLVER.LAYER_DECAY")
     groups_of = partial(
         parameter_groups,
         weight_decay=node.WEIGHT_DECAY,
         bias_decay=node.WEIGHT_DECAY_BIAS,
-        body_lr_factor=lambda name: node.BODY_LR_FACTOR * node.LAYER_DECAY ** depth_of(name),
+        body_lr_factor=lambda name: body_factor * layer_decay ** depth_of(name),
     )
-    if node.OPTIMIZER == "sgd":
+    if optimizer == "sgd":
         groups = groups_of(parameters, bias_lr_factor=node.BIAS_LR_FACTOR, is_bias=is_named_bias)
         return [sgd.make_optimizer(groups, momentum=node.MOMENTUM)]
 
     groups_of = partial(groups_of, bias_lr_factor=1, is_bias=is_vector_or_embedding)
-    if node.OPTIMIZER == "adamw":
+    if optimizer == "adamw":
         return [adamw.make_optimizer(groups_of(parameters), momentum=node.MOMENTUM)]
     matrices = {name: p for name, p in parameters.items() if muon.is_hidden_matrix(name, p)}
     others = {name: p for name, p in parameters.items() if name not in matrices}
@@ -73,7 +76,8 @@ def _build_optimizers(
 
 
 def build_expectations(cfg: Config) -> SolverExpectations:
-    optimizer = sgd if cfg.SOLVER.OPTIMIZER == "sgd" else adamw  # Muon takes AdamW's rates.
+    # Muon takes AdamW's rates.
+    optimizer = sgd if cfg.own("SOLVER.OPTIMIZER") == "sgd" else adamw
     schedule = build_schedule(cfg)
     return SolverExpectations(
         grace_steps=max(schedule.steps_to_reach(optimizer.LR_SUM_TO_LEARN), schedule.warmup_steps),
