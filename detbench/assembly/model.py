@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from detbench.assembly.stored import suggested_settings
 from detbench.assembly.swap.convert import swapped_weights
 from detbench.assembly.swap.plan import Kind, Swap, find_swaps, fit_structure
-from detbench.config.load import convert_settings
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.annotations.table import Annotations
@@ -55,7 +55,7 @@ def copy_weights(
     strict: bool,
 ) -> AssembledModel:
     """Do the second half of `assemble_model`. Anchors that the user has changed are kept."""
-    trained_with = convert_settings(weights.suggests.items(), weights.source)
+    trained_with = suggested_settings(weights)
     changes = {
         name: f"{name} {value}, not {cfg.at(name)}"
         for name, value in trained_with.items()

@@ -20,7 +20,7 @@ import torch
 
 from detbench.assembly.consistency import check_consistency, has_basic_blocks, warn_of_capped_sizes
 from detbench.assembly.sizing import CROWDING_KEYS, ELONGATION, crowding_settings, size_settings
-from detbench.assembly.stored import check_plugins
+from detbench.assembly.stored import check_plugins, suggested_settings
 from detbench.config.batch_size import counts_epochs, scaled_to_batch
 from detbench.config.keys import KEYS
 from detbench.config.load import convert_settings
@@ -117,8 +117,7 @@ def follow_run(cfg: Config, stored: Config) -> Config:
 def follow_weights(cfg: Config, weights: Weights) -> Config:
     """Adopt the weights' conventions. A key that the user set against them is an error."""
     expected = convert_settings(weights.expects.items(), weights.source)
-    own_keys = [pair for pair in weights.suggests.items() if not KEYS[pair[0]].from_plugin]
-    suggested = convert_settings(own_keys, weights.source)
+    suggested = suggested_settings(weights)
     _check_no_conflict(cfg, weights, expected)
     for norm_key in NORM_KEYS:
         if _has_legacy_norm_choice(cfg, norm_key):

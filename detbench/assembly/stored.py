@@ -1,5 +1,8 @@
-"""The settings that a checkpoint stores: making them, and checking the plug-ins that they name."""
+"""The settings that a checkpoint stores: making them, reading them, and their plug-ins."""
 
+from typing import Any
+
+from detbench.config.load import convert_settings, is_known
 from detbench.config.node import Config
 from detbench.config.plugins import plugins_of
 from detbench.errors import InputError, some
@@ -11,6 +14,11 @@ from detbench.weights.record import NORM_KEYS, StoredSettings, Weights
 
 def settings_to_store(cfg: Config) -> StoredSettings:
     return StoredSettings(config=cfg.to_dict(), derived=list(cfg.derived), plugins=plugins_of(cfg))
+
+
+def suggested_settings(weights: Weights) -> dict[str, Any]:
+    known = [setting for setting in weights.suggests.items() if is_known(*setting)]
+    return convert_settings(known, weights.source)
 
 
 def check_plugins(cfg: Config, weights: Weights) -> None:

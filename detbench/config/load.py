@@ -57,7 +57,7 @@ def stored_config(content: Mapping[str, Any], source: str) -> Config:
     settings = list(flatten(content["config"]))
     if content.get("plugins"):
         # They are not imported here, so the keys that they added may be unknown.
-        settings = [(name, raw) for name, raw in settings if _is_known(name, raw)]
+        settings = [(name, raw) for name, raw in settings if is_known(name, raw)]
     values = convert_settings(settings, source)
     derived_names = content["derived"]
     given = {name: value for name, value in values.items() if name not in derived_names}
@@ -65,7 +65,7 @@ def stored_config(content: Mapping[str, Any], source: str) -> Config:
     return Config.of(given, derived)
 
 
-def _is_known(name: str, raw: Any) -> bool:
+def is_known(name: str, raw: Any) -> bool:
     """Tell whether a stored setting is of a known key, and not of a plug-in's that has its name."""
     if name in LATER_DEFAULTS:
         try:
