@@ -5,7 +5,7 @@ MODEL:
   GEOMETRY: aligned
   CLS_AGNOSTIC_BBOX_REG: True # as is usual in a cascade
   BACKBONE:
-    FREEZE_CONV_BODY_AT: 5 # all of it
+    FREEZE_CONV_BODY_AT: 5 # all of it; to train some, also set SOLVER.BODY_LR_FACTOR 0.1
   FPN:
     NORM_FUNC: GN
   RPN:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from detbench.assembly.calibration import calibrate, calibrate_swaps, uncalibrated_layers
-from detbench.assembly.model import assemble_model, copy_weights
+from detbench.assembly.model import assemble_model, copy_weights, read_starting_weights
 from detbench.assembly.resolve import follow_images, follow_weights, resolve
 from detbench.assembly.swap.plan import Kind, Swap
 from detbench.config.node import Config
@@ -20,7 +20,6 @@ from detbench.modeling.detector import GeneralizedRCNN
 from detbench.norms.state import in_mode
 from detbench.structures import Batch
 from detbench.weights.load import LoadReport
-from detbench.weights.read import read_weights
 from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
 # The starts of the keys that a model can still take from its weights after it was built.
@@ -51,7 +50,7 @@ def load_weights(model: GeneralizedRCNN, source: str | os.PathLike[str]) -> Load
     if "cfg" not in vars(model):
         raise InputError("load_weights takes a model that build_model made.")
     built_with = vars(model)["cfg"]
-    weights = read_weights(os.fspath(source), built_with.MODEL.BACKBONE.CONV_BODY)
+    weights = read_starting_weights(built_with, os.fspath(source))
     cfg = follow_weights(built_with, weights)
     too_late = [
         f"{name} {cfg.at(name)}"

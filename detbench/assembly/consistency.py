@@ -14,7 +14,8 @@ _FPN_EXTRACTORS = {"BOX": "FPN2MLPFeatureExtractor", "MASK": "MaskRCNNFPNFeature
 _PREDICTOR_UPSAMPLING = {"MaskRCNNC4Predictor": 2, "KeypointRCNNPredictor": 4}
 _POOLED_LEVELS = 4  # P2 to P5
 _COARSEST_STRIDE = 32
-_MAX_ADAMW_LR = 0.01
+_MAX_ADAMW_LR = 0.005
+_MAX_ADAMW_BODY_LR = 0.0005  # for one that is pretrained
 _MAX_ANCHORS_PER_CELL = 1000
 _MAX_SHORT_SIDE = math.isqrt(MAX_PIXELS)
 # The usual sizes, 800 and 1333, leave room for images up to this much longer than wide.
@@ -92,12 +93,22 @@ def warn_of_idle_keys(cfg: Config) -> None:
             log.warning(f"{name} has no effect without {need}.")
 
 
-def warn_of_sgd_rate(cfg: Config) -> None:
-    """Warn where AdamW or Muon has been given a recipe's rate for SGD."""
-    if cfg.own("SOLVER.OPTIMIZER") != "sgd" and cfg.SOLVER.BASE_LR >= _MAX_ADAMW_LR:
+def warn_of_high_rate(cfg: Config) -> None:
+    """Warn where AdamW or Muon has kept a rate that was meant for SGD, or for a frozen body."""
+    if cfg.own("SOLVER.OPTIMIZER") == "sgd":
+        return
+    rate = cfg.SOLVER.BASE_LR
+    body_rate = rate * cfg.own("SOLVER.BODY_LR_FACTOR")
+    trains_pretrained_body = cfg.MODEL.WEIGHT and cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT < 5
+    if rate >= _MAX_ADAMW_LR:
         log.warning(
-            f"SOLVER.BASE_LR {cfg.SOLVER.BASE_LR:g} is a rate for SGD. AdamW and Muon take about "
-            "0.0001, or up to 0.002 for new layers on a frozen body."
+            f"SOLVER.BASE_LR {rate:g} is a rate for SGD. AdamW and Muon take about 0.0001, or up "
+            "to 0.002 for new layers on a frozen body."
+        )
+    elif trains_pretrained_body and body_rate >= _MAX_ADAMW_BODY_LR:
+        log.warning(
+            f"The pretrained body trains at a rate of {body_rate:g}, where about 0.0001 is usual "
+            "for AdamW. Lower it with SOLVER.BODY_LR_FACTOR."
         )
 
 

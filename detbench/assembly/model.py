@@ -15,6 +15,7 @@ from detbench.modeling.build import build_detector
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.load import LoadReport, load_into
 from detbench.weights.placement import relocate_tensors
+from detbench.weights.read import read_weights
 from detbench.weights.record import ANCHOR_KEYS, NORM_KEYS, Weights
 
 
@@ -22,6 +23,21 @@ class AssembledModel(NamedTuple):
     model: GeneralizedRCNN  # on the CPU
     report: LoadReport  # empty if there were no weights
     swaps: list[Swap]  # the norms that are of another kind than the file's; `calibrate` fits them
+
+
+def read_starting_weights(cfg: Config, source: str) -> Weights:
+    """Read weights for the model that a config describes."""
+    weights = read_weights(source, cfg.MODEL.BACKBONE.CONV_BODY)
+    if weights.body_alone is None:
+        return weights
+    key = "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR"
+    if cfg.chosen().get(key, weights.suggests[key]) == weights.suggests[key]:
+        return weights
+    log.warning(
+        f"{source} is {weights.format}, whose heads are not this config's, so only its ResNet is "
+        "loaded. To load all of it, use finetune/mask_rcnn_R_50_FPN_v2_coco.yaml."
+    )
+    return weights.body_alone
 
 
 def assemble_model(

@@ -164,8 +164,10 @@ def follow_images(cfg: Config, datasets: list[Dataset]) -> Config:
 def follow_objects(cfg: Config, dataset: TrainingSet) -> Config:
     """Enlarge the images within `INPUT.SHORT_SIDE_RANGE`, as far as their small objects need."""
     lowest, highest = cfg.own("INPUT.SHORT_SIDE_RANGE")
-    if not lowest or "INPUT.MIN_SIZE_TRAIN" in cfg.chosen():
+    if not lowest:
         return cfg
+    if "INPUT.MIN_SIZE_TRAIN" in cfg.chosen():
+        return cfg.deriving(size_settings(cfg, lowest))  # A resumed run may have had another.
     short_side = short_side_for(dataset, lowest, highest, elongation=ELONGATION)
     if short_side > lowest:
         log.info(f"From the small objects: a short side of {short_side} px, in place of {lowest}")

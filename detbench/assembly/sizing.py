@@ -19,11 +19,12 @@ def size_settings(cfg: Config, short_side: int) -> dict[str, Any]:
     chosen = cfg.chosen()
     train = max(chosen.get("INPUT.MIN_SIZE_TRAIN", (short_side,)))
     test = chosen.get("INPUT.MIN_SIZE_TEST", train)
+    long_side = chosen.get("INPUT.MAX_SIZE_TRAIN", train * ELONGATION)
     return {
         "INPUT.MIN_SIZE_TRAIN": (train,),
-        "INPUT.MAX_SIZE_TRAIN": round(train * ELONGATION),
+        "INPUT.MAX_SIZE_TRAIN": round(long_side),
         "INPUT.MIN_SIZE_TEST": test,
-        "INPUT.MAX_SIZE_TEST": round(test * ELONGATION),
+        "INPUT.MAX_SIZE_TEST": round(long_side * test / train),
     }
 
 

@@ -21,6 +21,8 @@ from detbench.errors import InputError, shortened
 # A layer that sets one of these keys unsets the inherited keys that would overrule it.
 _REPLACES = {
     "SOLVER.MAX_EPOCHS": ("SOLVER.MAX_ITER", "SOLVER.MAX_ITER_RANGE"),
+    "SOLVER.MAX_ITER": ("SOLVER.MAX_EPOCHS",),
+    "MODEL.ROI_HEADS.FOLLOW_CROWDING": ("MODEL.RPN.FPN_POST_NMS_TOP_N_TEST",),
     "DATASETS.VAL_FRACTION": ("DATASETS.TEST",),
 }
 

@@ -1,14 +1,17 @@
 """Builds the training set, the sampler and the loader from a config."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detbench.config.node import Config
+from detbench.config.plugins import import_plugins
 from detbench.data.augmentation.colour import ColourJitter
 from detbench.data.augmentation.draws import Variation
-from detbench.data.augmentation.plugin import PluginTransform
+from detbench.data.augmentation.plugin import PluginTransform, Transform
 from detbench.data.augmentation.render import Renderer
 from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import BatchMaker, TrainLoader
@@ -87,10 +90,16 @@ def build_batch_maker(cfg: Config, training_set: TrainingSet) -> BatchMaker:
         hue=cfg.INPUT.HUE,
     )
     transforms = tuple(
-        PluginTransform(name, TRANSFORMS.lookup(name, key="INPUT.TRANSFORMS")(cfg))
+        PluginTransform(name, partial(_make_transform, name, cfg.chosen(), cfg.derived))
         for name in cfg.own("INPUT.TRANSFORMS")
     )
     return BatchMaker(training_set, Renderer(jitter, transforms))
+
+
+def _make_transform(name: str, chosen: dict[str, Any], derived: dict[str, Any]) -> Transform:
+    """This may run in a new process, which has not imported the plug-ins."""
+    import_plugins(chosen.get("PLUGINS", ()))
+    return TRANSFORMS.lookup(name, key="INPUT.TRANSFORMS")(Config.of(chosen, derived))
 
 
 def workers_for_one_pass(cfg: Config, sizes: NDArray[np.int64]) -> int:

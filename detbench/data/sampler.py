@@ -169,7 +169,13 @@ class GlobalBatchSampler:
 
     def _with_scale_jitter(self, sample: SamplePlan, rng: np.random.Generator) -> SamplePlan:
         height, width = self.sizes[sample.sources[0].image].tolist()
-        return self.variation.jitter_scale(sample, (height, width), rng)
+        sample = self.variation.jitter_scale(sample, (height, width), rng)
+        (source,) = sample.sources
+        if self.tiles_of is None or source.tile is None:
+            return sample
+        # What was a sliver of the tile may be enough of an object in its crop.
+        shown = is_shown(self.tiles_of.boxes(source.image), source.tile)
+        return sample._replace(max_objects=int(shown.sum()))
 
     def _plan_partner(self, rng: np.random.Generator) -> SamplePlan:
         """Plan any image as a sample of its own would be."""

@@ -41,7 +41,12 @@ def components_of(model: GeneralizedRCNN) -> list[Component]:
         components.append(Component("FPN", model.backbone.fpn))
     plugins = [] if model.roi_heads is None else model.roi_heads.plugins
     for name, head in model.heads.items():
-        components.append(Component(f"{name} head", head, on_rois=True, is_plugin=name in plugins))
+        title = (
+            "later box heads"
+            if head is getattr(model.roi_heads, "box_stages", None)
+            else f"{name} head"
+        )
+        components.append(Component(title, head, on_rois=True, is_plugin=name in plugins))
     return components
 
 

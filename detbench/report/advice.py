@@ -1,5 +1,6 @@
 """Sums a finished run up, and reads from its curves what would make the model better."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,7 +12,7 @@ _TASKS = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
 _CLEAR_GAIN = 0.01  # of AP
 _CLEAR_RISE = 1.05  # of the loss on unseen images
 _CLEAR_FALL = 0.95  # of the training loss
-_EARLIER_SHARE = 0.7  # The last evaluation is compared with the latest in this share of the run.
+_EARLIER_SHARE = 0.7  # The last evaluation is compared with the best in this share of the run.
 _LONGER = 3  # Advice for a longer run multiplies its steps by this.
 
 
@@ -37,12 +38,12 @@ def describe_result(validations: Sequence[Record], iteration: int) -> list[str]:
 def advise_on_length(
     steps: Sequence[Record], validations: Sequence[Record], *, iteration: int, epochs: float
 ) -> list[str]:
-    """Say whether the run was too short or too long. Both logs are sorted by iteration."""
+    """Say whether a whole run was too short or too long. Both logs are sorted by iteration."""
     longer = f"SOLVER.MAX_ITER {round(_LONGER * iteration / min(epochs, 1))}, in a new OUTPUT_DIR"
     if epochs < 1:
         return [
-            f"The run saw only {epochs:.0%} of the training images, which is under one epoch. "
-            f"Train longer: {longer}."
+            f"The run saw only {math.floor(100 * epochs)}% of the training images, which is under "
+            f"one epoch. Train longer: {longer}."
         ]
     evaluations = _evaluations(validations)
     earlier = [x for x in evaluations if x.iteration <= _EARLIER_SHARE * iteration]
@@ -51,7 +52,7 @@ def advise_on_length(
             return [f"The training loss was still falling. A longer run may do better: {longer}."]
         return []
 
-    before = earlier[-1]
+    before = _best(earlier)
     last = evaluations[-1]
     if last.ap - before.ap >= _CLEAR_GAIN:
         return [
@@ -61,22 +62,34 @@ def advise_on_length(
     return _advise_on_overfitting(steps, evaluations)
 
 
+def advise_on_time_limit(iteration: int, max_iter: int) -> str:
+    return (
+        f"SOLVER.MAX_MINUTES ended the run at step {iteration} of {max_iter}. "
+        "Run the same command again, and it goes on from there."
+    )
+
+
 def _advise_on_overfitting(steps: Sequence[Record], evaluations: list[_Evaluation]) -> list[str]:
     losses = {x.iteration: x.loss for x in evaluations if x.loss is not None}
-    if not losses:
+    best = _best(evaluations)
+    if not losses or best is evaluations[-1]:
         return []
     turning_point = min(losses, key=lambda iteration: losses[iteration])
     lowest = losses[turning_point]
     last = losses[max(losses)]
     if last < _CLEAR_RISE * lowest or not _loss_fell(steps, since=turning_point):
         return []
-    best = max(evaluations, key=lambda evaluation: evaluation.ap)
     return [
         f"The model is overfitting: since step {turning_point}, its loss has fallen on the "
         f"training images, and risen from {lowest:.2f} to {last:.2f} on unseen ones. "
         f"model_best.pth is from step {best.iteration}, with a mean AP of {100 * best.ap:.1f}. "
-        "More steps will not help. Label more images, or vary them with INPUT.SCALE_JITTER 0.5,2."
+        "More steps will not help. Label more images, or vary them more, as with "
+        "INPUT.SCALE_JITTER or INPUT.COPY_PASTE_PROB_TRAIN."
     ]
+
+
+def _best(evaluations: list[_Evaluation]) -> _Evaluation:
+    return max(evaluations, key=lambda evaluation: evaluation.ap)
 
 
 def _aps(record: Record) -> dict[str, float]:

@@ -127,7 +127,7 @@ def _settle_batch_norms(run: TrainingRun, iteration: int, *, for_evaluation: boo
     """Give all ranks the statistics that are saved. For an evaluation, measure them anew."""
     run.step.buffers.broadcast()
     with run.step.average.applied():
-        if run.step.average.decay:
+        if run.step.average.decay:  # Each rank has averaged its own statistics.
             run.step.buffers.broadcast()
         if for_evaluation:
             upcoming = partial(run.loader, iteration)

@@ -95,6 +95,7 @@ class Weights:
         config_overrides: what turns base/rcnn_fpn.yaml into an imported detector's config.
         preprocessing_warning: why the preprocessing is uncertain, or "". It is shown if the config
             does not set the preprocessing either.
+        body_alone: what to load into a model with another kind of box head, if that is allowed.
     """
 
     source: str
@@ -110,6 +111,7 @@ class Weights:
     stored: StoredSettings | None = None
     config_overrides: dict[str, Any] | None = None
     preprocessing_warning: str = ""
+    body_alone: "Weights | None" = None
 
     @property
     def class_count(self) -> int | None:

@@ -81,10 +81,10 @@ def _prepare_folder(folder: Path, datasets: list[Dataset]) -> None:
 
 def _weights_to_test(cfg: Config, given: str | os.PathLike[str] | None) -> Weights:
     if given:
-        return read_weights(weights_file(given))
+        return read_weights(weights_file(given), cfg.MODEL.BACKBONE.CONV_BODY)
     folder = Path(cfg.OUTPUT_DIR)
     if cfg.MODEL.WEIGHT and not (folder / POINTER).is_file():
-        return read_weights(cfg.MODEL.WEIGHT)
+        return read_weights(cfg.MODEL.WEIGHT, cfg.MODEL.BACKBONE.CONV_BODY)
     checkpoint = last_checkpoint(folder)
     if checkpoint is None:
         raise InputError(f"OUTPUT_DIR {folder} has no checkpoint to test. Add --ckpt FILE.")

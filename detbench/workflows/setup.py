@@ -5,8 +5,8 @@ from functools import partial
 
 from detbench import distributed
 from detbench.assembly.calibration import calibrate, calibrate_swaps
-from detbench.assembly.consistency import warn_of_capped_sizes, warn_of_idle_keys, warn_of_sgd_rate
-from detbench.assembly.model import assemble_model, legacy_class_names
+from detbench.assembly.consistency import warn_of_capped_sizes, warn_of_high_rate, warn_of_idle_keys
+from detbench.assembly.model import assemble_model, legacy_class_names, read_starting_weights
 from detbench.assembly.resolve import (
     follow_canvases,
     follow_data,
@@ -46,7 +46,6 @@ from detbench.training.solver.average import WeightAverage
 from detbench.training.solver.build import build_expectations, build_schedule, build_solver
 from detbench.training.solver.solver import Solver
 from detbench.training.step import Step
-from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
 from detbench.workflows.agreement import check_same_data, check_same_start
 
@@ -67,12 +66,12 @@ def set_up(
     # Complete the config from the machine, then the weights, then the data.
     cfg, dtype = follow_precision(cfg, device, _precision_of(checkpoint))
     images_per_pass = check_batch_size(cfg, distributed.world_size())
-    warn_of_idle_keys(cfg)
-    warn_of_sgd_rate(cfg)
+    warn_of_high_rate(cfg)
     warn_of_capped_sizes(cfg, training=True)
     train_sets, test_sets = _open_datasets(cfg, final_test=final_test)
     classes = class_names(train_sets)
     cfg = follow_labels(cfg, train_sets)
+    warn_of_idle_keys(cfg)
     cfg, weights = _follow_start(cfg, checkpoint, train_sets[0], classes)
     cfg = follow_canvases(cfg, policy)
     cfg = follow_images(cfg, train_sets)
@@ -185,7 +184,7 @@ def _follow_start(
         return resumed_config(cfg, checkpoint, classes), checkpoint.weights
     if not cfg.MODEL.WEIGHT:
         return cfg, None
-    weights = read_weights(cfg.MODEL.WEIGHT, cfg.MODEL.BACKBONE.CONV_BODY)
+    weights = read_starting_weights(cfg, cfg.MODEL.WEIGHT)
     if weights.classes is None:
         weights = replace(weights, classes=legacy_class_names(weights, [first_set.annotations]))
     return follow_weights(cfg, weights), weights

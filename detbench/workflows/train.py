@@ -12,7 +12,7 @@ from detbench.console import log
 from detbench.data.object_sizes import rare_classes, size_advice
 from detbench.evaluation.build import Scores
 from detbench.evaluation.results import result_paths, results_folder
-from detbench.report.advice import advise_on_length, describe_result
+from detbench.report.advice import advise_on_length, advise_on_time_limit, describe_result
 from detbench.report.page import read_logs, save_summary
 from detbench.report.samples import draw_samples, sample_paths
 from detbench.runs.best import best_score_so_far
@@ -59,24 +59,27 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
         deadline = started + 60 * (cfg.SOLVER.MAX_MINUTES or math.inf)
         with stop_requests(deadline) as stop:
             iteration = _take_remaining_steps(run, checkpointer, validation, stop, has_ended_before)
+            is_out_of_time = time.monotonic() >= deadline and iteration < run.cfg.SOLVER.MAX_ITER
             run.close()  # The last evaluation can use the graphs' memory.
             with stop.interruptible():
                 scores = {} if skip_test else validation.evaluate(iteration)
                 if distributed.rank() == 0:
-                    _sum_up(run, folder.path, iteration)
+                    _sum_up(run, folder.path, iteration, is_out_of_time=is_out_of_time)
                 validation.write_report()
         log.info(f"The report is {folder.path / 'report.html'}")
         return scores
 
 
-def _sum_up(run: TrainingRun, folder: Path, iteration: int) -> None:
+def _sum_up(run: TrainingRun, folder: Path, iteration: int, *, is_out_of_time: bool) -> None:
     """Log the result and what to do next, and keep both for the report."""
     steps, validations = read_logs(folder)
     result = describe_result(validations, iteration)
     anchors = run.model.rpn.anchor_generator.shapes()
-    advice = advise_on_length(
-        steps, validations, iteration=iteration, epochs=_epochs(run, iteration)
-    )
+    if is_out_of_time:
+        advice = [advise_on_time_limit(iteration, run.cfg.SOLVER.MAX_ITER)]
+    else:
+        epochs = _epochs(run, iteration)
+        advice = advise_on_length(steps, validations, iteration=iteration, epochs=epochs)
     advice += size_advice(run.training_set, run.loader.sampler, anchors)
     if rare := rare_classes(run.training_set.objects_per_class()):
         advice.append(rare)

@@ -4,6 +4,8 @@ import pytest
 import yaml
 from support.helpers import TINY, read, saved, words, write
 
+from detbench import load_config
+from detbench.assembly.sizing import crowding_settings
 from detbench.assembly.standalone import load_standalone
 
 
@@ -49,6 +51,24 @@ def test_a_size_that_the_user_sets_leads_the_others(run, folder):
     assert (sizes["MAX_SIZE_TRAIN"], sizes["MIN_SIZE_TEST"]) == (100, 60)
     cfg, _, _ = load_standalone(folder, None, {"INPUT.MIN_SIZE_TEST": 300}, None)
     assert cfg.INPUT.MAX_SIZE_TEST == 500
+
+
+def test_a_resumed_run_follows_a_new_size(run):
+    run(30)
+    sizes = run(30, settings={"INPUT.MIN_SIZE_TRAIN": 96, "SOLVER.MAX_ITER": 3})["INPUT"]
+    assert (sizes["MAX_SIZE_TRAIN"], sizes["MIN_SIZE_TEST"]) == (160, 96)
+
+
+def test_a_long_side_that_the_user_sets_holds_in_testing_too(run):
+    assert run(30, settings={"INPUT.MAX_SIZE_TRAIN": 200})["INPUT"]["MAX_SIZE_TEST"] == 200
+
+
+@pytest.mark.parametrize("name", ["dinov2_S_small", "dinov2_B", "R_50_FPN_v2_coco"])
+def test_the_shipped_recipes_leave_the_proposals_to_the_data(name):
+    cfg = load_config(f"finetune/mask_rcnn_{name}.yaml").deriving(crowding_settings(400))
+    assert (
+        cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST == 3 * cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG == 2400
+    )
 
 
 @pytest.mark.parametrize(("count", "limit"), [(50, 100), (130, 300)])

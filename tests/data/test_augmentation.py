@@ -1,5 +1,6 @@
 """Each object is painted in a colour of its own, so the pixels tell where its labels must be."""
 
+import multiprocessing
 from itertools import islice
 
 import cv2
@@ -11,6 +12,8 @@ from support.families import KEYPOINTS
 from support.helpers import encode_rle, pipeline, write
 
 from detbench import TRANSFORMS
+from detbench.data.shapes import draw_shapes
+from detbench.data.tiles.cutting import is_shown
 from detbench.errors import InputError
 from detbench.ops.masks import crop_masks
 
@@ -195,3 +198,26 @@ def test_a_change_of_colours_leaves_the_labels_exactly_and_an_empty_mask_drops_i
 def test_a_transform_that_breaks_the_contract_is_named(name, message, painted):
     with pytest.raises(InputError, match=message):
         batches(painted, {"INPUT.TRANSFORMS": name}, 1)
+
+
+def test_a_crop_of_a_tile_has_a_slot_for_each_object_that_it_shows(tmp_path):
+    file = draw_shapes(tmp_path / "shapes.json", 4, seed=0, size=(512, 512))
+    sampler, make = pipeline(file, {"INPUT.TILE_SIZE": 192, "INPUT.SCALE_JITTER": (1, 2)})
+    for plan in islice(sampler.plans(), 1500):
+        for sample in plan.samples:
+            (source,) = sample.sources
+            shown = is_shown(make.dataset.boxes(source.image), source.tile).sum()
+            assert shown <= sample.max_objects <= sampler.max_objects.max()
+
+
+@pytest.mark.long
+def test_a_plugins_closure_reaches_a_worker_that_is_spawned(painted, tmp_path):
+    (tmp_path / "dim.py").write_text(
+        "from detbench import TRANSFORMS\n"
+        "TRANSFORMS.register('Dim')(lambda cfg: lambda image, masks, seed: (image // 2, masks))\n"
+    )
+    settings = {"PLUGINS": tmp_path / "dim.py", "INPUT.TRANSFORMS": "Dim"}
+    sampler, make = pipeline(painted, COMMON | settings)
+    plan = next(sampler.plans())
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(make, [plan]).images.equal(make(plan).images)

@@ -23,6 +23,9 @@ def curve(aps, losses):
         (FALLING, [], 5, "loss was still falling"),
         (FALLING, curve([0.3, 0.4, 0.405], [1.3, 1.2, 1.2]), 50, None),
         (FLAT, curve([0.3, 0.4, 0.38], [1.2, 1.3, 1.5]), 50, None),
+        (FALLING, curve([0.3, 0.4, 0.405], [1.2, 1.3, 1.5]), 50, None),
+        (FALLING, curve([0.4, 0.2, 0.22], [1.2, 1.3, 1.5]), 50, "is from step 100"),
+        (FALLING, [], 0.998, "only 99%"),
         (FLAT, [], 5, None),
         ([], curve([-1, -1, -1], [None] * 3), 5, None),
     ],
@@ -54,3 +57,9 @@ def test_a_users_file_of_the_same_name_is_left_alone(train, folder):
     write(folder / "advice.json", {"mine": 1})
     assert "To get a better model" in train().out
     assert read(folder / "advice.json") == {"mine": 1}
+
+
+def test_a_run_that_is_out_of_time_is_told_to_go_on(train, folder):
+    train({"SOLVER.MAX_ITER": 3000, "SOLVER.MAX_MINUTES": 1e-6})
+    first = read(folder / "advice.json")["advice"][0]
+    assert "of 3000" in first and "same command" in first

@@ -8,6 +8,7 @@ from support.families import MODERN
 from support.helpers import TINY, everywhere, first_batch, read, saved, tiny_model
 
 from detbench import Predictor, load_config
+from detbench.assembly.consistency import warn_of_high_rate
 from detbench.training.losses import LossModule
 from detbench.training.solver.average import WeightAverage
 from detbench.training.solver.build import build_expectations, build_solver
@@ -160,3 +161,18 @@ def test_health_checks_and_advice_fit_adamw(train):
 def test_adamws_rate_scales_with_the_root_of_the_batch():
     settings = ADAMW | {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.SCALE_TO_BATCH": True}
     assert pytest.approx(0.002) == load_config(TINY, settings).SOLVER.BASE_LR
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_high"),
+    [
+        ({}, False),
+        ({"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 3}, True),
+        ({"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 3, "SOLVER.BODY_LR_FACTOR": 0.1}, False),
+    ],
+)
+def test_the_recipes_rate_is_called_high_only_where_the_body_gets_it(settings, is_high, caplog):
+    cfg = load_config("finetune/mask_rcnn_dinov2_S_small.yaml", settings)
+    warn_of_high_rate(cfg)
+    assert ("BODY_LR_FACTOR" in caplog.text) == is_high
+    assert (2 * build_expectations(cfg).usual_lr <= cfg.SOLVER.BASE_LR) == is_high

@@ -13,6 +13,7 @@ from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
 from detbench import Predictor, load_config
+from detbench.assembly.model import read_starting_weights
 from detbench.weights.read import parse_weights
 from detbench.weights.sources import _torchvision_url
 
@@ -109,6 +110,10 @@ def test_the_v2_recipe_loads_every_tensor_and_keeps_the_rows_of_a_coco_class(
     assert ours["rpn.head.later_convs.0.weight"].equal(theirs["rpn.head.conv.1.0.weight"])
     rows = ours["roi_heads.box.predictor.cls_score.weight"]
     assert rows[2].equal(theirs["roi_heads.box_predictor.cls_score.weight"][13])
+
+    first_recipe = load_config("finetune/mask_rcnn_R_50_FPN_coco.yaml")
+    weights = read_starting_weights(first_recipe, str(tmp_path / "coco.pth"))
+    assert weights.tensors and all(name.startswith("backbone.body.") for name in weights.tensors)
 
 
 @pytest.mark.parametrize("name", ["mask_r50", "faster_r101"])

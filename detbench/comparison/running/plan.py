@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detbench.assembly.api import build_model
+from detbench.assembly.model import read_starting_weights
 from detbench.assembly.resolve import follow_weights, resolve
 from detbench.comparison.settings import Settings, comparable
 from detbench.config.batch_size import check_batch_size
@@ -20,7 +21,6 @@ from detbench.data.sources.build import build_datasets
 from detbench.errors import InputError, shortened
 from detbench.runtime.device import choose_device
 from detbench.terminal import one_line
-from detbench.weights.read import read_weights
 
 _MAX_NAME_LENGTH = 40  # characters of a value in its folder's name
 _HASH_LENGTH = 8
@@ -89,7 +89,7 @@ def check_variant(request: Request, value: str) -> None:
                 "DATASETS.VAL_FRACTION 0.2."
             )
         if cfg.MODEL.WEIGHT:
-            cfg = follow_weights(cfg, read_weights(cfg.MODEL.WEIGHT, cfg.MODEL.BACKBONE.CONV_BODY))
+            cfg = follow_weights(cfg, read_starting_weights(cfg, cfg.MODEL.WEIGHT))
         build_model(cfg)
 
 

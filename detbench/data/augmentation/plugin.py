@@ -1,7 +1,7 @@
 """Runs a plug-in's transform, which sees an image and one mask for each object."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +9,20 @@ from detbench.data.augmentation.masks import image_mask, with_image_masks
 from detbench.data.training_set import Example
 from detbench.errors import InputError
 
+Transform = Callable[..., Any]  # (image, masks, seed) -> (image, masks)
 
-class PluginTransform(NamedTuple):
-    name: str
-    function: Callable[..., Any]  # (image, masks, seed) -> (image, masks)
+
+class PluginTransform:
+    """Holds a plug-in's function, which may be a closure that cannot be pickled."""
+
+    def __init__(self, name: str, make: Callable[[], Transform]) -> None:
+        self.name = name
+        self.function = make()
+        self._make = make
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Make the function anew in a loader worker that is spawned, as on macOS."""
+        return PluginTransform, (self.name, self._make)
 
     def __call__(self, example: Example, seed: int) -> Example:
         """Transform an example. An object whose mask has changed gets its box from that mask."""

@@ -104,9 +104,8 @@ class RoIHeads(nn.Module):
         for index, matcher in enumerate(self.box_stages.matchers):
             head = cast(BoxHead, self.box_stages[index])
             stage = index + 2
-            samples, ids = self._sample(
-                proposals, batch, mode, matcher, salt=_SAMPLING_SALT // stage
-            )
+            salt = _SAMPLING_SALT // stage  # any number that differs between the stages
+            samples, ids = self._sample(proposals, batch, mode, matcher, salt=salt)
             rois = SelectedRoIs.of(samples.boxes, samples.valid, mode)
             logits, deltas = head.predict(pyramid, rois, mode)
             terms |= stage_losses(head.losses(logits, deltas, rois, samples, batch), stage)

@@ -100,7 +100,7 @@ def _solver_causes(cfg: Config, iteration: int) -> list[str]:
     if 2 * usual_lr <= solver.BASE_LR:
         causes.append(
             f"SOLVER.BASE_LR {solver.BASE_LR:g} is high for {optimizer}a batch of "
-            f"{solver.IMS_PER_BATCH}, for which {usual_lr:g} is usual. Lower it."
+            f"{solver.IMS_PER_BATCH}, for which {usual_lr:.3g} is usual. Lower it."
         )
     abrupt = solver.WARMUP_ITERS < _MIN_WARMUP_STEPS or solver.WARMUP_FACTOR > _MAX_WARMUP_FACTOR
     if abrupt and iteration <= max(solver.WARMUP_ITERS, _EARLY_STEPS):

@@ -76,13 +76,18 @@ def _build_optimizers(
 
 
 def build_expectations(cfg: Config) -> SolverExpectations:
-    # Muon takes AdamW's rates.
-    optimizer = sgd if cfg.own("SOLVER.OPTIMIZER") == "sgd" else adamw
+    batch_size = cfg.SOLVER.IMS_PER_BATCH
+    if cfg.own("SOLVER.OPTIMIZER") == "sgd":
+        lr_sum = sgd.LR_SUM_TO_LEARN
+        usual_lr = sgd.usual_lr(batch_size)
+    else:  # Muon takes AdamW's rates.
+        lr_sum = adamw.LR_SUM_TO_LEARN
+        is_frozen = cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT == 5
+        spares_body = is_frozen or cfg.own("SOLVER.BODY_LR_FACTOR") < 1
+        usual_lr = adamw.usual_lr(batch_size, spares_body=spares_body)
     schedule = build_schedule(cfg)
-    return SolverExpectations(
-        grace_steps=max(schedule.steps_to_reach(optimizer.LR_SUM_TO_LEARN), schedule.warmup_steps),
-        usual_lr=optimizer.usual_lr(cfg.SOLVER.IMS_PER_BATCH),
-    )
+    grace_steps = max(schedule.steps_to_reach(lr_sum), schedule.warmup_steps)
+    return SolverExpectations(grace_steps, usual_lr)
 
 
 def build_schedule(cfg: Config) -> Schedule:

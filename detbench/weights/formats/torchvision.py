@@ -131,12 +131,12 @@ def read_resnet(file: WeightFile) -> Weights | None:
 
 def read_detector(file: WeightFile) -> Weights | None:
     """Read a Faster or Mask R-CNN. A variant with other layers is left to `read_resnet`."""
-    body = read_resnet(file)
-    if body is None:
+    resnet = read_resnet(file)
+    if resnet is None:
         return None
     # Inside torchvision's own detector, the ResNet's conventions are certain.
     expects = RESNET_CONVENTIONS | {"MODEL.GEOMETRY": "torchvision"}
-    body = replace(body, expects=expects, suggests={}, preprocessing_warning="")
+    body = replace(resnet, expects=expects, suggests={}, preprocessing_warning="")
     is_v2 = _V2_MARK in file.tensors
     detector = add_heads(
         body,
@@ -156,6 +156,7 @@ def read_detector(file: WeightFile) -> Weights | None:
             norm_eps=default_norm_eps(detector.tensors),
             frozen_norms=untracked_norms(detector.tensors),
             config_overrides=(detector.config_overrides or {}) | _V2_ARCHITECTURE,
+            body_alone=resnet,
         )
     eps = 0 if _trained_without_eps(file, detector) else DEFAULT_EPS
     return replace(detector, norm_eps=dict.fromkeys(detector.norm_eps, eps))
