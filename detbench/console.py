@@ -1,9 +1,12 @@
 """The log and the progress bars. Only rank 0 writes either."""
 
 import logging
+import math
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 from rich import progress
@@ -14,6 +17,7 @@ from detbench.terminal import encodable, one_line, printable, say
 
 log = logging.getLogger("detbench")
 _FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s")
+_LOG_SECONDS = 10  # between two lines of progress
 
 
 class Transcript(logging.Handler):
@@ -61,16 +65,23 @@ def transcript(*, to_stderr: bool = False) -> Iterator[Transcript]:
 
 
 class ProgressBar:
-    """Shows progress and an ETA on a terminal. Prints nothing when the output is piped.
+    """Shows progress and an ETA on a terminal. When the output is piped, it shows no bar.
 
     Args:
         total: the number of steps, or None if it is unknown.
         done: the steps already taken.
         bytes: show the steps as the size of a download.
+        logged: where the output is piped, log the progress now and then.
     """
 
     def __init__(
-        self, title: str, total: int | None, *, done: int = 0, bytes: bool = False
+        self,
+        title: str,
+        total: int | None,
+        *,
+        done: int = 0,
+        bytes: bool = False,
+        logged: bool = False,
     ) -> None:
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -87,6 +98,7 @@ class ProgressBar:
         )
         title = encodable(one_line(title), sys.stdout)
         self._task = self._bar.add_task(title, total=total, completed=done, note="")
+        self._next_line = time.monotonic() + _LOG_SECONDS if logged else math.inf
 
     def __enter__(self) -> "ProgressBar":
         self._bar.start()
@@ -98,6 +110,11 @@ class ProgressBar:
 
     def advance(self, steps: int = 1) -> None:
         self._bar.advance(self._task, steps)
+        if self._bar.disable and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _LOG_SECONDS
+            (task,) = self._bar.tasks
+            eta = timedelta(seconds=task.time_remaining) if task.time_remaining else "unknown"
+            log.info(f"{task.description}: {task.completed} of {task.total}, eta: {eta}")
 
     def note(self, text: str) -> None:
         """Set the text to the right of the bar."""

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from detbench.data.sources.catalog import locate
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits
 from detbench.errors import InputError
-from detbench.files import checked_path
+from detbench.files import checked_path, read_json
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
@@ -83,6 +85,22 @@ def weights_file(checkpoint: str | os.PathLike[str]) -> str:
         if file.is_file():
             return str(file)
     return os.fspath(checkpoint)
+
+
+def best_threshold(checkpoint: str | os.PathLike[str]) -> float:
+    """Return the threshold with the best box F1 in the latest evaluation of a checkpoint's run.
+
+    Of several test sets, it is their mean.
+    """
+    folder = Path(weights_file(checkpoint)).parent
+    files = sorted(folder.glob("inference/*/analysis.json"))
+    if not files:
+        raise InputError(
+            f"There is no evaluation in {folder / 'inference'}, so the best threshold is unknown. "
+            "Give a number, or a checkpoint in the folder of a run that had test data."
+        )
+    thresholds = [read_json(file, "analysis")["best_f1"]["threshold"] for file in files]
+    return round(fmean(thresholds), 2)
 
 
 def settings_in(weights: Weights, *, has_config_file: bool) -> dict[str, Any]:

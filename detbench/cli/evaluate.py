@@ -14,8 +14,12 @@ _KEYS = ("DATASETS.CROWDS_AS_OBJECTS", "TEST.KEYPOINT_SIGMAS", _DETECTIONS_KEY)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("truth", type=Path, metavar="GT.json", help="COCO annotations")
-    parser.add_argument("results", type=Path, metavar="RESULTS.json", help="COCO results")
+    parser.add_argument(
+        "truth", type=Path, metavar="GT.json", help="labels, in any format that is read"
+    )
+    parser.add_argument(
+        "results", type=Path, metavar="RESULTS.json", help="COCO results, or predictions.json"
+    )
     parser.add_argument(
         "--iou-type",
         choices=("bbox", "segm", "keypoints"),

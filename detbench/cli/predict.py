@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from detbench.cli.common.arguments import add_checkpoint_arguments, split_off_overrides
+from detbench.cli.common.arguments import add_checkpoint_arguments, positive, split_off_overrides
 from detbench.errors import InputError, some
 from detbench.terminal import say
 
@@ -13,37 +13,62 @@ _CLASSES_NAMED = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
     parser.add_argument(
-        "images", nargs="+", metavar="IMAGE_OR_DIR", help="then, config keys to change: KEY VALUE"
+        "images",
+        nargs="+",
+        metavar="IMAGE_OR_DIR",
+        help="or videos; then, config keys to change: KEY VALUE",
     )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     parser.add_argument(
-        "--threshold", type=float, default=0.5, help="lowest score kept (default: 0.5)"
+        "--threshold",
+        type=number_or_best,
+        default=0.5,
+        help="lowest score kept (default: 0.5), or best: the run's own, by box F1",
     )
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help="keep only these")
+    parser.add_argument(
+        "--every", type=positive, default=1, metavar="N", help="take one in N frames of a video"
+    )
+    parser.add_argument("--no-pictures", action="store_true", help="draw no pictures or videos")
+    parser.add_argument(
+        "--format", choices=("coco", "labelme", "yolo"), help="also write labels to correct by hand"
+    )
+
+
+def number_or_best(text: str) -> float | str:
+    return text if text == "best" else float(text)
 
 
 def run(args: argparse.Namespace) -> None:
     from detbench.console import transcript
     from detbench.outputs import writing_to
-    from detbench.workflows.predict import predict
+    from detbench.workflows.predict.command import Request, predict
 
     sources, overrides = split_off_overrides(args.images)
     if not sources:
         raise InputError(f"There is no image or folder called {args.images[0]}.")
-    with transcript(to_stderr=True), writing_to(args.output):
-        summary = predict(
-            args.checkpoint,
-            sources,
-            args.output,
-            config=args.config,
-            overrides=args.set + overrides,
-            threshold=args.threshold,
-        )
-    counts = [f"{count} {name}" for name, count in summary.objects_by_class.most_common()]
-    say(
-        f"Found {some(counts, _CLASSES_NAMED) or 'nothing'} in "
-        f"{summary.image_count - len(summary.skipped)} images, scoring {args.threshold} or more. "
-        f"Pictures and predictions.json are in {args.output}"
+    request = Request(
+        args.checkpoint,
+        sources,
+        args.output,
+        config=args.config,
+        overrides=args.set + overrides,
+        threshold=args.threshold,
+        classes=args.classes,
+        every=args.every,
+        with_pictures=not args.no_pictures,
+        format=args.format,
     )
+    with transcript(to_stderr=True), writing_to(args.output):
+        summary = predict(request)
+    counts = [f"{count} {name}" for name, count in summary.objects_by_class.most_common()]
+    written = "predictions.json is" if args.no_pictures else "Pictures and predictions.json are"
+    say(
+        f"Found {some(counts, _CLASSES_NAMED) or 'nothing'} in {summary.image_count} images, "
+        f"scoring {summary.threshold} or more. {written} in {args.output}"
+    )
+    if summary.labels:
+        say(f"The pre-labels are in {summary.labels}")
     failures = []
     if files := summary.skipped:
         failures.append(f"{len(files)} files could not be read, and were skipped: {some(files)}.")

@@ -10,6 +10,7 @@ from detbench.data.sources.catalog import Location
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits, for_testing
 from detbench.errors import InputError
+from detbench.evaluation.predictions import as_coco_results, is_predictions
 from detbench.evaluation.scoring import Metrics, Result, Scoring, can_score
 from detbench.files import read_json
 
@@ -33,6 +34,8 @@ def score_results_file(
             f"{results_file} is not a COCO results file, which is a list of detections. "
             "The ground truth comes first, and the results second."
         )
+    if is_predictions(results):
+        results = as_coco_results(results, truth, results_file)
     if sigmas and len(sigmas) != len(truth.keypoint_names):
         raise InputError(
             f"TEST.KEYPOINT_SIGMAS is for {len(sigmas)} keypoints, but {truth_file} has "

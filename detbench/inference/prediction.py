@@ -1,6 +1,8 @@
 """`Prediction`: the objects found in one image."""
 
-from dataclasses import dataclass, field
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,11 @@ from detbench.data.images.resize import Pixels
 from detbench.data.images.samples import UNSET_DEPTH
 from detbench.errors import InputError
 from detbench.inference.pipeline import Instance
-from detbench.report.drawing import draw
+from detbench.inference.polygons import Polygon, outline
+from detbench.report.drawing import Mark, draw
 
 _MAX_DENSE_BYTES = 2**31  # of the masks of an image that was predicted in tiles
+_NOTEBOOK_SIDE = 1024  # A notebook stores each picture that it shows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +31,31 @@ class Prediction:
     size: tuple[int, int]  # height, width
     names: list[str]  # of each object's class
     _instances: list[Instance] = field(repr=False)
-    _pixels: Pixels | None = field(repr=False)  # None for a file, which `draw` reads again
+    _pixels: Pixels | None = field(repr=False)  # None for an image file, which is read again
     _bit_depth: int = field(default=UNSET_DEPTH, repr=False)  # with which it does so
     _tile_size: int = field(default=0, repr=False)
+    frame: int | None = None  # in a video, from 0
+    time: float | None = None  # in a video, in seconds
 
     def __len__(self) -> int:
         return len(self._instances)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | NDArray[Any]) -> "Prediction":
+        """Choose objects as from an array: by position, by a slice, or by D booleans."""
+        chosen = np.atleast_1d(np.arange(len(self))[index]).tolist()
+        names = [self.names[row] for row in chosen]
+        return replace(self, names=names, _instances=[self._instances[row] for row in chosen])
+
+    def __iter__(self) -> Iterator["Prediction"]:
+        return (self[row] for row in range(len(self)))
+
+    @property
+    def image(self) -> Pixels:
+        """[H, W, 3] uint8 RGB. An image file is read again at each use."""
+        if self._pixels is not None:
+            return self._pixels
+        assert self.file is not None
+        return read_image(Path(self.file), bit_depth=self._bit_depth)
 
     @property
     def boxes(self) -> NDArray[np.float32]:
@@ -65,6 +88,11 @@ class Prediction:
         return np.array(masks, bool).reshape(-1, *self.size)
 
     @property
+    def polygons(self) -> list[list[Polygon]]:
+        """For each mask, a simplified [P, 2] outline of each of its parts, as x and y."""
+        return [outline(found.segmentation) for found in self._instances if found.segmentation]
+
+    @property
     def extras(self) -> dict[str, NDArray[Any]]:
         """`keypoints` as [D, K, 3] x, y and 1, and plug-in heads' outputs. Empty if D is 0."""
         if not self._instances:
@@ -78,6 +106,7 @@ class Prediction:
 
     def to_json(self) -> list[dict[str, Any]]:
         """Return this image's rows of `predictions.json`."""
+        place = {} if self.frame is None else {"frame": self.frame, "time": self.time}
         return [
             {
                 "file": self.file,
@@ -86,16 +115,21 @@ class Prediction:
                 "bbox": instance.bbox,
                 "segmentation": instance.segmentation,
                 **instance.extras,
+                **place,
             }
             for name, instance in zip(self.names, self._instances, strict=True)
         ]
 
-    def draw(self) -> Image.Image:
-        """Return the image with masks, boxes, names and scores on it."""
-        pixels = self._pixels
-        if pixels is None:
-            assert self.file is not None
-            pixels = read_image(Path(self.file), bit_depth=self._bit_depth)
+    def draw(self, *, captions: bool = True) -> Image.Image:
+        """Return the image with masks and boxes on it and, as captions, names and scores."""
+        return draw(self.image, self._marks(), tile_size=self._tile_size, captions=captions)
+
+    def _repr_jpeg_(self) -> bytes:
+        """Return the picture that a notebook shows."""
+        content = io.BytesIO()
+        draw(self.image, self._marks(), max_side=_NOTEBOOK_SIDE).save(content, "JPEG", quality=90)
+        return content.getvalue()
+
+    def _marks(self) -> list[Mark]:
         pairs = zip(self.names, self._instances, strict=True)
-        marks = [instance.to_mark(name) for name, instance in pairs]
-        return draw(pixels, marks, tile_size=self._tile_size)
+        return [instance.to_mark(name) for name, instance in pairs]

@@ -1,22 +1,48 @@
 """`Predictor`: from a checkpoint alone to the objects in files, folders and arrays."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from detbench.assembly.standalone import load_standalone
+from detbench.assembly.standalone import best_threshold, load_standalone
 from detbench.console import log
 from detbench.data.images.decode import read_image
 from detbench.data.images.resize import Pixels
+from detbench.errors import InputError, some, suggest
 from detbench.inference.build import build_pipeline, build_resizer
-from detbench.inference.pipeline import Instance
+from detbench.inference.pipeline import ImageBatch
 from detbench.inference.prediction import Prediction
-from detbench.inference.sources import Source, list_images
+from detbench.inference.sources import Source, are_paths, list_images
 from detbench.inference.tiles.advice import shrinking_advice
 from detbench.inference.tiles.detector import TiledDetector
+from detbench.inference.video import Frame, is_video, read_frames
 from detbench.modeling.packing import pack_weights
 from detbench.runtime.device import choose_device
+from detbench.runtime.overlap import one_ahead
+from detbench.runtime.shortages import is_out_of_memory
+
+_CLASSES_NAMED = 20
+_OnError = Callable[[str, InputError], None]
+
+
+class _Input(NamedTuple):
+    """An image that is ready for the model."""
+
+    file: str | None
+    pixels: Pixels
+    batch: ImageBatch | None  # None if it is cut into tiles instead
+    frame: Frame | None = None
+
+
+class _Failure(NamedTuple):
+    file: str | None
+    error: Exception  # an `InputError`, or a lack of memory
+
+    def as_input_error(self) -> InputError:
+        if isinstance(self.error, InputError):
+            return self.error
+        return InputError(f"There is too little memory for {self.file}. Shrink it, or free some.")
 
 
 class Predictor:
@@ -24,20 +50,25 @@ class Predictor:
 
     Args:
         checkpoint: a file that training or `detbench export` wrote, or a run's folder.
-        threshold: keep the objects that score at least this.
+        threshold: keep the objects that score at least this. "best" is the threshold with the
+            best box F1 in the run's latest evaluation.
         config: needed only for a checkpoint that holds none, such as maskrcnn-benchmark's.
         overrides: config keys to change, as for `load_config`; `MODEL.DEVICE`, for one.
+        only: keep the objects of these classes alone, by their names.
     """
 
     def __init__(
         self,
         checkpoint: str | os.PathLike[str],
         *,
-        threshold: float = 0.5,
+        threshold: float | Literal["best"] = 0.5,
         config: str | os.PathLike[str] | None = None,
         overrides: Iterable[Any] | Mapping[str, Any] = (),
+        only: Iterable[str] | None = None,
     ) -> None:
-        cfg, model, self.classes = load_standalone(checkpoint, config, overrides, threshold)
+        self.threshold = best_threshold(checkpoint) if threshold == "best" else threshold
+        cfg, model, self.classes = load_standalone(checkpoint, config, overrides, self.threshold)
+        self._labels = _labels_of(self.classes if only is None else only, self.classes)
         model.to(choose_device(cfg.MODEL.DEVICE))
         pack_weights(model)
         self._pipeline = build_pipeline(cfg, model)
@@ -49,45 +80,90 @@ class Predictor:
         self._has_warned = False
 
     def __call__(self, *sources: Source | Iterable[Source]) -> list[Prediction]:
-        """Predict on files, folders, PIL images and [H, W, 3] uint8 RGB arrays: one result each."""
+        """Predict on each image of some files, folders, videos, PIL images and RGB arrays."""
         return list(self.stream(*sources))
 
-    def stream(self, *sources: Source | Iterable[Source]) -> Iterator[Prediction]:
-        """Yield the predictions that a call would return, one at a time.
+    def stream(
+        self, *sources: Source | Iterable[Source], every: int = 1, on_error: _OnError | None = None
+    ) -> Generator[Prediction, None, None]:
+        """Yield the predictions that a call would return, one at a time, in constant memory.
 
-        An image is read only when its prediction is asked for, so a source may be endless, as a
-        camera's frames are. A bad source raises its error when the stream reaches it.
+        While the model works on one file or frame, a thread reads the next. Any other iterable is
+        asked for an image only when its prediction is wanted, so it may be a live camera.
+
+        Args:
+            every: take one in so many frames of a video.
+            on_error: is given each file that cannot be predicted on, and the error. The stream then
+                goes on. Without it, the error is raised when the stream reaches that file.
         """
-        for image in list_images(sources, self._bit_depth):
-            yield self._predict(image)
+        if every < 1:
+            raise InputError(f"`every` is {every}, but must be 1 or more.")
+        inputs = self._read(sources, every)
+        if are_paths(sources) and not self._tile_size:  # Two images for tiles take much memory.
+            inputs = one_ahead(inputs)
+        for item in inputs:
+            result = item if isinstance(item, _Failure) else self._try_to_predict(item)
+            if isinstance(result, Prediction):
+                yield result
+            elif on_error and result.file:
+                on_error(result.file, result.as_input_error())
+            else:
+                raise result.error
 
-    def _predict(self, image: str | Pixels) -> Prediction:
-        if isinstance(image, str):
-            file = image
-            pixels = read_image(Path(file), bit_depth=self._bit_depth)
-        else:
-            file = None
-            pixels = image
+    def _read(self, sources: Any, every: int) -> Iterator[_Input | _Failure]:
+        for image in list_images(sources, self._bit_depth):
+            if not isinstance(image, str):
+                yield self._prepared(None, image)
+                continue
+            try:
+                if is_video(image):
+                    for frame in read_frames(image, every):
+                        yield self._prepared(image, frame.pixels)._replace(frame=frame)
+                else:
+                    yield self._prepared(image, read_image(Path(image), bit_depth=self._bit_depth))
+            except (InputError, MemoryError) as error:
+                yield _Failure(image, error)
+
+    def _prepared(self, file: str | None, pixels: Pixels) -> _Input:
+        return _Input(file, pixels, None if self._tile_size else self._pipeline.resizer([pixels]))
+
+    def _try_to_predict(self, item: _Input) -> Prediction | _Failure:
+        try:
+            return self._predict(item)
+        except (InputError, MemoryError, RuntimeError) as error:
+            if not isinstance(error, InputError) and not is_out_of_memory(error):
+                raise
+            return _Failure(item.file, error)
+
+    def _predict(self, item: _Input) -> Prediction:
+        file, pixels, batch, frame = item
         self._warn_if_shrunk(file or "An image", pixels)
-        instances = self._detect(pixels)
+        found = self._tiled(pixels) if batch is None else self._pipeline(batch)[0]
+        instances = [instance for instance in found if instance.label in self._labels]
         return Prediction(
             file=file,
             size=pixels.shape[:2],
             names=[self.classes[instance.label - 1] for instance in instances],
             _instances=instances,
-            _pixels=pixels if file is None else None,
+            _pixels=pixels if file is None or frame else None,
             _bit_depth=self._bit_depth,
             _tile_size=self._tile_size,
+            frame=frame.number if frame else None,
+            time=frame.time if frame else None,
         )
-
-    def _detect(self, pixels: Pixels) -> list[Instance]:
-        if self._tile_size:
-            return self._tiled(pixels)
-        (instances,) = self._pipeline(self._pipeline.resizer([pixels]))
-        return instances
 
     def _warn_if_shrunk(self, name: str, pixels: Pixels) -> None:
         advice = shrinking_advice(pixels.shape[:2], self._resizer, self._expected_scale)
         if advice and not self._has_warned:
             log.warning(f"{name} {advice}")
             self._has_warned = True
+
+
+def _labels_of(names: Iterable[str], classes: list[str]) -> set[int]:
+    wanted = {names} if isinstance(names, str) else set(names)
+    if unknown := sorted(wanted - set(classes)):
+        raise InputError(
+            f"The model has no class {unknown[0]!r}. It has {some(classes, _CLASSES_NAMED)}."
+            f"{suggest(unknown[0], classes)}"
+        )
+    return {label for label, name in enumerate(classes, 1) if name in wanted}

@@ -17,6 +17,7 @@ from detbench.data.images.resize import Pixels
 from detbench.data.images.samples import UNSET_DEPTH
 from detbench.errors import InputError, some
 from detbench.files import missing_file
+from detbench.inference.video import is_video
 
 Source = str | os.PathLike[str] | NDArray[np.uint8] | Image.Image
 
@@ -25,6 +26,8 @@ _UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".dcm"}
 
 def list_images(source: Any, bit_depth: int = UNSET_DEPTH) -> Iterator[str | Pixels]:
     """Yield each image's path or pixels. A folder gives all images in and below it.
+
+    A file that is named by itself is yielded whatever it holds, so it may be a video.
 
     `bit_depth` is for PIL images of 16 bits; see `read_image`.
     """
@@ -39,6 +42,13 @@ def list_images(source: Any, bit_depth: int = UNSET_DEPTH) -> Iterator[str | Pix
             yield from list_images(item, bit_depth)
     else:
         raise InputError(f"A {type(source).__name__} is no image. Give a path or an RGB array.")
+
+
+def are_paths(source: Any) -> bool:
+    """Tell whether a source is a path or a list of paths, which can be read ahead of time."""
+    if isinstance(source, list | tuple):
+        return all(map(are_paths, source))
+    return isinstance(source, str | os.PathLike)
 
 
 def _image_files(path: str) -> list[str]:
@@ -56,8 +66,13 @@ def _image_files(path: str) -> list[str]:
     images = [file for file in named_as_images if os.path.isfile(os.path.join(path, file))]
     if others := sorted(set(named_as_images) - set(images)):
         log.warning(f"Skipped in {path}, as broken links, pipes or devices: {some(others)}.")
+    videos = [file for file in files if is_video(file.name)]
+    about_videos = f"Its videos count only if you name each one: {some(videos)}." if videos else ""
     if not images:
-        raise InputError(f"The folder {path} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+        suffixes = ", ".join(sorted(IMAGE_SUFFIXES))
+        raise InputError(f"The folder {path} has no images ({suffixes}). {about_videos}".strip())
+    if videos:
+        log.warning(f"Only the images in {path} are read. {about_videos}")
     return [os.path.join(path, image) for image in images]
 
 

@@ -9,10 +9,10 @@ A new kind of output needs a row in `ownership.py`, which says how to recognise 
 from detbench.outputs.lock import FolderLock
 from detbench.outputs.ownership import (
     CONFIG_HEADER,
-    as_conversion,
+    as_labels,
     claim,
     is_ours,
-    is_unedited_conversion,
+    is_unedited_labels,
 )
 from detbench.outputs.pictures import encode_picture
 from detbench.outputs.writing import (
@@ -29,6 +29,7 @@ from detbench.outputs.writing import (
     write_json,
     write_picture,
     write_text,
+    write_video,
     writing_to,
 )
 
@@ -38,13 +39,13 @@ __all__ = [
     "adopt_picture",
     "append",
     "append_json",
-    "as_conversion",
+    "as_labels",
     "claim",
     "delete",
     "drop_unfinished_line",
     "encode_picture",
     "is_ours",
-    "is_unedited_conversion",
+    "is_unedited_labels",
     "remove_partial_files",
     "rename",
     "replacing",
@@ -53,5 +54,6 @@ __all__ = [
     "write_json",
     "write_picture",
     "write_text",
+    "write_video",
     "writing_to",
 ]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from detbench.errors import InputError, some
-from detbench.outputs import pictures
+from detbench.outputs import pictures, videos
 
 CONFIG_HEADER = "# Written by detbench. This file can be given as --config.\n"
 
@@ -23,7 +23,7 @@ _ZIP_HEADER_BYTES = 512
 _PICKLED_VERSION_KEY = b"X\x0e\0\0\0format_version"  # The bare words occur in any torch file.
 _JSON_STRING = rb'\s*"(?:[^"\\]|\\.)*"\s*'
 _NAMES_BY_ID = rb"\A\{(%b:%b,?)+\}\s*\Z" % (_JSON_STRING, _JSON_STRING)
-_CONVERSION_START = rb'\{"info": \{"converted_by": "detbench", "crc32": "([0-9a-f]{8})"\}, '
+_LABELS_START = rb'\{"info": \{"\w+_by": "detbench", "crc32": "([0-9a-f]{8})"\}, '
 _LOG_LINE = rb"\d\d:\d\d:\d\d,\d+ (detbench|maskrcnn_benchmark)[\w.]* [A-Z]+: "
 
 _Recogniser = Callable[[Path], bool]
@@ -61,7 +61,7 @@ def is_ours(path: Path, replacement: bytes | None = None) -> bool:
         return True
     if path.suffix in (".jpg", ".png"):
         return pictures.has_mark(path) or _is_unmarked_picture(path, replacement)
-    if path.suffix.lower() == ".json" and is_unedited_conversion(path):
+    if path.suffix.lower() == ".json" and is_unedited_labels(path):
         return True
     for name_pattern, recognise in _RECOGNISERS.items():
         if re.fullmatch(name_pattern, path.name, re.DOTALL):
@@ -177,18 +177,19 @@ def _is_results_folder(folder: Path) -> bool:
 # Exports
 
 
-def is_unedited_conversion(path: Path) -> bool:
-    """Recognise what `convert` wrote, under any name. People edit labels, and then it is theirs."""
-    stated = re.match(_CONVERSION_START, _head(path))
+def is_unedited_labels(path: Path) -> bool:
+    """Recognise our labels, under any name. People edit labels, and then they are theirs."""
+    stated = re.match(_LABELS_START, _head(path))
     if stated is None:
         return False
     return zlib.crc32(path.read_bytes()[stated.end() :]) == int(stated[1], 16)
 
 
-def as_conversion(content: dict[str, Any]) -> bytes:
-    """Return a COCO file whose `info` holds a checksum of the rest."""
+def as_labels(content: dict[str, Any], *, made: str = "converted") -> bytes:
+    """Return a JSON file whose `info` says how it was made, and holds a checksum of the rest."""
     rest = json.dumps(content).removeprefix("{").encode() + b"\n"
-    return b'{"info": {"converted_by": "detbench", "crc32": "%08x"}, %b' % (zlib.crc32(rest), rest)
+    info = {f"{made}_by": "detbench", "crc32": f"{zlib.crc32(rest):08x}"}
+    return b'{"info": %b, %b' % (json.dumps(info).encode(), rest)
 
 
 def _is_onnx(path: Path) -> bool:
@@ -252,6 +253,7 @@ _RECOGNISERS: dict[str, _Recogniser] = {
     ),
     r"predictions\.unfinished\.jsonl": _head_matches(rb'\A\{"detbench": '),
     r"compile_seconds_\w+": _head_matches(rb"\A[\d.e-]+\Z"),
+    r".*\.mp4": videos.has_mark,
     r"(?i).*\.onnx": _is_onnx,
     r"(?i).*\.safetensors": _head_matches(rb'"__metadata__":\{"detbench":'),
 }

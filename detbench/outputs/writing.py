@@ -13,6 +13,7 @@ from typing import IO, Any
 from PIL import Image
 
 from detbench.errors import InputError
+from detbench.outputs import videos
 from detbench.outputs.ownership import claim, is_ours
 from detbench.outputs.pictures import encode_picture, with_mark
 
@@ -93,6 +94,12 @@ def write_picture(path: Path, picture: Image.Image, *, quality: int = 75) -> Non
     It is encoded in memory, since Pillow's own writer takes no notice of a write that stops short.
     """
     write_bytes(path, encode_picture(picture, path.suffix, quality=quality), durable=False)
+
+
+def write_video(path: Path, draft: Path) -> None:
+    """Copy a finished .mp4 file into its place."""
+    with replacing(path) as file:
+        file.writelines(videos.with_mark(draft))
 
 
 def adopt_picture(path: Path) -> None:

@@ -38,7 +38,12 @@ class Mark(NamedTuple):
 
 
 def draw(
-    pixels: Pixels, marks: Sequence[Mark], *, max_side: int | None = None, tile_size: int = 0
+    pixels: Pixels,
+    marks: Sequence[Mark],
+    *,
+    max_side: int | None = None,
+    tile_size: int = 0,
+    captions: bool = True,
 ) -> Image.Image:
     """Return a picture of an image with masks, boxes and captions. The first mark is on top.
 
@@ -62,8 +67,9 @@ def draw(
             _draw_mask(picture, mark.segmentation, zoom, colour)
     for mark, colour in back_to_front:
         _draw_box_and_keypoints(picture, mark, zoom, pen_scale, colour)
-    for mark, colour in back_to_front:
-        _draw_caption(picture, mark, zoom, pen_scale, colour)
+    if captions:
+        for mark, colour in back_to_front:
+            _draw_caption(picture, mark, zoom, pen_scale, colour)
     return picture
 
 

@@ -17,51 +17,71 @@ JOURNAL = "predictions.unfinished.jsonl"
 Row = dict[str, Any]
 
 
-class _Entry(NamedTuple):
-    """What is known of a finished image. Its rows stay on the disk."""
+class PredictedImage(NamedTuple):
+    """An image file, or a frame of a video."""
 
-    offset: int  # of its line in the journal
-    stamp: str  # of the image's file
-    picture: str
+    file: str
+    size: tuple[int, int]  # height, width
+    frame: int | None
+    rows: list[Row]
+
+
+class _Entry(NamedTuple):
+    """What is known of a finished file. Its rows stay on the disk."""
+
+    start: int  # the offset of its first image's line in the journal
+    stamp: str  # of the file
+    picture: str | None
 
 
 class PredictionJournal:
-    """A line for each finished image, after a first line that identifies the model.
+    """A first line that identifies the model, and then a line for each image or frame.
 
-    It exists until the command has gone through all its images. Hold the folder's lock.
+    After a file's images comes a line that says that it is finished. The journal exists until the
+    command has gone through all its files. Hold the folder's lock.
     """
 
     def __init__(self, folder: Path, model_identity: str) -> None:
         self._folder = folder
         self._path = folder / JOURNAL
         self._entries: dict[str, _Entry] = {}
+        self._starts: dict[str, int] = {}  # of the files that are begun, but not finished
         header = json.dumps({"detbench": model_identity}).encode() + b"\n"
         if not self._load(header):
             outputs.write_bytes(self._path, header)
 
-    def has_finished(self, file: str, picture: Path) -> bool:
-        """Tell whether this very image has its rows here, and its picture."""
+    def has_finished(self, file: str, picture: Path | None) -> bool:
+        """Tell whether this very file has its rows here, and its picture if one is wanted."""
         entry = self._entries.get(file)
-        if entry is None or not os.path.isfile(picture):
+        if entry is None or entry.stamp != file_stamp(file):
             return False
-        return entry.stamp == file_stamp(file) and entry.picture == self._relative(picture)
+        if picture is None:
+            return True
+        return os.path.isfile(picture) and entry.picture == self._relative(picture)
 
     def forget(self, file: str) -> None:
         self._entries.pop(file, None)
 
-    def add(self, file: str, stamp: str, picture: Path, rows: list[Row]) -> None:
-        entry = _Entry(self._path.stat().st_size, stamp, self._relative(picture))
-        line = {"file": file, "stamp": stamp, "picture": entry.picture, "rows": rows}
-        outputs.append(self._path, json.dumps(line).encode() + b"\n")
+    def add(self, file: str, size: tuple[int, int], frame: int | None, rows: list[Row]) -> None:
+        self._starts.setdefault(file, self._path.stat().st_size)
+        self._append({"size": size, "frame": frame, "rows": rows})
+
+    def finish(self, file: str, stamp: str, picture: Path | None) -> None:
+        entry = _Entry(self._starts.pop(file), stamp, self._relative(picture) if picture else None)
+        self._append({"file": file, **entry._asdict()})
         self._entries[file] = entry
 
-    def rows(self, files: Iterable[str]) -> Iterator[Row]:
-        """Yield the rows of those of these files that are finished, in their order."""
+    def images(self, files: Iterable[str]) -> Iterator[PredictedImage]:
+        """Yield the images of those of these files that are finished, in their order."""
         with self._path.open("rb") as journal:
             for file in files:
                 if file in self._entries:
-                    journal.seek(self._entries[file].offset)
-                    yield from json.loads(journal.readline())["rows"]
+                    journal.seek(self._entries[file].start)
+                    while "rows" in (line := json.loads(journal.readline())):
+                        yield PredictedImage(file, tuple(line["size"]), line["frame"], line["rows"])
+
+    def rows(self, files: Iterable[str]) -> Iterator[Row]:
+        return (row for image in self.images(files) for row in image.rows)
 
     def publish(self, files: list[str]) -> None:
         """Write `predictions.json` for these files."""
@@ -89,16 +109,21 @@ class PredictionJournal:
                 log.warning("An unfinished command here had another model or other settings.")
                 return False
             offset = len(header)
+            last_damage = 0
             for line in journal:
                 try:
                     record = json.loads(line)
                 except ValueError:
-                    pass  # A power cut can leave a line of zeros. That image is done again.
+                    last_damage = offset  # A power cut can leave zeros. That file is done again.
                 else:
-                    entry = _Entry(offset, record["stamp"], record["picture"])
-                    self._entries[record["file"]] = entry
+                    if record.get("start", 0) > last_damage:
+                        file = record.pop("file")
+                        self._entries[file] = _Entry(**record)
                 offset += len(line)
         return True
+
+    def _append(self, line: dict[str, Any]) -> None:
+        outputs.append(self._path, json.dumps(line).encode() + b"\n")
 
     def _write_results(self, rows: Iterable[Row]) -> None:
         """Write a JSON list row by row, so that memory does not grow with it."""

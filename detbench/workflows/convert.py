@@ -24,7 +24,7 @@ def convert(cfg: Config, spec: str, output: Path) -> str:
     parts = find_splits(locate(spec))
     datasets = without_repeats([_open(cfg, part) for part in parts])
     content = to_coco(datasets, output.parent, cfg.DATASETS.OBJECT_FIELDS)
-    outputs.write_bytes(output, outputs.as_conversion(content))
+    outputs.write_bytes(output, outputs.as_labels(content))
     if splits := list(dict.fromkeys(part.split for part in parts if part.split)):
         log.info(
             f"The splits {', '.join(splits)} are now one. To convert one alone, name it as in "

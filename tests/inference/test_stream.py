@@ -1,5 +1,6 @@
 """`Predictor.stream`."""
 
+import threading
 from itertools import count, islice
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from support.helpers import ROOT
 
 from detbench import Predictor
+from detbench.data.images.decode import read_image
 from detbench.errors import InputError
 
 
@@ -60,3 +62,24 @@ def test_a_paused_stream_leaves_gradients_enabled(predictor, files):
     stream = predictor.stream(files)
     next(stream)
     assert torch.is_grad_enabled()
+
+
+def test_the_next_file_is_read_while_this_one_is_predicted_on(predictor, files, monkeypatch):
+    has_read = {file: threading.Event() for file in files}
+
+    def watched(file, **options):
+        has_read[file].set()
+        return read_image(file, **options)
+
+    monkeypatch.setattr("detbench.inference.predictor.read_image", watched)
+    stream = predictor.stream(files)
+    next(stream)
+    assert has_read[files[1]].wait(10) and not has_read[files[2]].is_set()
+
+
+def test_on_error_is_told_of_a_bad_file_and_the_stream_goes_on(predictor, files, tmp_path):
+    (tmp_path / "bad.jpg").write_text("no image")
+    failures = {}
+    stream = predictor.stream(tmp_path / "bad.jpg", files[0], on_error=failures.__setitem__)
+    assert [found.file for found in stream] == [str(files[0])]
+    assert isinstance(failures[str(tmp_path / "bad.jpg")], InputError)

@@ -40,15 +40,15 @@ def predicted(monkeypatch):
         stop_after = None
 
     files = Files()
-    call = Predictor.__call__
+    call = Predictor._predict
 
-    def watched(self, file):
-        files.append(os.path.basename(file))
+    def watched(self, item):
+        files.append(os.path.basename(item.file))
         if len(files) == files.stop_after:
             signal.raise_signal(signal.SIGTERM)
-        return call(self, file)
+        return call(self, item)
 
-    monkeypatch.setattr(Predictor, "__call__", watched)
+    monkeypatch.setattr(Predictor, "_predict", watched)
     return files
 
 
@@ -114,14 +114,14 @@ def test_a_picture_that_fails_costs_only_itself(error, predict, folder, monkeypa
 
 
 def test_an_image_too_large_for_the_memory_costs_only_itself(predict, folder, monkeypatch):
-    call = Predictor.__call__
+    call = Predictor._predict
 
-    def fail_once(self, file):
-        if file.endswith("0002.jpg"):
+    def fail_once(self, item):
+        if item.file.endswith("0002.jpg"):
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
-        return call(self, file)
+        return call(self, item)
 
-    monkeypatch.setattr(Predictor, "__call__", fail_once)
+    monkeypatch.setattr(Predictor, "_predict", fail_once)
     assert "too little memory" in predict(status=2).err
     assert len(files_in_results(folder)) == 11
 

@@ -100,7 +100,7 @@ class _Search:
             start = read_start(file, _WHAT)
             if not start:
                 self._empty_files.append(file)
-            elif b"converted_by" in start and outputs.is_unedited_conversion(file):
+            elif b"converted_by" in start and outputs.is_unedited_labels(file):
                 self.conversions.append(file)
             else:
                 self.read(file)

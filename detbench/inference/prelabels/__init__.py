@@ -1,0 +1,9 @@
+"""Writes detections as labels, for a person to correct in a labelling tool.
+
+To add a format, write a module with `claimed` and `write` like `labelme.py`, and list it here.
+"""
+
+from detbench.inference.prelabels import coco, labelme, yolo
+from detbench.inference.prelabels.labels import Format
+
+FORMATS: dict[str, Format] = {"coco": coco, "labelme": labelme, "yolo": yolo}

@@ -1,0 +1,4 @@
+"""`detbench predict`: runs a model on images and videos, and writes what it finds.
+
+`command` is the whole job. `places` says where each file's outputs go, and `writer` writes them.
+"""

@@ -1,0 +1,99 @@
+"""Writes each prediction's rows and picture as it comes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from PIL import Image
+
+from detbench import outputs
+from detbench.console import log
+from detbench.errors import InputError, first_line
+from detbench.inference.prediction import Prediction
+from detbench.inference.video import VideoWriter, read_video_header
+from detbench.runs.predictions import PredictionJournal, file_stamp
+from detbench.workflows.predict.places import frame_name
+
+_JPEG_QUALITY = 90
+_FRAME_QUALITY = 95  # These are trained on later.
+
+
+class ResultWriter:
+    """Takes the predictions in order. Call `finish` after the last one, and `close` in any case.
+
+    Args:
+        files: all that may come. None has been read yet.
+        pictures: where each file's picture goes. It is empty if none is wanted.
+        frames: for each video whose frames are wanted as images, the path to name them after.
+        every: the step between a video's frames.
+    """
+
+    def __init__(
+        self,
+        journal: PredictionJournal,
+        files: list[str],
+        *,
+        pictures: dict[str, Path],
+        frames: dict[str, Path],
+        every: int,
+    ) -> None:
+        self.without_picture: list[str] = []
+        self._journal = journal
+        self._pictures = pictures
+        self._frames = frames
+        self._every = every
+        self._stamps = {file: file_stamp(file) for file in files}
+        self._open_file: str | None = None  # More of its frames may come.
+        self._video: VideoWriter | None = None
+
+    def add(self, prediction: Prediction) -> None:
+        file = prediction.file
+        assert file is not None
+        if file != self._open_file:
+            self.finish()
+            self._open_file = file
+        if file in self._pictures and file not in self.without_picture[-1:]:
+            with self._costing_only_the_picture(file):
+                self._draw(file, prediction)
+        if file in self._frames and prediction.frame is not None:
+            path = frame_name(self._frames[file], prediction.frame)
+            outputs.write_picture(path, Image.fromarray(prediction.image), quality=_FRAME_QUALITY)
+        self._journal.add(file, prediction.size, prediction.frame, prediction.to_json())
+        if prediction.frame is None:
+            self.finish()
+
+    def finish(self) -> None:
+        """Save the last file's drawn video, if it has one, and note that file as done."""
+        file, self._open_file = self._open_file, None
+        if file is None:
+            return
+        if self._video and file not in self.without_picture[-1:]:
+            with self._costing_only_the_picture(file):
+                self._video.save(self._pictures[file])
+        self.close()
+        self._journal.finish(file, self._stamps[file], self._pictures.get(file))
+
+    def close(self) -> None:
+        if self._video:
+            self._video.close()
+            self._video = None
+
+    def _draw(self, file: str, prediction: Prediction) -> None:
+        if prediction.frame is None:
+            outputs.write_picture(self._pictures[file], prediction.draw(), quality=_JPEG_QUALITY)
+            return
+        if self._video is None:
+            self._video = VideoWriter(read_video_header(file).rate / self._every)
+        self._video.add(prediction.draw())
+
+    @contextmanager
+    def _costing_only_the_picture(self, file: str) -> Iterator[None]:
+        """After a failure, no earlier picture stays in its place."""
+        try:
+            yield
+        except (InputError, OSError, MemoryError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or first_line(error)
+            log.warning(f"The picture {self._pictures[file]} is not written: {cause}")
+            with suppress(OSError):
+                outputs.delete(self._pictures[file])
+            self.without_picture.append(file)
