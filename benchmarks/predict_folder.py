@@ -59,9 +59,8 @@ def main() -> None:
     print(f"The bare model: {bare:.1f} images/s")
     for count, (seconds, memory) in results.items():
         rate = count / seconds
-        print(
-            f"{count} images: {rate:.1f} images/s with start-up, {rate / bare:.2f} of that; {memory:.0f} MiB"
-        )
+        speed = f"{rate:.1f} images/s with start-up, or {rate / bare:.2f} of the bare rate"
+        print(f"{count} images: {speed}; {memory:.0f} MiB")
 
 
 if __name__ == "__main__":

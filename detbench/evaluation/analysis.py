@@ -1,37 +1,27 @@
-"""What lies behind AP: PR curves, the best score threshold, confusions and the worst images.
+"""What lies behind AP: PR curves, the best score thresholds, the errors and the worst images.
 
 All but the PR curves are computed from boxes, matched at an IoU of 0.5.
 """
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from detbench.data.annotations.table import Annotations
+from detbench.evaluation.findings import (
+    MATCH_IOU,
+    Detection,
+    Finding,
+    errors_to_show,
+    likely_label_mistakes,
+    overlaps,
+)
 from detbench.evaluation.scoring import ALL_AREAS, IOU_50, IOU_75, Scoring
 
-_MATCH_IOU = 0.5
 _THRESHOLD_STEPS = 100
 MAX_WORST_IMAGES = 6
 _NO_CLASS = -1  # the true class of a false detection, and the detected class of a missed object
-
-
-class _Detection(NamedTuple):
-    """A scored box. Images, classes and objects are indices into the annotations."""
-
-    image: int
-    class_index: int
-    score: float
-    bbox: list[float]
-    matched_object: int | None
-
-
-class _Errors(NamedTuple):
-    confusion: Counter[tuple[int, int]]  # by true class and detected class
-    missed: Counter[int]  # objects, by image
-    false: Counter[int]  # detections, by image
 
 
 def analyse(scorings: dict[str, Scoring]) -> dict[str, Any]:
@@ -41,33 +31,33 @@ def analyse(scorings: dict[str, Scoring]) -> dict[str, Any]:
     by_threshold = _sweep_thresholds(detections, object_count=len(objects))
     best = _best_f1(by_threshold)
     kept = [detection for detection in detections if detection.score >= best["threshold"]]
-    errors = _count_errors(truth, kept, objects)
+    errors = _find_errors(truth, kept, objects)
     return {
         "classes": truth.names,
         "objects": np.bincount(truth.classes[~truth.crowd], minlength=len(truth.names)).tolist(),
         "pr_curves": {iou_type: _pr_curves(scoring) for iou_type, scoring in scorings.items()},
         "by_threshold": by_threshold,
         "best_f1": best,
-        "confusion": [
-            [true_class, detected_class, count]
-            for (true_class, detected_class), count in sorted(errors.confusion.items())
-        ],
+        "best_f1_per_class": _best_f1_per_class(truth, detections, objects),
+        "confusion": _confusion(truth, kept, errors),
         "worst_images": _worst_images(truth, errors),
+        "errors": [error.to_json(truth) for error in errors_to_show(truth, errors)],
+        "label_mistakes": [x.to_json(truth) for x in likely_label_mistakes(truth, detections)],
     }
 
 
-def _match_boxes(scoring: Scoring) -> tuple[list[_Detection], list[int]]:
+def _match_boxes(scoring: Scoring) -> tuple[list[Detection], list[int]]:
     """Return the detections that count, best first, and the indices of the objects that count.
 
     COCO ignores the others, such as crowds and the detections on them.
     """
     # The evaluator numbers detections, objects, images and classes from 1.
-    diagnostics = scoring.evaluator.image_diagnostics(iou_thr=_MATCH_IOU)
+    diagnostics = scoring.evaluator.image_diagnostics(iou_thr=MATCH_IOU)
     detections = []
     for number in sorted(diagnostics["dt_status"]):
         result = scoring.detections[number - 1]
         object_number = diagnostics["dt_match"].get(number)
-        detection = _Detection(
+        detection = Detection(
             image=result["image_id"] - 1,
             class_index=result["category_id"] - 1,
             score=result["score"],
@@ -80,7 +70,7 @@ def _match_boxes(scoring: Scoring) -> tuple[list[_Detection], list[int]]:
     return detections, objects
 
 
-def _sweep_thresholds(detections: list[_Detection], *, object_count: int) -> list[dict[str, float]]:
+def _sweep_thresholds(detections: list[Detection], *, object_count: int) -> list[dict[str, float]]:
     """Return precision, recall and F1 at the score thresholds 0, 0.01, ..., 0.99."""
     scores = np.array([detection.score for detection in detections])
     is_hit = np.array([detection.matched_object is not None for detection in detections], bool)
@@ -106,59 +96,76 @@ def _best_f1(points: list[dict[str, float]]) -> dict[str, float]:
     return ties[len(ties) // 2]
 
 
-def _count_errors(truth: Annotations, detections: list[_Detection], objects: list[int]) -> _Errors:
-    """Count the confusions between classes, and each image's missed objects and false detections.
+def _best_f1_per_class(
+    truth: Annotations, detections: list[Detection], objects: list[int]
+) -> dict[str, dict[str, float]]:
+    """Leave out the classes of which no object is found at any threshold."""
+    by_class = defaultdict(list)
+    for detection in detections:
+        by_class[detection.class_index].append(detection)
+    object_counts = Counter(truth.classes[objects].tolist())
+    return {
+        truth.names[index]: _best_f1(_sweep_thresholds(own, object_count=object_counts[index]))
+        for index, own in sorted(by_class.items())
+        if any(detection.matched_object is not None for detection in own)
+    }
 
-    A false detection on a missed object is one confusion, but two errors of its image.
+
+def _find_errors(
+    truth: Annotations, detections: list[Detection], objects: list[int]
+) -> list[Finding]:
+    """Return the false detections, best first, and then the missed objects.
+
+    A false detection on a missed object is one finding, which has both.
     """
     matched = {detection.matched_object for detection in detections}
     image_of_object = truth.image_of_object.tolist()
-    unmatched_by_image: dict[int, list[int]] = defaultdict(list)
+    missed_by_image: dict[int, list[int]] = defaultdict(list)
     for index in objects:
         if index not in matched:
-            unmatched_by_image[image_of_object[index]].append(index)
-    missed = Counter({image: len(unmatched) for image, unmatched in unmatched_by_image.items()})
+            missed_by_image[image_of_object[index]].append(index)
 
-    confusion: Counter[tuple[int, int]] = Counter()
-    false: Counter[int] = Counter()
+    errors = []
     for detection in detections:
         if detection.matched_object is None:
-            false[detection.image] += 1
-            true_class = _claim_object(truth, detection.bbox, unmatched_by_image[detection.image])
-        else:
-            true_class = detection.class_index
-        confusion[true_class, detection.class_index] += 1
-    for unclaimed in unmatched_by_image.values():
-        for index in unclaimed:
-            confusion[int(truth.classes[index]), _NO_CLASS] += 1
-    return _Errors(confusion, missed, false)
+            claimed = _claim_object(truth, detection.bbox, missed_by_image[detection.image])
+            errors.append(Finding(detection.image, claimed, detection))
+    for image, unclaimed in missed_by_image.items():
+        errors += [Finding(image, index, None) for index in unclaimed]
+    return errors
 
 
-def _claim_object(truth: Annotations, bbox: list[float], candidates: list[int]) -> int:
-    """Remove from `candidates` the object that a box overlaps most, and return its class.
-
-    If none overlaps enough, the class is `_NO_CLASS`.
-    """
-    if not candidates:
-        return _NO_CLASS
-    is_crowd = [0] * len(candidates)
-    iou = coco_mask.iou([bbox], truth.boxes[candidates], is_crowd)
-    if np.max(iou) >= _MATCH_IOU:
-        claimed = candidates.pop(int(np.argmax(iou)))
-        return int(truth.classes[claimed])
-    return _NO_CLASS
+def _claim_object(truth: Annotations, bbox: list[float], candidates: list[int]) -> int | None:
+    """Remove from `candidates` the object that a box overlaps most, if enough, and return it."""
+    ious = overlaps(bbox, truth.boxes[candidates])
+    return candidates.pop(int(ious.argmax())) if ious.max(initial=0) >= MATCH_IOU else None
 
 
-def _worst_images(truth: Annotations, errors: _Errors) -> list[dict[str, Any]]:
-    """Describe the images with the most errors, worst first."""
-    totals = errors.missed + errors.false
+def _confusion(
+    truth: Annotations, detections: list[Detection], errors: list[Finding]
+) -> list[list[int]]:
+    """Return rows of a true class, a detected class and a count."""
+    hits = (x for x in detections if x.matched_object is not None)
+    counts = Counter((hit.class_index, hit.class_index) for hit in hits)
+    for error in errors:
+        true_class = _NO_CLASS if error.object is None else error.class_index(truth)
+        detected_class = _NO_CLASS if error.detection is None else error.detection.class_index
+        counts[true_class, detected_class] += 1
+    return [[*classes, count] for classes, count in sorted(counts.items())]
+
+
+def _worst_images(truth: Annotations, errors: list[Finding]) -> list[dict[str, Any]]:
+    """Describe the images with the most missed objects and false detections, worst first."""
+    missed = Counter(error.image for error in errors if error.object is not None)
+    false = Counter(error.image for error in errors if error.detection is not None)
+    totals = missed + false
     ranked = sorted(totals, key=lambda image: (-totals[image], image))
     return [
         {
             "image_id": truth.image_ids[image],
             "file_name": truth.file_names[image],
-            "missed": errors.missed[image],
-            "false": errors.false[image],
+            "missed": missed[image],
+            "false": false[image],
         }
         for image in ranked[:MAX_WORST_IMAGES]
     ]

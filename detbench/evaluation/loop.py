@@ -10,6 +10,7 @@ from detbench.data.annotations.table import Annotations
 from detbench.data.dataset import Dataset
 from detbench.data.tiles.grid import tile_grid
 from detbench.evaluation.analysis import analyse
+from detbench.evaluation.crops import CROPS, write_crops
 from detbench.evaluation.detection import InstancesByImage, detect_dataset, detect_dataset_in_tiles
 from detbench.evaluation.normalize import Result
 from detbench.evaluation.proposals import proposal_recall
@@ -71,7 +72,9 @@ class Evaluator:
             metrics = {iou_type: scoring.metrics() for iou_type, scoring in scorings.items()}
         analysis = analyse(scorings)
         outputs.write_json(folder / "metrics.json", metrics, indent=2)
+        outputs.delete(folder / CROPS)  # They belong to the analysis that is replaced.
         outputs.write_json(folder / "analysis.json", analysis)
+        write_crops(dataset, analysis, folder)
 
         log.info(f"Results in {folder}\n{legacy_summary(metrics)}", extra={"file_only": True})
         best = analysis["best_f1"]

@@ -26,7 +26,7 @@ def results_folder(run_folder: Path, dataset: Dataset) -> Path:
 
 def result_paths(folder: Path) -> list[Path]:
     """List every file that an evaluation may write into a data set's folder of results."""
-    names = ("bbox", "segm", "keypoints", "images", "metrics", "analysis")
+    names = ("bbox", "segm", "keypoints", "images", "metrics", "analysis", "crops")
     return [folder / f"{name}.json" for name in names] + _worst_image_paths(folder)
 
 
@@ -122,7 +122,7 @@ def _ground_truth_marks(
 
 
 def _side_by_side(pixels: Pixels, left_marks: list[Mark], right_marks: list[Mark]) -> Image.Image:
-    left = np.asarray(draw(pixels, left_marks, max_side=_MAX_PICTURE_SIDE))
-    right = np.asarray(draw(pixels, right_marks, max_side=_MAX_PICTURE_SIDE))
+    left = np.asarray(draw(pixels, left_marks, max_side=_MAX_PICTURE_SIDE, by_class=True))
+    right = np.asarray(draw(pixels, right_marks, max_side=_MAX_PICTURE_SIDE, by_class=True))
     gap = np.full_like(left[:, :_GAP_WIDTH], 255)
     return Image.fromarray(np.hstack([left, gap, right]))

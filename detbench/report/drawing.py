@@ -44,10 +44,12 @@ def draw(
     max_side: int | None = None,
     tile_size: int = 0,
     captions: bool = True,
+    by_class: bool = False,
 ) -> Image.Image:
     """Return a picture of an image with masks, boxes and captions. The first mark is on top.
 
     Lines and letters grow with the picture or, given a `tile_size`, only with a tile of it.
+    The objects of a lone class get a colour each, unless `by_class`.
     """
     height, width = pixels.shape[:2]
     zoom = _choose_zoom(max(height, width), max_side)
@@ -61,7 +63,7 @@ def draw(
         long_side = min(long_side, max(tile_size, _MIN_LONG_SIDE))
     pen_scale = long_side / _MIN_LONG_SIDE
 
-    back_to_front = list(zip(marks, _choose_colours(marks), strict=True))[::-1]
+    back_to_front = list(zip(marks, _choose_colours(marks, by_class=by_class), strict=True))[::-1]
     for mark, colour in back_to_front:
         if mark.segmentation is not None:
             _draw_mask(picture, mark.segmentation, zoom, colour)
@@ -81,14 +83,13 @@ def _choose_zoom(long_side: int, max_side: int | None) -> float:
     return min(zoom, max_side / long_side)
 
 
-def _choose_colours(marks: Sequence[Mark]) -> list[_Colour]:
-    """Give each class a colour or, if there is only one class, each object."""
-    if len({mark.label for mark in marks}) > 1:
-        return [_colour(mark.label) for mark in marks]
-    return [_colour(mark.label + index) for index, mark in enumerate(marks)]
+def _choose_colours(marks: Sequence[Mark], *, by_class: bool) -> list[_Colour]:
+    if by_class or len({mark.label for mark in marks}) > 1:
+        return [colour_of(mark.label) for mark in marks]
+    return [colour_of(mark.label + index) for index, mark in enumerate(marks)]
 
 
-def _colour(number: int) -> _Colour:
+def colour_of(number: int) -> _Colour:
     """Step round the hues by the golden ratio, which keeps neighbouring numbers apart."""
     hue = number * _GOLDEN_RATIO % 1
     return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, s=0.6, v=1))

@@ -20,6 +20,7 @@ _KEPT_RESULTS = "validation_results.json"
 _SUMMARY = "advice.json"
 _PLOTTED_METRICS = ("_AP", "_AP50", "_AR@100", "_AR@1000")  # endings of keys in `validation.jsonl`
 _MAX_CONFUSION_CLASSES = 30
+_NO_FINDINGS: dict[str, Any] = {"label_mistakes": None, "errors": None}
 _NO_CLASS = -1  # in the confusions of `analysis.json`
 
 
@@ -177,14 +178,29 @@ def _read_results(run_folder: Path, names: Iterable[str], model: str) -> list[_R
             for number, record in enumerate(analysis["worst_images"], 1)
         ]
         metrics = read_json(folder / "metrics.json", "file")
-        results.append(
-            analysis | {"name": name, "model": model, "metrics": metrics, "worst": worst}
-        )
+        shown = {"name": name, "model": model, "metrics": metrics, "worst": worst}
+        results.append(analysis | shown | _with_crops(analysis, folder / "crops.json"))
     return results
 
 
+def _with_crops(analysis: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Join each finding with its picture. An evaluation that was cut off may have left none."""
+    if not outputs.is_ours(file) or not file.stat().st_size:
+        return _NO_FINDINGS
+    crops = read_json(file, "file")
+    return {
+        field: [x | crop for x, crop in zip(analysis.get(field, ()), crops[field], strict=False)]
+        for field in _NO_FINDINGS
+    }
+
+
 def _with_charts(result: _Result) -> _Result:
+    result = _NO_FINDINGS | {"best_f1_per_class": {}} | result  # An older run's lacks these.
+    parts = (error[part] for error in result["errors"] or () for part in ("label", "detection"))
+    error_classes = {part["class"] for part in parts if part}
     return result | {
+        "error_classes": sorted(error_classes, key=lambda index: result["classes"][index]),
+        "error_count": sum(count for true, found, count in result["confusion"] if true != found),
         "charts": [_pr_chart(result["pr_curves"]), _threshold_chart(result["by_threshold"])],
         "confusion": _confusion_matrix(result["confusion"]),
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 
 from detbench.report.charts import HEIGHT, WIDTH
+from detbench.report.drawing import colour_of
 from detbench.report.tables import percent
 
 
@@ -19,4 +20,5 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = percent
+    environment.filters["class_colour"] = lambda index: f"rgb{colour_of(index + 1)}"
     return environment.get_template(name, globals={"W": WIDTH, "H": HEIGHT})

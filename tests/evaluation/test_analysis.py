@@ -46,3 +46,33 @@ def test_threshold_confusions_and_worst_images_of_a_worked_example(tmp_path):
     assert found["confusion"] == [[0, 0, 2], [1, -1, 1], [1, 0, 1], [1, 1, 1]]
     assert found["worst_images"] == [{"image_id": 2, "file_name": "2.jpg", "missed": 2, "false": 1}]
     assert found["pr_curves"]["bbox"]["per_class"]["cat"] == [1] * 51 + [0.6667] * 50
+    assert sorted(x["kind"] for x in found["errors"]) == ["missed", "wrong class"]
+    thresholds = {name: best["threshold"] for name, best in found["best_f1_per_class"].items()}
+    assert thresholds == {"cat": 0.3, "dog": 0.55}
+
+
+def test_the_models_own_faults_are_not_listed_as_label_mistakes(tmp_path):
+    def box(category, x, width=10, **more):
+        return {"image_id": 1, "category_id": category, "bbox": [x, 0, width, 10], **more}
+
+    truth = {
+        "images": [{"id": 1, "file_name": "1.jpg", "width": 200, "height": 20}],
+        "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}],
+        "annotations": [box(1, 0), box(1, 20), box(1, 40)],
+    }
+    results = [
+        box(1, 0, score=0.99),
+        box(1, 1, score=0.98),  # the same cat again
+        box(1, 0, width=3, score=0.97),  # a part of it
+        box(1, 20, score=0.9),
+        box(2, 20, score=0.95),  # The model cannot decide.
+        box(2, 40, score=0.9),  # labelled as a cat
+        box(1, 40, score=0.1),
+        box(1, 80, score=0.85),  # without a label
+        box(2, 80, score=0.6),  # the same place again
+        box(2, 120, score=0.2),  # a guess
+    ]
+    labels = read_annotations(Location.of(write(tmp_path / "a.json", truth)))
+    listed = analyse({"bbox": Scoring(labels, results, "bbox", 100)})["label_mistakes"]
+    places = [(x["kind"], x["detection"]["bbox"][0]) for x in listed]
+    assert places == [("false alarm", 80), ("wrong class", 40)]

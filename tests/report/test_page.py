@@ -1,19 +1,32 @@
 """The report's page, in a real browser."""
 
-import os
 import shutil
 
-import pytest
-from playwright.sync_api import sync_playwright
+from support.browser import opened
 from support.helpers import read, write
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+from detbench.report.charts import line_chart
+from detbench.report.templates import template
+
+CLIPPED_LABELS = """[...document.querySelectorAll('.chart text')].filter(text => {
+    const box = text.getBoundingClientRect(), chart = text.ownerSVGElement.getBoundingClientRect();
+    return box.left < chart.left || box.right > chart.right
+        || box.top < chart.top || box.bottom > chart.bottom;
+}).map(text => text.textContent)"""
+
+
+def test_no_axis_label_is_clipped(tmp_path):
+    ends = [(180000, 0.00075), (2_500_000, 3.5e-7), (300, 1.25e8)]
+    curves = [line_chart("Rate", "step", {"lr": [(0, 0), end]}) for end in ends]
+    empty = dict.fromkeys(("summary", "samples", "config"))
+    text = template("page.html").render(name="run", steps=1, curves=curves, results=[], **empty)
+    (tmp_path / "page.html").write_text(text)
+    with opened(tmp_path / "page.html") as (page, _):
+        assert page.locator(".chart").count() == 3
+        assert page.evaluate(CLIPPED_LABELS) == []
 
 
 def test_the_page_shows_the_run_and_names_stay_text(train, shapes, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not browser:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium")
     data, folder = read(shapes), tmp_path / "<i>run"
     names = ["<script>document.title='x'</script>", '"><img src=x> & {{ 7 * 7 }}', "三角"]
     for category, name in zip(data["categories"], names, strict=True):
@@ -37,15 +50,7 @@ def test_the_page_shows_the_run_and_names_stay_text(train, shapes, tmp_path):
     train({"DATASETS.TRAIN": file, "OUTPUT_DIR": folder})  # Without testing, the scores stay.
     alone = shutil.copy(folder / "report.html", tmp_path / "elsewhere.html")
 
-    with sync_playwright() as playwright:
-        page, events = (
-            playwright.chromium.launch(executable_path=browser, args=QUIET).new_page(),
-            [],
-        )
-        page.on("request", lambda request: events.append(request.url))
-        page.on("console", lambda message: events.append(message.text))
-        page.goto(alone.as_uri())
-
+    with opened(alone) as (page, events):
         assert [x for x in events if not x.startswith("data:")] == [alone.as_uri()]
         assert page.title() == "<i>run · detbench"
         assert page.locator("script, u, figcaption b, h1 i").count() == 0

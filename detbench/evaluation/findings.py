@@ -1,0 +1,140 @@
+"""Single places where the model and the labels disagree, and which of them to show."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from detbench.data.annotations.table import Annotations
+
+MATCH_IOU = 0.5
+_MIN_SUSPICION = 0.3
+_MAX_LABEL_MISTAKES = 100
+_MAX_ERRORS_OF_A_SORT = 24  # of one kind and one class
+_MAX_ERRORS = 1250  # Their pictures take up to 12 MB of the report.
+
+
+class Detection(NamedTuple):
+    """A scored box. Images, classes and objects are indices into the annotations."""
+
+    image: int
+    class_index: int
+    score: float
+    bbox: list[float]
+    matched_object: int | None
+
+
+class Finding(NamedTuple):
+    """A labelled object, a detection, or both if their classes differ."""
+
+    image: int
+    object: int | None
+    detection: Detection | None
+
+    @property
+    def kind(self) -> str:
+        if self.detection is None:
+            return "missed"
+        return "false alarm" if self.object is None else "wrong class"
+
+    def class_index(self, truth: Annotations) -> int:
+        """Return the label's class if there is a label, and else the detection's."""
+        if self.object is not None:
+            return int(truth.classes[self.object])
+        assert self.detection is not None
+        return self.detection.class_index
+
+    def to_json(self, truth: Annotations) -> dict[str, Any]:
+        record: dict[str, Any] = {
+            "kind": self.kind,
+            "image_id": truth.image_ids[self.image],
+            "file_name": truth.file_names[self.image],
+            "label": None,
+            "detection": None,
+        }
+        if self.object is not None:
+            bbox = truth.boxes[self.object].round(1).tolist()
+            record["label"] = {"class": self.class_index(truth), "bbox": bbox}
+        if self.detection is not None:
+            record["detection"] = {
+                "class": self.detection.class_index,
+                "bbox": [round(value, 1) for value in self.detection.bbox],
+                "score": round(self.detection.score, 3),
+            }
+        return record
+
+
+def errors_to_show(truth: Annotations, errors: list[Finding]) -> list[Finding]:
+    """Take from each class and kind in turn, so that no frequent one crowds the others out."""
+    by_class: dict[int, dict[str, list[Finding]]] = defaultdict(lambda: defaultdict(list))
+    for error in errors:
+        by_class[error.class_index(truth)][error.kind].append(error)
+    queues = []
+    for class_index, by_kind in sorted(by_class.items()):
+        kinds = deque(by_kind[kind][:_MAX_ERRORS_OF_A_SORT] for kind in sorted(by_kind))
+        kinds.rotate(class_index)  # Many classes get only one error each, so the kinds alternate.
+        queues.append(_in_turn(kinds))
+    return _in_turn(queues)[:_MAX_ERRORS]
+
+
+def _in_turn(queues: Iterable[list[Finding]]) -> list[Finding]:
+    return [finding for turn in zip_longest(*queues) for finding in turn if finding]
+
+
+def likely_label_mistakes(truth: Annotations, detections: list[Detection]) -> list[Finding]:
+    """Return confident detections that have no label, or one of another class, likeliest first."""
+    own_scores = {x.matched_object: x.score for x in detections if x.matched_object is not None}
+    suspects = [
+        _suspicion(truth, detection, own_scores)
+        for detection in detections
+        if detection.matched_object is None and detection.score >= _MIN_SUSPICION
+    ]
+    suspects.sort(key=lambda suspect: -suspect[0])
+
+    mistakes: list[Finding] = []
+    listed_boxes: dict[int, list[list[float]]] = defaultdict(list)
+    for suspicion, finding in suspects:
+        if suspicion < _MIN_SUSPICION or len(mistakes) == _MAX_LABEL_MISTAKES:
+            break
+        assert finding.detection is not None
+        listed = listed_boxes[finding.image]
+        if not (overlaps(finding.detection.bbox, listed) >= MATCH_IOU).any():
+            listed.append(finding.detection.bbox)
+            mistakes.append(finding)
+    return mistakes
+
+
+def _suspicion(
+    truth: Annotations, detection: Detection, own_scores: dict[int, float]
+) -> tuple[float, Finding]:
+    """Rate from 0 to 1 how likely it is that the labels are at fault, and not this detection."""
+    objects = np.array(truth.objects(detection.image), int)
+    objects = objects[~truth.crowd[objects]]
+    is_same_class = truth.classes[objects] == detection.class_index
+    # A second detection of a labelled object, or one of a part of it, is the model's fault.
+    explained = _shares_of_smaller(detection.bbox, truth.boxes[objects[is_same_class]])
+    suspicion = detection.score * (1 - explained.max(initial=0))
+
+    others = objects[~is_same_class]
+    ious = overlaps(detection.bbox, truth.boxes[others])
+    if ious.max(initial=0) < MATCH_IOU:
+        return suspicion, Finding(detection.image, None, detection)
+    rival = int(others[ious.argmax()])
+    return suspicion - own_scores.get(rival, 0), Finding(detection.image, rival, detection)
+
+
+def overlaps(bbox: list[float], boxes: Any) -> np.ndarray:
+    """Return the IoU of an xywh box with each of some others."""
+    return np.ravel(coco_mask.iou([bbox], boxes, [0] * len(boxes)))
+
+
+def _shares_of_smaller(bbox: list[float], boxes: np.ndarray) -> np.ndarray:
+    """Return each overlap as a share of the smaller of its two boxes."""
+    corner, sides = np.reshape(bbox, (2, 2))
+    starts = np.maximum(corner, boxes[:, :2])
+    ends = np.minimum(corner + sides, boxes[:, :2] + boxes[:, 2:])
+    smaller_areas = np.minimum(sides.prod(), boxes[:, 2:].prod(axis=1))
+    return (ends - starts).clip(min=0).prod(axis=1) / smaller_areas.clip(min=1)
