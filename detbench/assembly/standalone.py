@@ -21,7 +21,7 @@ from detbench.data.sources.catalog import locate
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits
 from detbench.errors import InputError
-from detbench.files import checked_path, read_json
+from detbench.files import checked_path, read_json, read_json_lines
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
@@ -88,18 +88,24 @@ def weights_file(checkpoint: str | os.PathLike[str]) -> str:
 
 
 def best_threshold(checkpoint: str | os.PathLike[str]) -> float:
-    """Return the threshold with the best box F1 in the latest evaluation of a checkpoint's run.
+    """Return the threshold with the best box F1 on the validation data of a checkpoint's run.
 
-    Of several test sets, it is their mean.
+    Of several data sets, it is their mean. A run without validation goes by the sets tested since.
     """
     folder = Path(weights_file(checkpoint)).parent
-    files = sorted(folder.glob("inference/*/analysis.json"))
-    if not files:
+    lines = read_json_lines(folder / "validation.jsonl")
+    validated = {line["data_set"] for line in lines if line["iteration"] == lines[-1]["iteration"]}
+    points = [
+        read_json(file, "analysis")["best_f1"]
+        for file in sorted(folder.glob("inference/*/analysis.json"))
+        if file.parent.name in validated or not validated
+    ]
+    thresholds = [point["threshold"] for point in points if point["f1"] > 0]
+    if not thresholds:
         raise InputError(
-            f"There is no evaluation in {folder / 'inference'}, so the best threshold is unknown. "
-            "Give a number, or a checkpoint in the folder of a run that had test data."
+            f"No evaluation in {folder / 'inference'} has found an object, so the best threshold "
+            "is unknown. Give a number, or a checkpoint in the folder of a run that had test data."
         )
-    thresholds = [read_json(file, "analysis")["best_f1"]["threshold"] for file in files]
     return round(fmean(thresholds), 2)
 
 

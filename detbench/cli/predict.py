@@ -36,7 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def number_or_best(text: str) -> float | str:
-    return text if text == "best" else float(text)
+    try:
+        return text if text == "best" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor best") from None
 
 
 def run(args: argparse.Namespace) -> None:

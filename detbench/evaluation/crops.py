@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ _SIDES = {"label_mistakes": 224, "errors": 144}  # in pixels, by the field of th
 _CONTEXT = 1.5  # A crop is this much wider than its boxes.
 _MIN_WINDOW = 48
 _QUALITY = 65
+_MAX_PIXELS_DECODED = 2e9  # That takes half a minute, while training waits. Later crops are null.
 
 
 def write_crops(dataset: Dataset, analysis: dict[str, Any], folder: Path) -> None:
@@ -27,7 +29,11 @@ def write_crops(dataset: Dataset, analysis: dict[str, Any], folder: Path) -> Non
     for field in _SIDES:
         for position, finding in enumerate(analysis[field]):
             wanted[image_of_id[finding["image_id"]]].append((field, position))
+    pixels_decoded = 0
     for image, places in wanted.items():
+        if pixels_decoded > _MAX_PIXELS_DECODED:
+            break
+        pixels_decoded += math.prod(dataset.annotations.size(image))
         picture = Image.fromarray(dataset.read(image))
         for field, position in places:
             crops[field][position] = _crop(picture, analysis[field][position], _SIDES[field])

@@ -27,7 +27,14 @@ def as_coco_results(rows: list[dict[str, Any]], truth: Annotations, source: Path
         raise InputError(f"{source} has a video's rows. Predict on the labelled images instead.")
     images = _match_images(list(dict.fromkeys(str(row["file"]) for row in rows)), truth, source)
     category_ids = {category.name: category.id for category in truth.categories}
-    if unknown := sorted({str(row["category_name"]) for row in rows} - set(category_ids)):
+    names = sorted({str(row["category_name"]) for row in rows})
+    unknown = [name for name in names if name not in category_ids]
+    if unknown == names:
+        raise InputError(
+            f"{source} has the classes {some(names)}, but {truth.path} has {some(category_ids)}. "
+            "Score it against labels with the model's class names."
+        )
+    if unknown:
         log.warning(f"{truth.path} lacks these classes, so they are not scored: {some(unknown)}.")
     return [
         {

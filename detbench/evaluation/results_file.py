@@ -6,7 +6,7 @@ from pathlib import Path
 from detbench.console import log
 from detbench.data.annotations.box_checks import check_boxes, check_crowds
 from detbench.data.annotations.table import Annotations
-from detbench.data.sources.catalog import Location
+from detbench.data.sources.catalog import Location, locate
 from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits, for_testing
 from detbench.errors import InputError
@@ -34,7 +34,8 @@ def score_results_file(
             f"{results_file} is not a COCO results file, which is a list of detections. "
             "The ground truth comes first, and the results second."
         )
-    if is_predictions(results):
+    is_from_predict = is_predictions(results)
+    if is_from_predict:
         results = as_coco_results(results, truth, results_file)
     if sigmas and len(sigmas) != len(truth.keypoint_names):
         raise InputError(
@@ -45,15 +46,22 @@ def score_results_file(
     check_crowds(truth, as_objects=crowds_as_objects)
     truth.log_problems()
     _warn_of_uncounted(results, max_detections)
-    return {
-        iou_type: Scoring(truth, results, iou_type, max_detections, sigmas).metrics()
-        for iou_type in iou_types or _default_iou_types(truth, results)
-    }
+    metrics = {}
+    for iou_type in iou_types or _default_iou_types(truth, results):
+        rows = results
+        if is_from_predict and iou_type == "keypoints":  # As in a test, they give their own area.
+            rows = [
+                {key: row[key] for key in row.keys() - {"bbox", "segmentation"}} for row in rows
+            ]
+        metrics[iou_type] = Scoring(truth, rows, iou_type, max_detections, sigmas).metrics()
+    return metrics
 
 
 def _read_truth(path: Path) -> Annotations:
     """Of an export with splits, read the one that `detbench test` scores."""
-    first, *others = for_testing(find_splits(Location.of(path)))
+    first, *others = for_testing(
+        find_splits(locate(str(path)) if "::" in str(path) else Location.of(path))
+    )
     if others:
         raise InputError(f"{path} holds several data sets, such as {first.file}. Name one of them.")
     truth = read_annotations(first)

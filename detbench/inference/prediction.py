@@ -42,12 +42,22 @@ class Prediction:
 
     def __getitem__(self, index: int | slice | Sequence[int] | NDArray[Any]) -> "Prediction":
         """Choose objects as from an array: by position, by a slice, or by D booleans."""
+        if isinstance(index, bool):
+            raise TypeError(
+                "`names` is a list. To filter by name, use np.array(found.names) == name."
+            )
         chosen = np.atleast_1d(np.arange(len(self))[index]).tolist()
         names = [self.names[row] for row in chosen]
         return replace(self, names=names, _instances=[self._instances[row] for row in chosen])
 
     def __iter__(self) -> Iterator["Prediction"]:
         return (self[row] for row in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.object_]:
+        """Stay one element of a NumPy array, which would otherwise index without end."""
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder
 
     @property
     def image(self) -> Pixels:

@@ -51,7 +51,7 @@ class Predictor:
     Args:
         checkpoint: a file that training or `detbench export` wrote, or a run's folder.
         threshold: keep the objects that score at least this. "best" is the threshold with the
-            best box F1 in the run's latest evaluation.
+            best box F1 on the run's validation data.
         config: needed only for a checkpoint that holds none, such as maskrcnn-benchmark's.
         overrides: config keys to change, as for `load_config`; `MODEL.DEVICE`, for one.
         only: keep the objects of these classes alone, by their names.
@@ -101,12 +101,16 @@ class Predictor:
         inputs = self._read(sources, every)
         if are_paths(sources) and not self._tile_size:  # Two images for tiles take much memory.
             inputs = one_ahead(inputs)
+        failed_video = None
         for item in inputs:
+            if failed_video and item.file == failed_video:
+                continue
             result = item if isinstance(item, _Failure) else self._try_to_predict(item)
             if isinstance(result, Prediction):
                 yield result
             elif on_error and result.file:
                 on_error(result.file, result.as_input_error())
+                failed_video = result.file if is_video(result.file) else None
             else:
                 raise result.error
 

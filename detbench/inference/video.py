@@ -64,6 +64,7 @@ def read_frames(file: str, every: int) -> Iterator[Frame]:
 
 @contextmanager
 def _opened(file: str) -> Iterator[cv2.VideoCapture]:
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # It has a line for each damaged block.
     # FFmpeg would take the start of a relative path like `cam:1.mp4` for a protocol.
     capture = cv2.VideoCapture(os.fsencode(os.path.abspath(file)), cv2.CAP_FFMPEG)  # type: ignore[call-overload]
     try:

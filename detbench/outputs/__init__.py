@@ -9,10 +9,13 @@ A new kind of output needs a row in `ownership.py`, which says how to recognise 
 from detbench.outputs.lock import FolderLock
 from detbench.outputs.ownership import (
     CONFIG_HEADER,
+    YOLO_HEADER,
     as_labels,
     claim,
+    is_conversion,
     is_ours,
     is_unedited_labels,
+    refusal_to_overwrite,
 )
 from detbench.outputs.pictures import encode_picture
 from detbench.outputs.writing import (
@@ -35,6 +38,7 @@ from detbench.outputs.writing import (
 
 __all__ = [
     "CONFIG_HEADER",
+    "YOLO_HEADER",
     "FolderLock",
     "adopt_picture",
     "append",
@@ -44,8 +48,10 @@ __all__ = [
     "delete",
     "drop_unfinished_line",
     "encode_picture",
+    "is_conversion",
     "is_ours",
     "is_unedited_labels",
+    "refusal_to_overwrite",
     "remove_partial_files",
     "rename",
     "replacing",

@@ -16,6 +16,7 @@ from detbench.errors import InputError, some
 from detbench.outputs import pictures, videos
 
 CONFIG_HEADER = "# Written by detbench. This file can be given as --config.\n"
+YOLO_HEADER = "# A model drafted these labels, with detbench.\n"
 
 _HEAD_BYTES = 2**16
 _PICKLE_BYTES = 2**22  # A checkpoint starts with its pickle, which is shorter than this.
@@ -41,10 +42,14 @@ def claim(paths: Iterable[Path] | Mapping[Path, bytes]) -> None:
         if os.path.lexists(path) and not is_ours(path, replacement):
             obstacles.append(path)
     if obstacles:
-        raise InputError(
-            f"detbench would overwrite what it did not write: {some(dict.fromkeys(obstacles))}. "
-            "Move that away, or choose another place for the output."
-        )
+        raise refusal_to_overwrite(obstacles)
+
+
+def refusal_to_overwrite(paths: Iterable[Path]) -> InputError:
+    return InputError(
+        f"detbench would overwrite what it did not write: {some(dict.fromkeys(paths))}. "
+        "Move that away, or choose another place for the output."
+    )
 
 
 def is_ours(path: Path, replacement: bytes | None = None) -> bool:
@@ -185,6 +190,17 @@ def is_unedited_labels(path: Path) -> bool:
     return zlib.crc32(path.read_bytes()[stated.end() :]) == int(stated[1], 16)
 
 
+def is_conversion(path: Path) -> bool:
+    """Tell whether `convert` wrote a file, whose labels are then people's and not a model's."""
+    return os.path.isfile(path) and _head(path).startswith(b'{"info": {"converted_by"')
+
+
+def _is_yolo_listing(path: Path) -> bool:
+    description = path.with_name("data.yaml")
+    is_described = description.is_file() and _head(description).startswith(YOLO_HEADER.encode())
+    return is_described and all(x.startswith(b"images/") for x in path.read_bytes().splitlines())
+
+
 def as_labels(content: dict[str, Any], *, made: str = "converted") -> bytes:
     """Return a JSON file whose `info` says how it was made, and holds a checksum of the rest."""
     rest = json.dumps(content).removeprefix("{").encode() + b"\n"
@@ -253,6 +269,7 @@ _RECOGNISERS: dict[str, _Recogniser] = {
     ),
     r"predictions\.unfinished\.jsonl": _head_matches(rb'\A\{"detbench": '),
     r"compile_seconds_\w+": _head_matches(rb"\A[\d.e-]+\Z"),
+    r"train\.txt": _is_yolo_listing,
     r".*\.mp4": videos.has_mark,
     r"(?i).*\.onnx": _is_onnx,
     r"(?i).*\.safetensors": _head_matches(rb'"__metadata__":\{"detbench":'),

@@ -189,7 +189,9 @@ def _with_crops(analysis: dict[str, Any], file: Path) -> dict[str, Any]:
         return _NO_FINDINGS
     crops = read_json(file, "file")
     return {
-        field: [x | crop for x, crop in zip(analysis.get(field, ()), crops[field], strict=False)]
+        field: [
+            x | crop for x, crop in zip(analysis.get(field, ()), crops[field], strict=False) if crop
+        ]
         for field in _NO_FINDINGS
     }
 

@@ -37,8 +37,10 @@ class _Entry(NamedTuple):
 class PredictionJournal:
     """A first line that identifies the model, and then a line for each image or frame.
 
-    After a file's images comes a line that says that it is finished. The journal exists until the
-    command has gone through all its files. Hold the folder's lock.
+    After a file's images comes a line that says that it is finished. Earlier releases wrote the two
+    as one line. The journal exists until the command has gone through all its files.
+
+    Hold the folder's lock.
     """
 
     def __init__(self, folder: Path, model_identity: str) -> None:
@@ -77,8 +79,12 @@ class PredictionJournal:
             for file in files:
                 if file in self._entries:
                     journal.seek(self._entries[file].start)
-                    while "rows" in (line := json.loads(journal.readline())):
-                        yield PredictedImage(file, tuple(line["size"]), line["frame"], line["rows"])
+                    for line in map(json.loads, journal):
+                        if "rows" in line:
+                            size = tuple(line.get("size", ()))
+                            yield PredictedImage(file, size, line.get("frame"), line["rows"])
+                        if "file" in line:
+                            break
 
     def rows(self, files: Iterable[str]) -> Iterator[Row]:
         return (row for image in self.images(files) for row in image.rows)
@@ -116,9 +122,10 @@ class PredictionJournal:
                 except ValueError:
                     last_damage = offset  # A power cut can leave zeros. That file is done again.
                 else:
-                    if record.get("start", 0) > last_damage:
-                        file = record.pop("file")
-                        self._entries[file] = _Entry(**record)
+                    start = record.get("start", offset)
+                    if "file" in record and start > last_damage:
+                        entry = _Entry(start, record["stamp"], record["picture"])
+                        self._entries[record["file"]] = entry
                 offset += len(line)
         return True
 

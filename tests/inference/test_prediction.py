@@ -46,3 +46,13 @@ def test_only_keeps_the_classes_that_it_names(found):
     assert kept.to_json() == found[np.array(found.names) == name].to_json()
     with pytest.raises(InputError, match=r"no class 'disk'.*Did you mean disc"):
         Predictor(MODEL, only=["disk"])
+
+
+def test_a_list_of_them_is_an_array_of_as_many(found):
+    array = np.array([found, found[:1]])
+    assert array.shape == (2,) and array[0] is found
+
+
+def test_comparing_the_list_of_names_with_a_name_is_refused(found):
+    with pytest.raises(TypeError, match="filter by name"):
+        found[found.names == "disc"]

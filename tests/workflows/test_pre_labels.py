@@ -70,7 +70,37 @@ def test_corrected_labels_are_never_replaced(file, predict, folder):
     assert (folder / file).read_text() == corrected
 
 
+def test_a_yolo_folder_takes_more_images_but_keeps_a_file_that_was_emptied(predict, photos, folder):
+    predict("--format", "yolo", "--no-pictures")
+    shutil.copy(photos / "a/x.jpg", photos / "new.jpg")
+    predict("--format", "yolo", "--no-pictures")
+    assert "new.jpg" in (folder / "yolo/train.txt").read_text()
+    (folder / "yolo/labels/train/new.txt").write_text("")
+    assert "would overwrite" in predict("--format", "yolo", "--no-pictures", status=2).err
+
+
+def test_converted_labels_are_not_replaced_by_the_models(predict, cli, shapes, folder):
+    cli("convert", shapes, "--output", folder / "annotations.json")
+    assert "`detbench convert` wrote" in predict("--format", "coco", status=2).err
+
+
+def test_uncorrected_drafts_within_an_export_are_not_read_as_its_labels(cli, shapes, tmp_path):
+    export = tmp_path / "export"
+    images = shutil.copytree(shapes.with_suffix(""), export / shapes.stem)
+    shutil.copy(shapes, export)
+    cli("predict", MODEL, images / "0001.jpg", "--output", export / "drafts", "--format", "coco")
+    cli("convert", export, "--output", tmp_path / "read.json")
+    assert len(read(tmp_path / "read.json")["images"]) == len(read(shapes)["images"])
+
+
+def test_labels_apart_from_their_images_can_be_the_ground_truth(predict, cli, photos, folder):
+    predict("--format", "yolo", "--no-pictures")
+    scores = cli("evaluate", f"{folder}/yolo::{photos}", folder / "predictions.json", "--json").out
+    assert json.loads(scores)["segm"]["AP50"] > 0.9
+
+
 def test_a_drawn_picture_is_not_taken_for_the_image(predict, folder):
+    predict()
     predict("--format", "coco")
     assert (folder / "a/x.drawn.jpg").is_file() and not (folder / "a/x.jpg").exists()
 
@@ -94,6 +124,9 @@ def test_evaluating_predictions_gives_the_ap_of_a_test(predict, cli, photos, fol
     assert 0 < scores["segm"]["AP"] < 1
 
     best = read(tmp_path / "inference/truth/analysis.json")["best_f1"]["threshold"]
+    (tmp_path / "validation.jsonl").write_text('{"iteration": 2, "data_set": "truth"}\n')
+    (tmp_path / "inference/train").mkdir()
+    write(tmp_path / "inference/train/analysis.json", {"best_f1": {"threshold": 0.99, "f1": 1}})
     words = [tmp_path / "model.pth", photos, "--output", folder, "--threshold", "best"]
     assert f"scoring {best} or more" in cli("predict", *words).out
 

@@ -89,3 +89,25 @@ def test_its_pre_labels_come_with_their_frames(predict, video, cli, folder):
 
 def test_a_folder_of_videos_says_how_to_name_them(predict, video):
     assert "only if you name each one" in predict(video.parent, status=2).err
+
+
+def test_frames_that_labels_refer_to_are_not_replaced_by_another_videos(predict, video, folder):
+    predict(video, "--every", 6, "--format", "coco", "--no-pictures")
+    first, second = sorted((folder / "frames").iterdir())
+    first.write_bytes(second.read_bytes())
+    assert "another video" in predict(video, "--format", "coco", status=2).err
+
+
+def test_a_frame_that_fails_ends_its_video_and_keeps_the_earlier_ones(
+    predict, video, folder, monkeypatch
+):
+    call = Predictor._predict
+
+    def fail_at_the_third(self, item):
+        if item.frame.number == 2:
+            raise MemoryError
+        return call(self, item)
+
+    monkeypatch.setattr(Predictor, "_predict", fail_at_the_third)
+    assert "1 files could not be read" in predict(video, status=2).err
+    assert {row["frame"] for row in read(folder / "predictions.json")} == {0, 1}

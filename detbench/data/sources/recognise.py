@@ -1,5 +1,6 @@
 """Tells an export's format by offering its files to the readers."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -77,7 +78,8 @@ class _Search:
 
     def __init__(self) -> None:
         self.found: dict[str, Recognised] = {}
-        # What `detbench convert` wrote has no splits, and lacks later edits. So it comes last.
+        # What `convert` wrote has no splits and lacks later edits, and what `predict` wrote is not
+        # corrected yet. So these come last.
         self.conversions: list[Path] = []
         self._image_counts: dict[str, int] = defaultdict(int)
         self._faults: dict[Path, InputError] = {}
@@ -100,7 +102,9 @@ class _Search:
             start = read_start(file, _WHAT)
             if not start:
                 self._empty_files.append(file)
-            elif b"converted_by" in start and outputs.is_unedited_labels(file):
+            elif re.search(rb"(converted|predicted)_by", start) and outputs.is_unedited_labels(
+                file
+            ):
                 self.conversions.append(file)
             else:
                 self.read(file)

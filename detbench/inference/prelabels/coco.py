@@ -7,12 +7,18 @@ from pycocotools import mask as coco_mask
 
 from detbench import outputs
 from detbench.data import rle
+from detbench.errors import InputError
 from detbench.inference.prelabels.labels import Images, Object
 
 _FILE = "annotations.json"
 
 
 def claimed(folder: Path, names: list[Path]) -> list[Path]:
+    if outputs.is_conversion(folder / _FILE):
+        raise InputError(
+            f"{folder / _FILE} holds labels that `detbench convert` wrote, and the model's would "
+            "replace them. Choose another --output."
+        )
     return [folder / _FILE]
 
 

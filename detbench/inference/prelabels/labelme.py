@@ -29,7 +29,8 @@ def write(folder: Path, images: Images, classes: list[str]) -> Path:
             "imageHeight": height,
             "imageWidth": width,
         }
-        outputs.write_bytes(file, outputs.as_labels(content, made="predicted"), durable=False)
+        # Readers pass over files marked as predicted. Here, an unedited file may be approved.
+        outputs.write_bytes(file, outputs.as_labels(content, made="drafted"), durable=False)
     return folder / _FOLDER
 
 

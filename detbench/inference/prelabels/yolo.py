@@ -22,10 +22,17 @@ def write(folder: Path, images: Images, classes: list[str]) -> Path:
     root = folder / _FOLDER
     if root.exists():
         for name, text in _files(images, classes):
-            outputs.claim({root / name: _encoded(text)})
+            _claim(root / name, _encoded(text))
     for name, text in _files(images, classes):
         outputs.write_bytes(root / name, _encoded(text), durable=False)
     return root
+
+
+def _claim(file: Path, content: bytes) -> None:
+    """An empty file counts too: a person has deleted all the false detections in it."""
+    if content and file.is_file() and file.stat().st_size == 0:
+        raise outputs.refusal_to_overwrite([file])
+    outputs.claim({file: content})
 
 
 def _encoded(text: str) -> bytes:
@@ -40,7 +47,8 @@ def _files(images: Images, classes: list[str]) -> Iterator[tuple[Path, str]]:
         yield "labels/train" / image.name.with_suffix(".txt"), "".join(rows)
     yield Path("train.txt"), "".join(listing)
     description = {"path": ".", "train": "train.txt", "names": dict(enumerate(classes))}
-    yield Path("data.yaml"), yaml.safe_dump(description, sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(description, sort_keys=False, allow_unicode=True)
+    yield Path("data.yaml"), outputs.YOLO_HEADER + text
 
 
 def _row(found: Object, class_index: int, image: LabelledImage) -> str:

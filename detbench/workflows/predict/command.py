@@ -31,7 +31,7 @@ from detbench.workflows.predict.writer import ResultWriter
 
 # Beside pre-labels, a picture must not have its image's name, or it would be taken for that image.
 _DRAWN = ".drawn"
-_MAX_OVERLAPPED_PIXELS = 50_000_000  # A larger image is not held in memory beside the next.
+_MAX_OVERLAPPED_PIXELS = 50_000_000  # The model waits while a larger image is drawn, for memory.
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,9 @@ def predict(request: Request) -> PredictionSummary:
         outputs.remove_partial_files(output, "predictions.*")
         for folder, suffix in {(picture.parent, picture.suffix) for picture in pictures.values()}:
             outputs.remove_partial_files(folder, f"*{suffix}")
+        if request.format:
+            for earlier_picture in places.picture_paths(files, output).values():
+                outputs.delete(earlier_picture)
         journal = PredictionJournal(output, _identity(request, predictor.threshold))
         videos = [file for file in files if request.format and is_video(file)]
         frames = {file: output / places.FRAMES / names[file] for file in videos}
@@ -92,12 +95,12 @@ def predict(request: Request) -> PredictionSummary:
             return journal.has_finished(file, pictures.get(file))
 
         remaining = [file for file in files if not is_finished(file)]
+        for file in remaining:
+            journal.forget(file)
         if done := len(files) - len(remaining):
-            log.info(f"Going on from where this stopped: {done} of {len(files)} images are done")
+            log.info(f"Going on from where this stopped: {done} of {_counted(files)} are done")
         try:
             summary.skipped = _predict_on(remaining, predictor, writer, every=request.every)
-            for file in summary.skipped:
-                journal.forget(file)
             _publish(request, journal, names, predictor.classes, summary)
         except BaseException as error:
             _keep_finished(journal, files, sum(map(is_finished, files)), output, error)
@@ -161,6 +164,10 @@ def _predict_on(
     return skipped
 
 
+def _counted(files: list[str]) -> str:
+    return f"{len(files)} {'files' if any(map(is_video, files)) else 'images'}"
+
+
 def _images_in(file: str, every: int) -> int:
     if is_video(file):
         with suppress(InputError):  # The stream reports it.
@@ -213,6 +220,6 @@ def _keep_finished(
         journal.publish_so_far(files)
         kept_in = RESULTS
     error.add_note(
-        f"{done} of {len(files)} images are done, and their results are in {output / kept_in}. "
+        f"{done} of {_counted(files)} are done, and their results are in {output / kept_in}. "
         "The same command goes on from there."
     )

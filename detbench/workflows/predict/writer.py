@@ -8,6 +8,7 @@ from PIL import Image
 
 from detbench import outputs
 from detbench.console import log
+from detbench.data.images.resize import Pixels
 from detbench.errors import InputError, first_line
 from detbench.inference.prediction import Prediction
 from detbench.inference.video import VideoWriter, read_video_header
@@ -44,6 +45,7 @@ class ResultWriter:
         self._every = every
         self._stamps = {file: file_stamp(file) for file in files}
         self._open_file: str | None = None  # More of its frames may come.
+        self._has_lost_picture = False  # that of the open file
         self._video: VideoWriter | None = None
 
     def add(self, prediction: Prediction) -> None:
@@ -52,12 +54,12 @@ class ResultWriter:
         if file != self._open_file:
             self.finish()
             self._open_file = file
-        if file in self._pictures and file not in self.without_picture[-1:]:
+            self._has_lost_picture = False
+        if file in self._pictures and not self._has_lost_picture:
             with self._costing_only_the_picture(file):
                 self._draw(file, prediction)
         if file in self._frames and prediction.frame is not None:
-            path = frame_name(self._frames[file], prediction.frame)
-            outputs.write_picture(path, Image.fromarray(prediction.image), quality=_FRAME_QUALITY)
+            _save_frame(frame_name(self._frames[file], prediction.frame), prediction.image)
         self._journal.add(file, prediction.size, prediction.frame, prediction.to_json())
         if prediction.frame is None:
             self.finish()
@@ -67,7 +69,7 @@ class ResultWriter:
         file, self._open_file = self._open_file, None
         if file is None:
             return
-        if self._video and file not in self.without_picture[-1:]:
+        if self._video and not self._has_lost_picture:
             with self._costing_only_the_picture(file):
                 self._video.save(self._pictures[file])
         self.close()
@@ -97,3 +99,14 @@ class ResultWriter:
             with suppress(OSError):
                 outputs.delete(self._pictures[file])
             self.without_picture.append(file)
+            self._has_lost_picture = True
+
+
+def _save_frame(path: Path, pixels: Pixels) -> None:
+    content = outputs.encode_picture(Image.fromarray(pixels), path.suffix, quality=_FRAME_QUALITY)
+    if path.is_file() and path.read_bytes() != content:
+        raise InputError(
+            f"{path} is a frame of another video, and labels may refer to it. Choose another "
+            "--output."
+        )
+    outputs.write_bytes(path, content, durable=False)
