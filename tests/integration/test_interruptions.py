@@ -20,7 +20,7 @@ BUSY = {"SOLVER.MAX_ITER": 10**6, "DATALOADER.NUM_WORKERS": 1}
 
 
 @linux
-@pytest.mark.parametrize("more", [MODERN, {}])
+@pytest.mark.parametrize("more", [pytest.param(MODERN, marks=pytest.mark.long), {}])
 def test_killed_at_random_moments_it_ends_bit_for_bit_alike(
     more, train, arguments, folder, tmp_path
 ):

@@ -36,7 +36,8 @@ VARIANTS = {
     "FrozenBN": {},
     "SyncBN": everywhere("SyncBN"),
     "accumulated": {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.ACCUMULATION_STEPS": 2},
-    "modern": MODERN | everywhere("SyncBN"),
+    # AdamW's first update is the gradient's sign, so rounding alone sets a second step apart.
+    "modern": MODERN | everywhere("GN") | {"SOLVER.MAX_ITER": 1},
     "canvases": {"DATALOADER.CANVASES": 2, "DATALOADER.NUM_WORKERS": 1},
 }
 
@@ -115,9 +116,9 @@ def test_ranks_do_not_change_a_run(runs):
             for key in (key for key in alone if key.startswith(("loss", "grad_norm", "proposal"))):
                 assert ours[key] == pytest.approx(alone[key], rel=1e-3), (name, ranks, key)
 
-    ours, alone = (saved(runs / f"modern {ranks}") for ranks in (2, 1))
-    for name, moment in alone["optimizer"]["exp_avg"].items():
-        assert (ours["optimizer"]["exp_avg"][name] - moment).norm() <= 0.01 * moment.norm() + 1e-6
+    ours, alone = (saved(runs / f"modern {ranks}")["optimizer"]["exp_avg"] for ranks in (2, 1))
+    for name, moment in alone.items():
+        assert (ours[name] - moment).norm() <= 1e-3 * moment.norm() + 1e-7
 
     for size in (1, 4):
         for ranks in (1, 2, 3):
