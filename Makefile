@@ -14,7 +14,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long" $(ARGS)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not long" $(ARGS)
 
 test-long: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
