@@ -1,18 +1,15 @@
-"""Reads and writes video files, through OpenCV's FFmpeg."""
+"""Reads video files, through OpenCV's FFmpeg."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 
-from detbench import outputs
 from detbench.console import log
 from detbench.data.images.resize import Pixels
 from detbench.errors import InputError
@@ -96,34 +93,3 @@ def _warn_if_cut_short(file: str, header: VideoHeader, *, frames: int, last_time
             f"{file} ends after {frames} frames, where its header gives {header.frames}. It is "
             "probably damaged. The frames up to there are kept."
         )
-
-
-class VideoWriter:
-    """Collects pictures of one size. `save` makes them an .mp4 file, and `close` cleans up."""
-
-    def __init__(self, rate: float) -> None:
-        self._rate = rate
-        self._folder = TemporaryDirectory(prefix="detbench-")
-        self._draft = Path(self._folder.name, "draft.mp4")
-        self._encoder = cv2.VideoWriter()
-        self._frames = 0
-
-    def add(self, picture: Image.Image) -> None:
-        if self._frames == 0:
-            codec = cv2.VideoWriter.fourcc(*"mp4v")
-            self._encoder.open(str(self._draft), cv2.CAP_FFMPEG, codec, self._rate, picture.size)
-        self._encoder.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
-        self._frames += 1
-
-    def save(self, path: Path) -> None:
-        self._encoder.release()
-        # OpenCV reports no failure to write, so the draft is read back.
-        if not self._draft.exists() or read_video_header(str(self._draft)).frames != self._frames:
-            raise InputError(
-                f"The frames are too large for MPEG-4, or {self._draft.parent} is full."
-            )
-        outputs.write_video(path, self._draft)
-
-    def close(self) -> None:
-        self._encoder.release()
-        self._folder.cleanup()

@@ -32,7 +32,6 @@ from detbench.outputs.writing import (
     write_json,
     write_picture,
     write_text,
-    write_video,
     writing_to,
 )
 
@@ -60,6 +59,5 @@ __all__ = [
     "write_json",
     "write_picture",
     "write_text",
-    "write_video",
     "writing_to",
 ]

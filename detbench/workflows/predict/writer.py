@@ -11,7 +11,8 @@ from detbench.console import log
 from detbench.data.images.resize import Pixels
 from detbench.errors import InputError, first_line
 from detbench.inference.prediction import Prediction
-from detbench.inference.video import VideoWriter, read_video_header
+from detbench.inference.video import read_video_header
+from detbench.outputs.video_writer import VideoWriter
 from detbench.runs.predictions import PredictionJournal, file_stamp
 from detbench.workflows.predict.places import frame_name
 
