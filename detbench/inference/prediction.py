@@ -1,6 +1,5 @@
 """`Prediction`: the objects found in one image."""
 
-import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from detbench import outputs
 from detbench.data import rle
 from detbench.data.images.decode import read_image
 from detbench.data.images.resize import Pixels
@@ -136,9 +136,8 @@ class Prediction:
 
     def _repr_jpeg_(self) -> bytes:
         """Return the picture that a notebook shows."""
-        content = io.BytesIO()
-        draw(self.image, self._marks(), max_side=_NOTEBOOK_SIDE).save(content, "JPEG", quality=90)
-        return content.getvalue()
+        picture = draw(self.image, self._marks(), max_side=_NOTEBOOK_SIDE)
+        return outputs.encode_picture(picture, ".jpg", quality=90)
 
     def _marks(self) -> list[Mark]:
         pairs = zip(self.names, self._instances, strict=True)
