@@ -87,8 +87,9 @@ class Step:
             raise
         self.is_updating = True
         grad_norm = self.solver.update(lr)
-        self.buffers.restore(buffers_before, unless=grad_norm.isfinite())
-        self.average.update(was_taken=grad_norm.isfinite())
+        was_taken = grad_norm.isfinite()
+        self.buffers.restore(buffers_before, unless=was_taken)
+        self.average.update(was_taken)
         self.count += 1
         self.is_updating = False
         self._unread.append(_UnreadMetrics(shares, counts, torch.stack([grad_norm, loss_scale])))

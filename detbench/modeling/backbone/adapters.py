@@ -4,17 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detbench.modeling.backbone.timm.architecture import LEVEL_STRIDES, TOKEN_STRIDE
 from detbench.modeling.layers import conv
 
 _GROUPS = 8
 _STEM_WIDTHS = (16, 32, 64)  # at strides 2, 4 and 8
-_TOKEN_STRIDE = 16
 
 
 class Adapter(nn.Module):
     """Maps the images and the body's outputs to feature maps at strides 4, 8, 16 and 32."""
 
-    strides = (4, 8, 16, 32)
+    strides = LEVEL_STRIDES
     out_channels: tuple[int, ...]
 
 
@@ -57,7 +57,7 @@ class ViTPyramid(Adapter):
     def forward(self, images: Tensor, features: list[Tensor]) -> list[Tensor]:
         tokens = torch.cat(features, 1).contiguous(memory_format=torch.channels_last)
         levels = [
-            _resized(mixer(tokens), _TOKEN_STRIDE / stride)
+            _resized(mixer(tokens), TOKEN_STRIDE / stride)
             for mixer, stride in zip(self.mixers, self.strides, strict=True)
         ]
         detail = images

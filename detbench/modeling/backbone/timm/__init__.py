@@ -1,1 +1,1 @@
-"""Bodies from the timm library. It takes seconds to import, so only `architecture` does, late."""
+"""Bodies from the timm library. It takes seconds to import, so functions import it late."""

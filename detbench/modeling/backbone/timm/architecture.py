@@ -9,6 +9,7 @@ from detbench.errors import InputError, suggest
 
 PREFIX = "timm/"
 LEVEL_STRIDES = (4, 8, 16, 32)
+TOKEN_STRIDE = 16  # of a plain ViT's outputs, whatever its patch size
 
 # Transformers are built for one image size, unless their class takes one of these arguments.
 _ANY_SIZE_ARGUMENTS = {"dynamic_img_size": True, "strict_img_size": False}

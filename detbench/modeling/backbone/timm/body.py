@@ -11,6 +11,7 @@ from detbench.errors import first_line
 from detbench.modeling.backbone.base import BodySpec
 from detbench.modeling.backbone.timm.architecture import (
     LEVEL_STRIDES,
+    TOKEN_STRIDE,
     Architecture,
     make_architecture,
     unusable,
@@ -18,7 +19,6 @@ from detbench.modeling.backbone.timm.architecture import (
 from detbench.modeling.backbone.timm.norms import NormAct, replace_batch_norms
 from detbench.norms.registry import NormFactory
 
-TOKEN_STRIDE = 16  # of a plain ViT's outputs, whatever its patch size
 _PROBE_SIZE = (64, 96)
 
 
