@@ -121,9 +121,8 @@ class InferencePipeline:
         boxes = self.model.geometry.rescale(detections.boxes, sizes, original_sizes)
         extras = dict(detections.extras)
         if "keypoints" in extras:
-            scale_xy = (original_sizes / sizes).flip(1)
-            scale = F.pad(scale_xy, (0, 1), value=1)  # A keypoint's third value stays as it is.
-            extras["keypoints"] = (extras["keypoints"] * scale[:, None]).flatten(1)
+            keypoints = rescale_keypoints(extras["keypoints"], sizes, original_sizes)
+            extras["keypoints"] = keypoints.flatten(1)
         return detections._replace(boxes=boxes, extras=extras)
 
     def _encode_masks(
@@ -137,6 +136,13 @@ class InferencePipeline:
         return encode_masks(
             small_masks.float(), boxes, image_sizes, self.model.geometry, self.mask_threshold
         )
+
+
+def rescale_keypoints(keypoints: Tensor, sizes: Tensor, original_sizes: Tensor) -> Tensor:
+    """Scale [D, K, 3] keypoints with their images, between [D or 1, 2] sizes."""
+    scale_xy = (original_sizes / sizes).flip(1)
+    scale = F.pad(scale_xy, (0, 1), value=1)  # A keypoint's third value stays as it is.
+    return keypoints * scale[:, None]
 
 
 def _to_host(detections: Detections) -> Detections:

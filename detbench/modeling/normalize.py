@@ -20,11 +20,12 @@ class Normalize(nn.Module):
 
     def forward(self, images: Tensor, sizes: Tensor) -> Tensor:
         """Take [B, H, W, 3] RGB and return [B, 3, H, W], zero beyond each image's size."""
+        x = images.permute(0, 3, 1, 2)
         if self.bgr:
-            images = images.flip(-1)
-        x = (images - self.mean) / self.std
-        padding = padding_mask(sizes, height=x.shape[1], width=x.shape[2])
-        return x.masked_fill(padding[..., None], 0).permute(0, 3, 1, 2)
+            x = x.flip(1)
+        x = (x - self.mean[:, None, None]) / self.std[:, None, None]
+        padding = padding_mask(sizes, height=x.shape[2], width=x.shape[3])
+        return x.masked_fill_(padding[:, None], 0)  # In place, it stays channels last.
 
 
 def padding_mask(sizes: Tensor, *, height: int, width: int) -> Tensor:

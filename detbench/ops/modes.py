@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from detbench.ops import kernels
+from detbench.ops import bicubic, kernels
 from detbench.ops.nms import nms_mask
 from detbench.ops.overlaps import Overlaps, best_overlaps
 from detbench.ops.roi_align import PoolRequest, roi_align_by_level
@@ -23,6 +23,7 @@ class ExecutionMode:
     # and which of those are real, or None if all are.
     select_rows: Callable[[Tensor], tuple[Tensor, Tensor | None]]
     best_overlaps: Callable[[Tensor, Tensor, Tensor, bool], Overlaps]
+    heatmap_peaks: Callable[[Tensor, Tensor], Tensor] = bicubic.heatmap_peaks
     pads_candidates: bool = False  # In detection, every image gets equally many candidates.
 
     def candidates(self, scores: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,7 +44,8 @@ def _valid_rows(valid: Tensor) -> tuple[Tensor, None]:
     return valid.flatten().nonzero()[:, 0], None
 
 
-def _all_rows(valid: Tensor) -> tuple[Tensor, Tensor]:
+def all_rows(valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Select every slot, as a mode's `select_rows`."""
     return torch.arange(valid.numel(), device=valid.device), valid.flatten()
 
 
@@ -81,16 +83,8 @@ PLAIN = ExecutionMode(
 FAST = ExecutionMode(
     nms=_fast_nms,
     roi_align=kernels.roi_align_at_once,
-    select_rows=_all_rows,
+    select_rows=all_rows,
     best_overlaps=_fast_overlaps,
     pads_candidates=True,
 )
 """Keeps every shape fixed, and never waits for the host."""
-
-PORTABLE = ExecutionMode(
-    nms=nms_mask,
-    roi_align=roi_align_by_level,
-    select_rows=_all_rows,
-    best_overlaps=best_overlaps,
-)
-"""Uses only operators that ONNX has."""

@@ -95,7 +95,7 @@ def project_rois(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> tuple[Tensor
     return torch.cat([origin, extent], 1), torch.stack([start, height, width], 1)
 
 
-def _bilinear_taps(windows: Tensor, maps: Tensor, size: int, ratio: int) -> tuple[Tensor, Tensor]:
+def bilinear_taps(windows: Tensor, maps: Tensor, size: int, ratio: int) -> tuple[Tensor, Tensor]:
     """Return the table rows that each bin reads and their weights, both [R * size², 4 ratio²]."""
     fractions = (torch.arange(size * ratio, device=windows.device) + 0.5) / (size * ratio)
 
@@ -133,7 +133,7 @@ def roi_align_forward(
     results = []
     table_fp32 = table.float()
     for head_windows, head_maps, size, ratio in zip(windows, maps, sizes, ratios, strict=True):
-        index, weight = _bilinear_taps(head_windows, head_maps, size, ratio)
+        index, weight = bilinear_taps(head_windows, head_maps, size, ratio)
         bins = F.embedding_bag(index, table_fp32, mode="sum", per_sample_weights=weight)
         results.append(bins.view(len(head_windows), size, size, table.shape[1]).to(table.dtype))
     return results
@@ -148,7 +148,7 @@ def roi_align_backward(
     """
     table_grads = []
     for grad, head_windows, head_maps, ratio in zip(grads, windows, maps, ratios, strict=True):
-        index, weight = _bilinear_taps(head_windows, head_maps, grad.shape[1], ratio)
+        index, weight = bilinear_taps(head_windows, head_maps, grad.shape[1], ratio)
         # The transposed sum: each pixel gathers the bins that read it.
         taps_by_pixel = index.flatten().int().argsort(stable=True)  # int32 sorts twice as fast.
         tap_counts = index.flatten().bincount(minlength=pixels)

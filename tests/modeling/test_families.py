@@ -186,7 +186,7 @@ def test_keypoints_follow_the_data_or_are_refused(train, shapes, folder, tmp_pat
     assert logged(folder)[0]["loss_kp"] > 0
 
 
-@pytest.mark.parametrize("family", ["keypoints", "DCN", "TTA"])
+@pytest.mark.parametrize("family", ["DCN", "TTA"])
 def test_what_onnx_cannot_hold_is_refused(family, train, cli, folder):
     train(FAMILIES[family][0] | {"SOLVER.MAX_ITER": 1})
     assert "does not cover" in cli("export", folder, "--output", folder / "a.onnx", status=2).err

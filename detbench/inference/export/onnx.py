@@ -49,8 +49,6 @@ def _unsupported_feature(cfg: Config) -> str | None:
     """Describe the first feature in the config that the export lacks, if there is one."""
     if any(cfg.MODEL.RESNETS.STAGE_WITH_DCN):
         return "deformable convolutions, which torch cannot write as valid ONNX"
-    if cfg.MODEL.KEYPOINT_ON:
-        return "keypoints; MODEL.KEYPOINT_ON False exports the rest"
     if cfg.TEST.BBOX_AUG.ENABLED:
         return "test-time augmentation; add TEST.BBOX_AUG.ENABLED False"
     if cfg.TEST.TILE_SIZE:

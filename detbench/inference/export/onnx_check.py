@@ -21,6 +21,9 @@ _BOX_TOLERANCE = 0.1  # in pixels
 # Two masks may differ in a few pixels, plus a share of their area.
 _MASK_TOLERANCE_PIXELS = 4
 _MASK_TOLERANCE_SHARE = 0.02
+_KEYPOINT_TOLERANCE = 3.0  # in pixels: a peak may move by one, in an image that was halved
+
+_Outputs = dict[str, NDArray[Any]]  # by name
 
 
 def check_against_torch(graph: bytes, pipeline: InferencePipeline) -> None:
@@ -39,7 +42,7 @@ def check_against_torch(graph: bytes, pipeline: InferencePipeline) -> None:
     }
     for description, image in images.items():
         _compare_detections(graph, pipeline, image, description)
-    if any(len(output) > 0 for output in _run_graph(graph, blank, min_score=1)):
+    if any(len(output) > 0 for output in _run_graph(graph, blank, min_score=1).values()):
         raise DetbenchError("The ONNX model is not saved: it ignores the score threshold.")
     log.info(f"onnxruntime agrees with torch on {', '.join(images)}")
 
@@ -61,8 +64,8 @@ def _compare_detections(
         )
 
 
-def _run_graph(graph: bytes, image: Pixels, *, min_score: float) -> list[NDArray[Any]]:
-    """Return boxes, scores, labels and any masks, with the graph's score threshold overridden."""
+def _run_graph(graph: bytes, image: Pixels, *, min_score: float) -> _Outputs:
+    """Run the graph with its score threshold overridden."""
     import onnxruntime
 
     # onnxruntime borrows this memory, so both variables must outlive the session.
@@ -71,24 +74,28 @@ def _run_graph(graph: bytes, image: Pixels, *, min_score: float) -> list[NDArray
     options = onnxruntime.SessionOptions()
     options.add_initializer("min_score", initializer)
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return session.run(None, {"image": image})
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, {"image": image}), strict=True))
 
 
-def _has_match(expected: Instance, outputs: list[NDArray[Any]], *, ignore_position: bool) -> bool:
+def _has_match(expected: Instance, outputs: _Outputs, *, ignore_position: bool) -> bool:
     """Return whether one of the graph's detections equals `expected`, within the tolerances."""
-    boxes, scores, labels = outputs[:3]
-    matches = (labels == expected.label) & (np.abs(scores - expected.score) <= _SCORE_TOLERANCE)
+    matches = outputs["labels"] == expected.label
+    matches &= np.abs(outputs["scores"] - expected.score) <= _SCORE_TOLERANCE
     if ignore_position:
         return bool(matches.any())
     x, y, width, height = expected.bbox
-    box_errors = np.abs(boxes - [x, y, x + width, y + height]).max(axis=1)
+    box_errors = np.abs(outputs["boxes"] - [x, y, x + width, y + height]).max(axis=1)
     matches &= box_errors <= _BOX_TOLERANCE
+    if "keypoints" in expected.extras:
+        keypoints = np.reshape(expected.extras["keypoints"], (-1, 3))
+        is_close = np.abs(outputs["keypoints"] - keypoints).max(axis=2) <= _KEYPOINT_TOLERANCE
+        matches &= is_close.mean(axis=1) >= _MIN_MATCHED_SHARE
     if expected.segmentation is None:
         return bool(matches.any())
-    masks = outputs[3]
     expected_mask = rle.decode(expected.segmentation)
     tolerance = _MASK_TOLERANCE_PIXELS + _MASK_TOLERANCE_SHARE * expected_mask.sum()
-    return any((mask != expected_mask).sum() <= tolerance for mask in masks[matches])
+    return any((mask != expected_mask).sum() <= tolerance for mask in outputs["masks"][matches])
 
 
 def _blotches(size: Size) -> Pixels:

@@ -1,7 +1,7 @@
 """Builds a detector's ONNX graph, for an image of any size.
 
-torch exports the network. Resizing and pasting are written in ONNX itself, since sizes that are
-computed from the input are beyond torch's tracer, and pasting needs a loop to bound its memory.
+torch exports the network, whose loops are in `onnx_loops`. Resizing is written in ONNX itself,
+since sizes that are computed from the input are beyond torch's tracer.
 """
 
 import logging
@@ -15,15 +15,14 @@ import onnx.parser
 import torch
 from torch import Tensor, nn
 
-from detbench.inference.pipeline import InferencePipeline
+from detbench.inference.export.onnx_loops import OPSET, PORTABLE, inline_loops, paste_masks
+from detbench.inference.pipeline import InferencePipeline, rescale_keypoints
 from detbench.modeling.detector import GeneralizedRCNN
-from detbench.ops.masks import paste_weights, paste_windows
-from detbench.ops.modes import PORTABLE
+from detbench.ops.masks import paste_windows
 from detbench.structures import Detections
 
-_OPSET = 18
 _IR_VERSION = 10
-_HEADER = f'<ir_version: {_IR_VERSION}, opset_import: ["" : {_OPSET}]>'
+_HEADER = f'<ir_version: {_IR_VERSION}, opset_import: ["" : {OPSET}]>'
 
 # Does what `Resizer` does: `resized_size`, Pillow's bilinear filter, then `padded_size`.
 # `min_score` is an initializer, which a runtime can override; `least` passes it to the network.
@@ -66,26 +65,14 @@ resize (uint8[height, width, 3] image) => (
     canvas = Pad(last, pads, , axes)
 }}"""
 
-# Pastes and thresholds one mask at a time, and drops the blank one that `_Network` appends.
-_PASTE = """
-paste (float[?, ?, ?] rows, float[?, ?, ?] columns) => (bool[objects, height, width] masks)
-<int64[1] first = {{0}}, int64[1] blank = {{-1}}>
-{{
-    pasted = Scan<body = one (float[?, ?] a, float[?, ?] b) => (bool[?, ?] mask) {{
-        threshold = Constant<value = float {{{threshold:.9e}}}>()
-        probabilities = MatMul(a, b)
-        mask = Greater(probabilities, threshold)
-    }}, num_scan_inputs = 2>(rows, columns)
-    masks = Slice(pasted, first, blank)
-}}"""
-
 
 class _Network(nn.Module):
     """The part of the graph that torch traces: from the resized image to the detections."""
 
-    def __init__(self, model: GeneralizedRCNN) -> None:
+    def __init__(self, model: GeneralizedRCNN, mask_threshold: float) -> None:
         super().__init__()
         self.model = model
+        self.mask_threshold = mask_threshold
 
     def forward(
         self, canvas: Tensor, size: Tensor, original_size: Tensor, pixels: Tensor, min_score: Tensor
@@ -99,43 +86,54 @@ class _Network(nn.Module):
             pixels: [H, W, 3] the original image. Only its shape is used.
 
         Returns:
-            Boxes, scores and labels. A model with masks adds [D + 1, H, M] and [D + 1, M, W]
-            matrices, whose products are the pasted masks.
+            The values that `output_names` lists.
         """
         model = self.model
         pyramid = model.features(canvas[None], size[None])
         candidates = model.candidates(pyramid, size[None], min_score, PORTABLE)
         detections = model.postprocessor(candidates, 1)
         boxes = model.geometry.rescale(detections.boxes, size, original_size)
-        if "mask" not in model.heads:
-            return boxes, detections.scores, detections.labels
+        outputs = [boxes, detections.scores, detections.labels]
+        if not {"mask", "keypoint"} & set(model.heads):
+            return tuple(outputs)
 
-        # Runtimes fail on empty tensors, so a blank detection is carried along until the end.
-        padded = model.predict_heads(pyramid, _with_blank_detection(detections), PORTABLE)
-        masks = padded.extras["masks"]
-        cells = masks.shape[-1]
-        padded_boxes = model.geometry.rescale(padded.boxes, size, original_size)
-        windows = paste_windows(padded_boxes, cells, model.geometry)
-        weights_x = paste_weights(windows, torch.arange(pixels.shape[1])[None], cells, axis=0)
-        weights_y = paste_weights(windows, torch.arange(pixels.shape[0])[None], cells, axis=1)
-        return boxes, detections.scores, detections.labels, weights_y @ masks, weights_x.mT
+        count = boxes.shape[0]
+        padded = model.predict_heads(pyramid, _at_least_one(detections), PORTABLE)
+        if "mask" in model.heads:
+            small_masks = padded.extras["masks"]
+            padded_boxes = model.geometry.rescale(padded.boxes, size, original_size)
+            windows = paste_windows(padded_boxes, small_masks.shape[-1], model.geometry)
+            shape = (count, pixels.shape[0], pixels.shape[1])
+            outputs.append(paste_masks(small_masks, windows, self.mask_threshold, shape))
+        if "keypoint" in model.heads:
+            keypoints = padded.extras["keypoints"].index_select(0, torch.arange(count))
+            outputs.append(rescale_keypoints(keypoints, size[None], original_size[None]))
+        return tuple(outputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        optional = [f"{head}s" for head in ("mask", "keypoint") if head in self.model.heads]
+        return ["boxes", "scores", "labels", *optional]
 
 
-def _with_blank_detection(detections: Detections) -> Detections:
-    def append_zeros(values: Tensor) -> Tensor:
-        return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+def _at_least_one(detections: Detections) -> Detections:
+    """Put a blank detection in place of none, since runtimes fail on empty tensors."""
+    rows = torch.arange(torch.sym_max(detections.boxes.shape[0], 1))
+
+    def padded(values: Tensor) -> Tensor:
+        return torch.cat([values, values.new_zeros(1, *values.shape[1:])]).index_select(0, rows)
 
     return Detections(
-        images=append_zeros(detections.images),
-        boxes=append_zeros(detections.boxes),
-        scores=append_zeros(detections.scores),
-        labels=append_zeros(detections.labels),
+        images=padded(detections.images),
+        boxes=padded(detections.boxes),
+        scores=padded(detections.scores),
+        labels=padded(detections.labels),
         extras={},
     )
 
 
 def build_graph(pipeline: InferencePipeline) -> onnx.ModelProto:
-    """Chain resizing, the network and, for a model with masks, pasting."""
+    """Chain resizing and the network."""
     model = pipeline.model
     resizing = _parse(
         _RESIZE,
@@ -144,17 +142,15 @@ def build_graph(pipeline: InferencePipeline) -> onnx.ModelProto:
         multiple=max(pipeline.resizer.size_divisibility, 1),
         min_score=model.postprocessor.min_score,
     )
-    graph = _join(resizing, _trace_network(model))
-    if "mask" in model.heads:
-        pasting = _parse(_PASTE, threshold=pipeline.mask_threshold)
-        graph = _join(graph, pasting)
+    network = _trace(_Network(model, pipeline.mask_threshold).eval())
+    graph = inline_loops(_join(resizing, network))
     for output in graph.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "objects"
     return graph
 
 
-def _trace_network(model: GeneralizedRCNN) -> onnx.ModelProto:
-    """Export `_Network`, naming its inputs as `_RESIZE` does, and its outputs as `_PASTE` does."""
+def _trace(network: _Network) -> onnx.ModelProto:
+    """Export the network, naming its inputs as `_RESIZE` names its outputs."""
     example_inputs = {
         "canvas": torch.zeros(256, 320, 3, dtype=torch.uint8),
         "size": torch.tensor([250, 300]),
@@ -162,18 +158,15 @@ def _trace_network(model: GeneralizedRCNN) -> onnx.ModelProto:
         "pixels": torch.zeros(250, 300, 3, dtype=torch.uint8),
         "least": torch.zeros(()),
     }
-    output_names = ["boxes", "scores", "labels"]
-    if "mask" in model.heads:
-        output_names += ["rows", "columns"]
     any_size = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     with _warnings_silenced():  # The exporter warns of much that no user can act on.
         program = torch.onnx.export(
-            _Network(model).eval(),
+            network,
             tuple(example_inputs.values()),
             input_names=list(example_inputs),
-            output_names=output_names,
+            output_names=network.output_names,
             dynamic_shapes=(any_size, None, None, any_size, None),
-            opset_version=_OPSET,
+            opset_version=OPSET,
             verbose=False,
         )
     assert program is not None

@@ -64,7 +64,7 @@ class KeypointHead(nn.Module):
         """Return each detection's `keypoints`, [D, K, 3]: x, y and 1."""
         pooled = self.pooler(pyramid, detections.boxes, detections.images, mode)
         logits = self.predictor(self.feature_extractor(pooled, None))
-        points = _heatmap_peaks(logits, self.pooler.geometry.corners(detections.boxes))
+        points = _locate_peaks(logits, self.pooler.geometry.corners(detections.boxes), mode)
         return {"keypoints": F.pad(points, (0, 1), value=1)}
 
 
@@ -84,13 +84,11 @@ def _heatmap_cells(keypoints: Tensor, corners: Tensor, *, resolution: int) -> Te
     return row * resolution + column
 
 
-def _heatmap_peaks(logits: Tensor, corners: Tensor) -> Tensor:
+def _locate_peaks(logits: Tensor, corners: Tensor, mode: ExecutionMode) -> Tensor:
     """Return [R, K, 2]: the x and y of each heat map's peak, once resized to its box's pixels."""
     box_sizes = sides(corners).clamp(min=1)
     resized_sizes = box_sizes.ceil()
-    peaks = logits.new_zeros(*logits.shape[:2], 2)
-    for roi, (width, height) in enumerate(resized_sizes.long().tolist()):
-        resized = F.interpolate(logits[roi, None].contiguous(), (height, width), mode="bicubic")
-        peak = resized[0].flatten(1).argmax(1)
-        peaks[roi] = torch.stack([peak % width, peak // width], 1)
+    index = mode.heatmap_peaks(logits, resized_sizes.long())
+    widths = resized_sizes[:, :1].long()
+    peaks = torch.stack([index % widths, index // widths], -1)
     return corners[:, None, :2] + (peaks + 0.5) * (box_sizes / resized_sizes)[:, None]

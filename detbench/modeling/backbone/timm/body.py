@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detbench.errors import first_line
@@ -18,6 +17,7 @@ from detbench.modeling.backbone.timm.architecture import (
 )
 from detbench.modeling.backbone.timm.norms import NormAct, replace_batch_norms
 from detbench.norms.registry import NormFactory
+from detbench.ops.bicubic import resize_bicubic
 
 _PROBE_SIZE = (64, 96)
 
@@ -43,8 +43,8 @@ class TimmBody(nn.Module):
         """Take [B, 3, H, W] images, whose sides divide by 32."""
         if self.patch_size not in (None, TOKEN_STRIDE):
             # Resizing the image keeps the strides powers of two, and the weights as they are.
-            size = [side // TOKEN_STRIDE * self.patch_size for side in x.shape[2:]]
-            x = F.interpolate(x, size, mode="bicubic")
+            height, width = (side // TOKEN_STRIDE * self.patch_size for side in x.shape[2:])
+            x = resize_bicubic(x, height, width)
         return self.model.forward_intermediates(
             x,
             indices=self.indices,
