@@ -25,8 +25,8 @@ class Batch(NamedTuple):
     keypoints: Tensor  # [B, G, K, 3] x, y, and above 0 if labelled; K is 0 without keypoints
     fields: Tensor  # [B, G, F] the annotations' values for `DATASETS.OBJECT_FIELDS`
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+    def to(self, device: torch.device, *, non_blocking: bool = False) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=non_blocking) for tensor in self))
 
 
 class Pyramid(NamedTuple):

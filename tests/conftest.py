@@ -17,6 +17,7 @@ from hypothesis import settings
 from support import driverless
 from support.helpers import TINY, read, words, write
 from support.standin_gpu import stand_in_gpu
+from support.standin_mps import stand_in_mps
 
 from detbench.cli import main
 from detbench.data.shapes import draw_shapes
@@ -62,6 +63,15 @@ def stand_in():
         pytest.skip("the stand-in needs a CUDA build of torch, on Linux without a GPU")
     with stand_in_gpu() as gpu:
         yield gpu
+
+
+@pytest.fixture
+def mps():
+    """Make `mps:0` a stand-in that computes on the CPU, and refuses what Apple's GPU would."""
+    if not driverless.is_possible() or torch.__version__ < "2.14":
+        pytest.skip("the stand-in needs a CUDA build of torch 2.14 or later, and no GPU")
+    with stand_in_mps() as device:
+        yield device
 
 
 @pytest.fixture

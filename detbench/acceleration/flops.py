@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from detbench.ops.convolution import direct_method_only
+from detbench.runtime.device import laid_out
 
 _CHANNELS = 256
 _HEIGHT = 64
@@ -30,9 +31,9 @@ def count_flops(work: Callable[[], object]) -> int:
 def convolution_flop_rate(device: torch.device, dtype: torch.dtype, images: int) -> float:
     """Return the best FLOP/s of torch's own 3x3 convolution, forward and backward."""
     x = torch.ones(images, _CHANNELS, _HEIGHT, _WIDTH, device=device, dtype=dtype)
-    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    x = laid_out(x).requires_grad_()
     weight = torch.full((_CHANNELS, _CHANNELS, 3, 3), 1e-3, device=device, dtype=dtype)
-    weight = weight.contiguous(memory_format=torch.channels_last).requires_grad_()
+    weight = laid_out(weight).requires_grad_()
     seconds = []
     for _ in range(_TIMINGS):
         started = time.perf_counter()

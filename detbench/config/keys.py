@@ -114,7 +114,7 @@ KEYS: dict[str, Key] = {
         RECALIBRATE_NORMS=Key(
             True, "Fit the weights to norms other than their own, by measuring training batches."
         ),
-        DEVICE=Key("auto", "cpu, cuda or cuda:N. auto: cuda where there is a GPU."),
+        DEVICE=Key("auto", "cpu, mps, cuda or cuda:N. auto: a GPU where there is one that works."),
         GEOMETRY=Key(
             "legacy",
             "Pixel conventions: maskrcnn-benchmark's, detectron2's (aligned) or torchvision's.",

@@ -112,8 +112,9 @@ class InferencePipeline:
 
     def _detect(self, batch: ImageBatch) -> tuple[Detections, Tensor]:
         """Return the detections, and on the host the [B, 2] sizes of the images they refer to."""
-        images = batch.images.to(self.model.device, non_blocking=True)
-        sizes = batch.sizes.to(self.model.device, non_blocking=True)
+        non_blocking = policy_for(self.model.device).queues_work
+        images = batch.images.to(self.model.device, non_blocking=non_blocking)
+        sizes = batch.sizes.to(self.model.device, non_blocking=non_blocking)
         return self.model.detect(images, sizes, self.mode), batch.sizes
 
     def _rescale(self, detections: Detections, sizes: Tensor, original_sizes: Tensor) -> Detections:

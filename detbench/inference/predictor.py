@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from detbench.assembly.device import device_for
 from detbench.assembly.standalone import best_threshold, load_standalone
 from detbench.console import log
 from detbench.data.images.decode import read_image
@@ -18,7 +19,7 @@ from detbench.inference.tiles.advice import shrinking_advice
 from detbench.inference.tiles.detector import TiledDetector
 from detbench.inference.video import Frame, is_video, read_frames
 from detbench.modeling.packing import pack_weights
-from detbench.runtime.device import choose_device
+from detbench.runtime.device import place
 from detbench.runtime.overlap import one_ahead
 from detbench.runtime.shortages import is_out_of_memory
 
@@ -69,7 +70,7 @@ class Predictor:
         self.threshold = best_threshold(checkpoint) if threshold == "best" else threshold
         cfg, model, self.classes = load_standalone(checkpoint, config, overrides, self.threshold)
         self._labels = _labels_of(self.classes if only is None else only, self.classes)
-        model.to(choose_device(cfg.MODEL.DEVICE))
+        place(model, device_for(cfg))
         pack_weights(model)
         self._pipeline = build_pipeline(cfg, model)
         self._bit_depth = cfg.INPUT.BIT_DEPTH

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from detbench.runtime.device import laid_out
+
 
 class Normalize(nn.Module):
     """Orders the colour channels, subtracts the mean and divides by the standard deviation."""
@@ -25,7 +27,7 @@ class Normalize(nn.Module):
             x = x.flip(1)
         x = (x - self.mean[:, None, None]) / self.std[:, None, None]
         padding = padding_mask(sizes, height=x.shape[2], width=x.shape[3])
-        return x.masked_fill_(padding[:, None], 0)  # In place, it stays channels last.
+        return laid_out(x.masked_fill_(padding[:, None], 0))
 
 
 def padding_mask(sizes: Tensor, *, height: int, width: int) -> Tensor:

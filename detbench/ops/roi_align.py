@@ -1,7 +1,7 @@
 """ROIAlign over all levels of a pyramid.
 
 R: RoIs. C: channels. A pooled RoI has size x size bins, each the mean of ratio x ratio bilinear
-samples. Results are [R, C, size, size], channels last, in the features' dtype.
+samples. Results are [R, C, size, size], in the features' dtype and layout.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
+from detbench.runtime.device import laid_out
 from detbench.structures import Pyramid
 
 
@@ -62,7 +63,7 @@ def _pool_by_level(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> Tensor:
     # This changes nothing, but shows an exporter that no RoI was lost.
     order = order[torch.arange(indexed_boxes.shape[0], device=indexed_boxes.device)]
     ordered = torch.cat(pooled_by_level).index_select(0, order)
-    return ordered.permute(0, 3, 1, 2).to(pyramid.pixels.dtype)
+    return laid_out(ordered.permute(0, 3, 1, 2)).to(pyramid.pixels.dtype)
 
 
 def project_rois(pyramid: Pyramid, rois: RoIs, pooling: Pooling) -> tuple[Tensor, Tensor]:

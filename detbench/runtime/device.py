@@ -4,12 +4,16 @@ import gc
 import re
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from detbench import distributed
 from detbench.errors import InputError
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,15 @@ class DevicePolicy:
     pin_memory: bool
     canvases: int  # the default of DATALOADER.CANVASES
     metrics_period: int  # steps between two reads of the metrics; each waits for the device
-    queues_work: bool  # The host runs ahead of the device, and large batches are faster.
+    queues_work: bool  # Uploads need not wait for the device, and large batches are faster.
     supports_graphs: bool  # CUDA graphs, and the Triton kernels
     supports_float64: bool
     exact_resume: bool  # Its kernels are deterministic, so a resumed run can match bit for bit.
     spare_cores: int  # that the loader's workers leave to the training process
     max_workers: int  # the highest default of DATALOADER.NUM_WORKERS
+    # Of weights and feature maps. Channels last is faster, but on MPS it is slow or wrong.
+    memory_format: torch.memory_format = torch.channels_last
+    needs_trial: bool = False  # Its kernels are compared with the CPU's before they are used.
 
     def loader_workers(self, cores: int) -> int:
         return min(max(cores - self.spare_cores, 1), self.max_workers)
@@ -47,7 +54,7 @@ def policy_for(device: torch.device) -> DevicePolicy:
             spare_cores=1,
             max_workers=16,
         )
-    return DevicePolicy(
+    on_cpu = DevicePolicy(
         device,
         backend="gloo",
         pin_memory=False,
@@ -55,25 +62,55 @@ def policy_for(device: torch.device) -> DevicePolicy:
         metrics_period=1,
         queues_work=False,
         supports_graphs=False,
-        supports_float64=device.type != "mps",
+        supports_float64=True,
         exact_resume=True,
         spare_cores=0,
         max_workers=4,
     )
+    if device.type != "mps":
+        return on_cpu
+    return replace(
+        on_cpu,
+        canvases=3,  # MPS compiles its kernels anew for each shape.
+        supports_float64=False,
+        exact_resume=False,
+        memory_format=torch.contiguous_format,
+        needs_trial=True,
+    )
+
+
+def place(model: Module, device: torch.device) -> Module:
+    """Move a model to the device, with its weights in the layout that suits it."""
+    return model.to(device).to(memory_format=policy_for(device).memory_format)
+
+
+def laid_out(features: Tensor) -> Tensor:
+    """Return [B, C, H, W] features in the layout that suits their device."""
+    return features.contiguous(memory_format=policy_for(features.device).memory_format)
 
 
 def may_use_gpu(setting: str) -> bool:
-    """Tell whether `MODEL.DEVICE` allows a GPU, and the machine has one."""
+    """Tell whether `MODEL.DEVICE` allows a CUDA GPU, and the machine has one."""
     return setting != "cpu" and torch.cuda.is_available()
 
 
 def choose_device(setting: str) -> torch.device:
-    """Return the device that `MODEL.DEVICE` means for this process, or refuse the setting."""
+    """Return the device that `MODEL.DEVICE` means for this process, or refuse the setting.
+
+    A device that `needs_trial` is only a candidate. `assembly.device` decides on it.
+    """
+    if setting in ("mps", "auto") and torch.backends.mps.is_available():
+        return torch.device("mps", 0)
+    if setting == "mps":
+        raise InputError(
+            f"MODEL.DEVICE is mps, but torch {torch.__version__} finds no such GPU. That needs "
+            "Apple silicon and macOS 14 or later. Set MODEL.DEVICE cpu or auto."
+        )
     if setting in ("cpu", "auto") and not may_use_gpu(setting):
         return torch.device("cpu")
     match = re.fullmatch(r"auto|cuda(?::(\d+))?", setting)
     if match is None:
-        raise InputError(f"MODEL.DEVICE is {setting!r}. Use auto, cpu, cuda or cuda:N.")
+        raise InputError(f"MODEL.DEVICE is {setting!r}. Use auto, cpu, mps, cuda or cuda:N.")
     if not torch.cuda.is_available():
         cause = "it finds no GPU" if torch.version.cuda else "it was built without CUDA"
         raise InputError(
@@ -93,12 +130,16 @@ def choose_device(setting: str) -> torch.device:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple's GPU"
     name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
     return f"{name} (CPU, {torch.get_num_threads()} threads)"
 
 
 def random_state_kept(device: torch.device) -> AbstractContextManager[None]:
     """Restore the CPU's and the device's random generators when the block ends."""
+    if device.type == "mps":
+        return torch.random.fork_rng([device], device_type="mps")
     gpus = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
     return torch.random.fork_rng(gpus)
 
@@ -115,6 +156,8 @@ def peak_memory_mib(device: torch.device) -> float:
     """Return the most memory allocated on a GPU or, on a CPU, held by this process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
+    if device.type == "mps":  # torch keeps no peak there, but its cache holds on to the memory.
+        return torch.mps.driver_allocated_memory() / 2**20
     try:
         import resource
     except ImportError:  # Windows

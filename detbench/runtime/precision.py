@@ -12,6 +12,8 @@ def has_native_bf16(device: torch.device) -> bool:
     """Tell whether the device multiplies bf16 in hardware. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return False
     features = torch.cpu.get_capabilities()
     if not (features.get("avx512_bf16") or features.get("amx_bf16")):
         return False
@@ -45,7 +47,7 @@ def training_dtype(setting: str, device: torch.device, begun_in: str | None) -> 
         return torch.bfloat16 if native else torch.float32
     if begun_in == "auto":
         return inference_dtype("auto", device) if native else torch.float32
-    emulates_fp16 = begun_in == "float16" and device.type == "cpu"
+    emulates_fp16 = begun_in == "float16" and device.type != "cuda"
     emulates_bf16 = begun_in == "bfloat16" and not native
     if emulates_fp16 or emulates_bf16:
         log.warning(

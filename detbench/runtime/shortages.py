@@ -10,6 +10,8 @@ from detbench.errors import TrainingError, first_line
 
 _FILE_SYSTEM_FAILED = (errno.EIO, errno.ESTALE, errno.EROFS, errno.EACCES)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# On a CPU and on MPS, torch raises a plain RuntimeError with one of these.
+_NO_MEMORY = ("allocate memory", "MPS backend out of memory", "Invalid buffer size")
 
 
 @contextmanager
@@ -25,8 +27,9 @@ def shortages_explained() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_torch_on_cpu = isinstance(error, RuntimeError) and "allocate memory" in str(error)
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or is_torch_on_cpu
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _NO_MEMORY)
 
 
 def _explain_disk(error: OSError) -> str | None:

@@ -4,6 +4,7 @@ from collections import deque
 
 import torch
 
+from detbench.runtime.device import policy_for
 from detbench.runtime.precision import widest_float
 from detbench.structures import Batch
 
@@ -12,7 +13,8 @@ _QUEUED_BATCHES = 2
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
     """Copy a batch on the current stream. Its float64 fields become fp32 where they must."""
-    return batch._replace(fields=batch.fields.to(widest_float(device))).to(device)
+    batch = batch._replace(fields=batch.fields.to(widest_float(device)))
+    return batch.to(device, non_blocking=policy_for(device).queues_work)
 
 
 class Uploader:

@@ -22,6 +22,7 @@ from detbench.report.page import keep_validation_results, write_report
 from detbench.runs.checkpoint import POINTER, last_checkpoint
 from detbench.runs.folder import LOG, check_writable
 from detbench.runtime.allocator import freed_memory_kept
+from detbench.runtime.device import place
 from detbench.runtime.precision import inference_dtype
 from detbench.weights.read import read_weights
 from detbench.weights.record import Weights
@@ -51,7 +52,7 @@ def evaluate(cfg: Config, checkpoint: str | os.PathLike[str] | None = None) -> S
             _prepare_folder(folder, datasets)
             transcript.path = folder / LOG
         with freed_memory_kept():
-            scores = evaluate_model(cfg, model.to(policy.device), weights.classes, datasets)
+            scores = evaluate_model(cfg, place(model, policy.device), weights.classes, datasets)
         if distributed.rank() == 0:
             write_report(folder, list(scores), Path(weights.source).name)
         return scores

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from detbench.assembly.device import device_for
 from detbench.assembly.resolve import follow_cores, resolve
 from detbench.config.node import Config
 from detbench.console import Transcript, log, transcript
 from detbench.errors import DetbenchError, InputError
 from detbench.files import checked_path
-from detbench.runtime.device import DevicePolicy, choose_device, policy_for
+from detbench.runtime.device import DevicePolicy, policy_for
 from detbench.runtime.process_group import ranks_joined
 from detbench.runtime.shortages import shortages_explained
 from detbench.workflows.agreement import check_same_config
@@ -28,7 +29,7 @@ def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Sessio
         try:
             cfg = resolve(cfg)
             checked_path(cfg.OUTPUT_DIR, "OUTPUT_DIR")
-            policy = policy_for(choose_device(cfg.MODEL.DEVICE))
+            policy = policy_for(device_for(cfg))
             with ranks_joined(policy, cfg.DISTRIBUTED.TIMEOUT), shortages_explained():
                 check_same_config(cfg)
                 yield Session(follow_cores(cfg, policy), policy, log_handler)

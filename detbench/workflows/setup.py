@@ -31,7 +31,7 @@ from detbench.evaluation.checks import check_test_set
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.runs.checkpoint import Checkpoint
 from detbench.runs.resume import resumed_config
-from detbench.runtime.device import DevicePolicy
+from detbench.runtime.device import DevicePolicy, place
 from detbench.training.fast_path import choose_upload, prepare_fast_path
 from detbench.training.health.monitor import Hazard, HealthMonitor
 from detbench.training.health.norm_report import (
@@ -93,7 +93,7 @@ def set_up(
         )
     _warn_about_data(model, loader, test_sets, cfg.TEST.TILE_SIZE)
     check_same_start(model, start_iteration)
-    model.to(device).train()
+    place(model, device).train()
     report_norms(model, images_per_pass, freezes_later=cfg.MODEL.BATCH_NORM.FREEZE_AFTER < 1)
     check_synchronisation(model, device)
     hazards = {}

@@ -216,3 +216,11 @@ def test_weights_of_another_model_are_refused(train, tmp_path):
 def test_a_body_that_cannot_work_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         tiny_model(settings)
+
+
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(x, marks=pytest.mark.long) for x in BODIES[:3]), VIT]
+)
+def test_it_trains_on_apples_gpu(name, mps, train):
+    mps.refuses_channels_last = name == VIT  # The others change the layout themselves.
+    assert "on 1 x mps" in train(body(name) | {"MODEL.DEVICE": "mps", "SOLVER.MAX_ITER": 1}).out

@@ -49,16 +49,20 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 class OnGpu(torch.Tensor):
     """Its values are in `host`."""
 
+    DEVICE = CUDA
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, host):
         geometry = host.shape, host.stride(), host.storage_offset()
-        tensor = cls._make_wrapper_subclass(cls, *geometry, dtype=host.dtype, device=CUDA)
+        tensor = cls._make_wrapper_subclass(cls, *geometry, dtype=host.dtype, device=cls.DEVICE)
         tensor.host = host
         return tensor
 
     def __repr__(self):
         return f"OnGpu({self.host})"
+
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
 
     def __deepcopy__(self, memo):
         copy = self.detach().clone().requires_grad_(self.requires_grad)

@@ -32,7 +32,7 @@ def refused(train, folder):
         ({"MODEL.WEIGHT": "nowhere.pth"}, "nowhere.pth does not exist"),
         ({"MODEL.WEIGHT": "s3://bucket/a.pth"}, "unknown scheme"),
         ({"MODEL.WEIGHT": "torchvision://resnet5"}, "Did you mean resnet50"),
-        ({"MODEL.DEVICE": "gpu"}, "Use auto, cpu, cuda"),
+        ({"MODEL.DEVICE": "gpu"}, "Use auto, cpu, mps, cuda"),
         ({"MODEL.RESNETS.NORM_FUNC": "FrozenBn"}, "Did you mean FrozenBN"),
         ({"MODEL.FPN.USE_GN": True, "MODEL.GROUP_NORM.NUM_GROUPS": 5}, "cannot split 16 channels"),
         ({"MODEL.ROI_BOX_HEAD.NUM_CLASSES": 3}, "4 with the background"),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detbench.assembly.api import build_model
+from detbench.assembly.device import device_for
 from detbench.assembly.model import read_starting_weights
 from detbench.assembly.resolve import follow_weights, resolve
 from detbench.comparison.settings import Settings, comparable
@@ -19,7 +20,6 @@ from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.sources.build import build_datasets
 from detbench.errors import InputError, shortened
-from detbench.runtime.device import choose_device
 from detbench.terminal import one_line
 
 _MAX_NAME_LENGTH = 40  # characters of a value in its folder's name
@@ -81,7 +81,7 @@ def check_variant(request: Request, value: str) -> None:
     with _naming_the_variant(request, value), _log_muted():
         cfg = resolve(request.load(value))
         check_batch_size(cfg, request.ranks)
-        choose_device(cfg.MODEL.DEVICE)
+        device_for(cfg)
         _, test_sets = build_datasets(cfg, train=True, test=True)
         if not test_sets:
             raise InputError(

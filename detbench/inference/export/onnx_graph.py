@@ -29,11 +29,13 @@ _HEADER = f'<ir_version: {_IR_VERSION}, opset_import: ["" : {OPSET}]>'
 # `Cast` names types by number: 11 is double, and 7 is int64.
 _RESIZE = """
 resize (uint8[height, width, 3] image) => (
-    uint8[?, ?, 3] canvas, int64[2] size, int64[2] original, uint8[?, ?, 3] pixels, float least
+    uint8[?, ?, ?, ?, 3] blocks, int64[2] size, int64[2] original, uint8[?, ?, 3] pixels,
+    float least
 ) <
     double short = {{{short}}}, double longest = {{{longest}}}, int64 multiple = {{{multiple}}},
     float min_score = {{{min_score:.9e}}}, double one = {{1}}, int64[1] batch = {{0}},
-    int64[2] axes = {{0, 1}}, int64[2] none = {{0, 0}}, int64[2] planes = {{1, 3}}
+    int64[2] axes = {{0, 1}}, int64[2] none = {{0, 0}}, int64[2] planes = {{1, 3}},
+    int64[3] block = {{-1, {multiple}, 3}}, int64[1] side = {{{multiple}}}
 > {{
     least = Identity(min_score)
     pixels = Identity(image)
@@ -63,6 +65,10 @@ resize (uint8[height, width, 3] image) => (
     spare = Mod(negative, multiple)
     pads = Concat<axis = 0>(none, spare)
     canvas = Pad(last, pads, , axes)
+    canvas_height = Shape<end = 1>(canvas)
+    blocks_down = Div(canvas_height, side)
+    blocks_shape = Concat<axis = 0>(blocks_down, side, block)
+    blocks = Reshape(canvas, blocks_shape)
 }}"""
 
 
@@ -75,12 +81,13 @@ class _Network(nn.Module):
         self.mask_threshold = mask_threshold
 
     def forward(
-        self, canvas: Tensor, size: Tensor, original_size: Tensor, pixels: Tensor, min_score: Tensor
+        self, blocks: Tensor, size: Tensor, original_size: Tensor, pixels: Tensor, min_score: Tensor
     ) -> tuple[Tensor, ...]:
         """Detect the D objects in one image.
 
         Args:
-            canvas: the image, resized and padded.
+            blocks: [H / S, S, W / S, S, 3] the image, resized and padded to a multiple of S. From
+                this shape the tracer learns that every stride divides the sides.
             size: [2] its height and width before padding.
             original_size: [2] the height and width of `pixels`.
             pixels: [H, W, 3] the original image. Only its shape is used.
@@ -89,6 +96,7 @@ class _Network(nn.Module):
             The values that `output_names` lists.
         """
         model = self.model
+        canvas = blocks.flatten(2, 3).flatten(0, 1)
         pyramid = model.features(canvas[None], size[None])
         candidates = model.candidates(pyramid, size[None], min_score, PORTABLE)
         detections = model.postprocessor(candidates, 1)
@@ -135,37 +143,40 @@ def _at_least_one(detections: Detections) -> Detections:
 def build_graph(pipeline: InferencePipeline) -> onnx.ModelProto:
     """Chain resizing and the network."""
     model = pipeline.model
+    multiple = max(pipeline.resizer.size_divisibility, 1)
     resizing = _parse(
         _RESIZE,
         short=pipeline.resizer.short_side,
         longest=pipeline.resizer.max_side,
-        multiple=max(pipeline.resizer.size_divisibility, 1),
+        multiple=multiple,
         min_score=model.postprocessor.min_score,
     )
-    network = _trace(_Network(model, pipeline.mask_threshold).eval())
+    network = _trace(_Network(model, pipeline.mask_threshold).eval(), multiple)
     graph = inline_loops(_join(resizing, network))
     for output in graph.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "objects"
     return graph
 
 
-def _trace(network: _Network) -> onnx.ModelProto:
+def _trace(network: _Network, multiple: int) -> onnx.ModelProto:
     """Export the network, naming its inputs as `_RESIZE` names its outputs."""
+    blocks_down = max(256 // multiple, 2)  # The tracer would take a length of 1 as fixed.
+    blocks_across = max(320 // multiple, 3)
     example_inputs = {
-        "canvas": torch.zeros(256, 320, 3, dtype=torch.uint8),
+        "blocks": torch.zeros(blocks_down, multiple, blocks_across, multiple, 3, dtype=torch.uint8),
         "size": torch.tensor([250, 300]),
         "original": torch.tensor([250, 300]),
         "pixels": torch.zeros(250, 300, 3, dtype=torch.uint8),
         "least": torch.zeros(()),
     }
-    any_size = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    free = torch.export.Dim.DYNAMIC
     with _warnings_silenced():  # The exporter warns of much that no user can act on.
         program = torch.onnx.export(
             network,
             tuple(example_inputs.values()),
             input_names=list(example_inputs),
             output_names=network.output_names,
-            dynamic_shapes=(any_size, None, None, any_size, None),
+            dynamic_shapes=({0: free, 2: free}, None, None, {0: free, 1: free}, None),
             opset_version=OPSET,
             verbose=False,
         )

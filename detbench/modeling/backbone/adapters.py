@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from detbench.modeling.backbone.timm.architecture import LEVEL_STRIDES, TOKEN_STRIDE
 from detbench.modeling.layers import conv
+from detbench.runtime.device import laid_out
 
 _GROUPS = 8
 _STEM_WIDTHS = (16, 32, 64)  # at strides 2, 4 and 8
@@ -55,7 +56,7 @@ class ViTPyramid(Adapter):
         )
 
     def forward(self, images: Tensor, features: list[Tensor]) -> list[Tensor]:
-        tokens = torch.cat(features, 1).contiguous(memory_format=torch.channels_last)
+        tokens = laid_out(torch.cat(features, 1))
         levels = [
             _resized(mixer(tokens), TOKEN_STRIDE / stride)
             for mixer, stride in zip(self.mixers, self.strides, strict=True)

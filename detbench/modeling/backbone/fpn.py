@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from detbench.modeling.layers import conv, with_norm
 from detbench.norms.registry import NormFactory
@@ -89,7 +90,7 @@ def _add_upsampled(x: Tensor, coarser: Tensor) -> Tensor:
     height, width = coarser.shape[2:]
     if not torch.compiler.is_dynamo_compiling() or x.shape[2:] != (2 * height, 2 * width):
         upsampled = F.interpolate(coarser, scale_factor=2.0, mode="nearest").to(x.dtype)
-        if torch.compiler.is_exporting() or upsampled.shape != x.shape:
+        if not statically_known_true(sym_eq(upsampled.shape, x.shape)):  # An export may not know.
             upsampled = upsampled[:, :, : x.shape[2], : x.shape[3]]
         return x + upsampled
     # The gradient of a broadcast is a sum. That of `interpolate` compiles to a scatter, which

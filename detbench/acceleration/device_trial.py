@@ -1,0 +1,160 @@
+"""Compares a device with the CPU, on the operators that a detector is made of.
+
+Whole models are not compared, since a near tie between two proposals changes all that follows.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor
+
+from detbench.errors import first_line
+from detbench.modeling.sampler import Sampler, random_keys
+
+_TOLERANCE = 1e-3  # as a share of a result's largest value
+_CHANNELS = 16
+_SIDE = 24  # of a feature map
+_BOXES = 512  # as many as a box head samples; with a few, a wrong ROIAlign can look right
+
+
+class _Inputs:
+    """Draws the same values for every device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device)
+
+    def integers(self, end: int, *shape: int) -> Tensor:
+        return torch.randint(end, shape, generator=self._generator).to(self._device)
+
+    def features(self) -> Tensor:
+        return self.normal(2, _CHANNELS, _SIDE, _SIDE)
+
+    def boxes(self) -> Tensor:
+        """Return boxes with whole corners, whose IoUs every device rounds alike."""
+        corner = self.integers(_SIDE // 2, _BOXES, 2)
+        return torch.cat([corner, corner + 1 + self.integers(_SIDE // 2, _BOXES, 2)], 1).float()
+
+    def differentiate(self, function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+        """Return a function's output, and the gradients of a random projection of it."""
+        output = function(*(tensor.requires_grad_() for tensor in inputs))
+        return [output, *torch.autograd.grad(output, inputs, self.normal(*output.shape))]
+
+
+def _convolution(draw: _Inputs) -> list[Tensor]:
+    def layers(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+        halved = F.conv2d(x, kernel, bias, stride=2, padding=1)
+        # As in the RPN's head, the gradient arrives with its channels last.
+        return F.conv_transpose2d(halved, kernel, stride=2).permute(0, 2, 3, 1)
+
+    kernel = draw.normal(_CHANNELS, _CHANNELS, 3, 3)
+    return draw.differentiate(layers, draw.features(), kernel, draw.normal(_CHANNELS))
+
+
+def _normalisation(draw: _Inputs) -> list[Tensor]:
+    def layers(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        by_batch = F.batch_norm(x, None, None, scale, shift, training=True)
+        return (by_batch + F.group_norm(x, 4, scale, shift)).permute(0, 2, 3, 1)
+
+    scale, shift = draw.normal(_CHANNELS), draw.normal(_CHANNELS)
+    return draw.differentiate(layers, draw.features(), scale, shift)
+
+
+def _resampling(draw: _Inputs) -> list[Tensor]:
+    def layers(x: Tensor) -> Tensor:
+        x = F.max_pool2d(x.relu(), 3, stride=2, padding=1)
+        modes = ("nearest", "bilinear", "bicubic")
+        return torch.cat([F.interpolate(x, scale_factor=2.0, mode=mode) for mode in modes])
+
+    return draw.differentiate(layers, draw.features())
+
+
+def _attention(draw: _Inputs) -> list[Tensor]:
+    def layers(tokens: Tensor, weight: Tensor) -> Tensor:
+        tokens = F.layer_norm(F.gelu(F.linear(tokens, weight)), [_SIDE])
+        return F.scaled_dot_product_attention(tokens, tokens, tokens)
+
+    return draw.differentiate(layers, draw.features(), draw.normal(_SIDE, _SIDE))
+
+
+def _roi_align(draw: _Inputs) -> list[Tensor]:
+    rois = torch.cat([draw.integers(2, _BOXES, 1).float(), draw.boxes()], 1)
+    pool = partial(torchvision.ops.roi_align, boxes=rois, output_size=7, sampling_ratio=2)
+    return draw.differentiate(pool, draw.features())
+
+
+def _no_rois(draw: _Inputs) -> list[Tensor]:
+    """Run a head on an image in which nothing was found."""
+
+    def layers(x: Tensor, kernel: Tensor) -> Tensor:
+        pooled = torchvision.ops.roi_align(x, x.new_zeros(0, 5), output_size=7, sampling_ratio=2)
+        hidden = F.group_norm(F.conv2d(pooled, kernel), 4).relu()
+        logits = F.interpolate(hidden, scale_factor=2.0, mode="bilinear")
+        return logits.flatten(2).log_softmax(2).sum()
+
+    return draw.differentiate(layers, draw.features(), draw.normal(_CHANNELS, _CHANNELS, 3, 3))
+
+
+def _nms(draw: _Inputs) -> list[Tensor]:
+    return [torchvision.ops.nms(draw.boxes(), draw.normal(_BOXES), 0.5)]
+
+
+def _sampling(draw: _Inputs) -> list[Tensor]:
+    ids = draw.integers(2**31, 1, 8 * _BOXES)
+    keys = random_keys(draw.integers(2**62, 2), ids)
+    positive = draw.normal(*keys.shape) > 1
+    return [keys, *Sampler(_BOXES, positive_fraction=0.25)(keys, positive, ~positive)]
+
+
+def _optimizers(draw: _Inputs) -> list[Tensor]:
+    """Take a step with scaled gradients, and skip one, as `Solver` does."""
+    weights = []
+    for make_optimizer in (partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW):
+        weight = draw.normal(_CHANNELS, _CHANNELS)
+        optimizer = make_optimizer([weight], lr=0.1, fused=True)
+        for skips in (False, True):
+            weight.grad = draw.normal(*weight.shape)
+            found_inf = weight.new_full((), skips)
+            vars(optimizer).update(found_inf=found_inf, grad_scale=weight.new_full((), 4))
+            optimizer.step()
+        weights.append(weight)
+    return weights
+
+
+_TRIALS = {
+    "convolution": _convolution,
+    "normalisation": _normalisation,
+    "resampling": _resampling,
+    "attention": _attention,
+    "ROIAlign": _roi_align,
+    "a head without RoIs": _no_rois,
+    "NMS": _nms,
+    "sampling": _sampling,
+    "the optimizer": _optimizers,
+}
+
+
+def failed_trial(device: torch.device) -> str | None:
+    """Describe the first trial that fails on the device, or that differs from the CPU."""
+    for name, trial in _TRIALS.items():
+        with torch.inference_mode(False), torch.enable_grad():
+            expected = trial(_Inputs(torch.device("cpu")))
+            try:
+                found = [tensor.cpu() for tensor in trial(_Inputs(device))]
+            except Exception as error:  # Drivers and kernels fail in many ways.
+                return f"{name} fails ({first_line(error)})"
+        if not all(map(_agree, found, expected)):
+            return f"{name} differs from the CPU's"
+    return None
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    if not expected.is_floating_point():
+        return torch.equal(found, expected)
+    return bool((found - expected).abs().max() <= _TOLERANCE * expected.abs().max())

@@ -1,0 +1,54 @@
+"""Decides where a config runs. Apple's GPU is taken only if it suits the config, and works."""
+
+import torch
+import torchvision
+from torch.torch_version import TorchVersion
+
+from detbench import distributed
+from detbench.acceleration.device_trial import failed_trial
+from detbench.config.node import Config
+from detbench.console import log
+from detbench.errors import InputError
+from detbench.runtime.device import choose_device, policy_for
+
+# Before these, ROIAlign's gradient is wrong on MPS, and so is batch norm's in some layouts.
+_OLDEST_TORCH = "2.14"
+_OLDEST_TORCHVISION = "0.29"
+
+
+def device_for(cfg: Config) -> torch.device:
+    """Return this process's device for a resolved config, or refuse its `MODEL.DEVICE`."""
+    device = choose_device(cfg.MODEL.DEVICE)
+    if not policy_for(device).needs_trial:
+        return device
+    obstacle = _obstacle(cfg)
+    if cfg.MODEL.DEVICE != "auto":
+        if obstacle:
+            raise InputError(f"MODEL.DEVICE is mps, but {obstacle}. Change that, or use cpu.")
+        if failure := failed_trial(device):
+            log.warning(f"Results may be wrong: on Apple's GPU, {failure}. Use MODEL.DEVICE cpu.")
+        return device
+
+    if cfg.PLUGINS and not obstacle:
+        obstacle = "plug-ins may use operators that it lacks; MODEL.DEVICE mps tries them"
+    if reason := obstacle or failed_trial(device):
+        log.warning(f"Running on the CPU, not on Apple's GPU: {reason}.")
+        return torch.device("cpu")
+    log.info("Running on Apple's GPU, which agrees with the CPU in a trial")
+    return device
+
+
+def _obstacle(cfg: Config) -> str | None:
+    """Say why Apple's GPU cannot run this config here, if it cannot."""
+    is_recent = torch.__version__ >= _OLDEST_TORCH
+    if not (is_recent and TorchVersion(torchvision.__version__) >= _OLDEST_TORCHVISION):
+        return f"it needs torch {_OLDEST_TORCH} and torchvision {_OLDEST_TORCHVISION}, or later"
+    if distributed.world_size() > 1:
+        return "it serves only one process"
+    if cfg.DTYPE not in ("auto", "float32"):
+        return f"it runs only in float32, and DTYPE is {cfg.DTYPE}"
+    if cfg.ACCELERATE == "on":
+        return "it has no fast path, and ACCELERATE is on"
+    if any(cfg.MODEL.RESNETS.STAGE_WITH_DCN):
+        return "it has no gradient for deformable convolutions (MODEL.RESNETS.STAGE_WITH_DCN)"
+    return None
