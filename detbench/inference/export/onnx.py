@@ -33,7 +33,7 @@ def export_onnx(cfg: Config, model: GeneralizedRCNN, classes: list[str], path: P
     pipeline = build_pipeline(cfg, model, torch.float32)
     log.info("Tracing the model, which takes a minute or so")
     try:
-        graph = build_graph(pipeline)
+        graph = build_graph(pipeline, for_cpu=cfg.ACCELERATE != "off")
     except torch.onnx.OnnxExporterError as error:
         raise InputError(
             f"torch cannot express this model in ONNX: {first_line(error.__cause__ or error)}. "

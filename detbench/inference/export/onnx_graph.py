@@ -15,10 +15,18 @@ import onnx.parser
 import torch
 from torch import Tensor, nn
 
-from detbench.inference.export.onnx_loops import OPSET, PORTABLE, inline_loops, paste_masks
+from detbench.inference.export.onnx_loops import (
+    OPSET,
+    PORTABLE,
+    PORTABLE_FOR_CPU,
+    inline_loops,
+    paste_masks,
+)
+from detbench.inference.export.onnx_winograd import with_winograd
 from detbench.inference.pipeline import InferencePipeline, rescale_keypoints
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.ops.masks import paste_windows
+from detbench.ops.modes import ExecutionMode
 from detbench.structures import Detections
 
 _IR_VERSION = 10
@@ -75,9 +83,10 @@ resize (uint8[height, width, 3] image) => (
 class _Network(nn.Module):
     """The part of the graph that torch traces: from the resized image to the detections."""
 
-    def __init__(self, model: GeneralizedRCNN, mask_threshold: float) -> None:
+    def __init__(self, model: GeneralizedRCNN, mode: ExecutionMode, mask_threshold: float) -> None:
         super().__init__()
         self.model = model
+        self.mode = mode
         self.mask_threshold = mask_threshold
 
     def forward(
@@ -98,7 +107,7 @@ class _Network(nn.Module):
         model = self.model
         canvas = blocks.flatten(2, 3).flatten(0, 1)
         pyramid = model.features(canvas[None], size[None])
-        candidates = model.candidates(pyramid, size[None], min_score, PORTABLE)
+        candidates = model.candidates(pyramid, size[None], min_score, self.mode)
         detections = model.postprocessor(candidates, 1)
         boxes = model.geometry.rescale(detections.boxes, size, original_size)
         outputs = [boxes, detections.scores, detections.labels]
@@ -106,7 +115,7 @@ class _Network(nn.Module):
             return tuple(outputs)
 
         count = boxes.shape[0]
-        padded = model.predict_heads(pyramid, _at_least_one(detections), PORTABLE)
+        padded = model.predict_heads(pyramid, _at_least_one(detections), self.mode)
         if "mask" in model.heads:
             small_masks = padded.extras["masks"]
             padded_boxes = model.geometry.rescale(padded.boxes, size, original_size)
@@ -140,9 +149,10 @@ def _at_least_one(detections: Detections) -> Detections:
     )
 
 
-def build_graph(pipeline: InferencePipeline) -> onnx.ModelProto:
-    """Chain resizing and the network."""
-    model = pipeline.model
+def build_graph(pipeline: InferencePipeline, *, for_cpu: bool) -> onnx.ModelProto:
+    """Chain resizing and the network. `for_cpu` puts faster loops in place of some operators."""
+    model = with_winograd(pipeline.model) if for_cpu else pipeline.model
+    mode = PORTABLE_FOR_CPU if for_cpu else PORTABLE
     multiple = max(pipeline.resizer.size_divisibility, 1)
     resizing = _parse(
         _RESIZE,
@@ -151,7 +161,7 @@ def build_graph(pipeline: InferencePipeline) -> onnx.ModelProto:
         multiple=multiple,
         min_score=model.postprocessor.min_score,
     )
-    network = _trace(_Network(model, pipeline.mask_threshold).eval(), multiple)
+    network = _trace(_Network(model, mode, pipeline.mask_threshold).eval(), multiple)
     graph = inline_loops(_join(resizing, network))
     for output in graph.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "objects"
