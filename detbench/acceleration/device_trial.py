@@ -1,8 +1,9 @@
-"""Compares a device with the CPU, on the operators that a detector is made of.
+"""Compares a device with the CPU, on the main operators of a detector.
 
 Whole models are not compared, since a near tie between two proposals changes all that follows.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -90,15 +91,40 @@ def _roi_align(draw: _Inputs) -> list[Tensor]:
 
 
 def _no_rois(draw: _Inputs) -> list[Tensor]:
-    """Run a head on an image in which nothing was found."""
+    """Choose boxes and run a head, as on an image in which nothing is found."""
 
-    def layers(x: Tensor, kernel: Tensor) -> Tensor:
-        pooled = torchvision.ops.roi_align(x, x.new_zeros(0, 5), output_size=7, sampling_ratio=2)
+    def layers(x: Tensor, kernel: Tensor, weight: Tensor) -> Tensor:
+        (rows,) = (draw.normal(_BOXES) > math.inf).nonzero(as_tuple=True)
+        boxes = draw.boxes()[rows].flip(1).clamp(min=0)
+        order = torchvision.ops.nms(boxes, boxes[:, 0], 0.5).argsort()
+        rois = F.pad(torch.cat([boxes, boxes]).index_select(0, order), (1, 0))
+        pooled = torchvision.ops.roi_align(x, rois, output_size=7, sampling_ratio=2)
         hidden = F.group_norm(F.conv2d(pooled, kernel), 4).relu()
-        logits = F.interpolate(hidden, scale_factor=2.0, mode="bilinear")
-        return logits.flatten(2).log_softmax(2).sum()
+        maps = F.interpolate(hidden, scale_factor=2.0, mode="bilinear")
+        logits = F.linear(maps.permute(0, 2, 3, 1).flatten(0, 2), weight, weight[0])
+        return logits.sigmoid().log_softmax(1).sum()
 
-    return draw.differentiate(layers, draw.features(), draw.normal(_CHANNELS, _CHANNELS, 3, 3))
+    kernel = draw.normal(_CHANNELS, _CHANNELS, 3, 3)
+    return draw.differentiate(layers, draw.features(), kernel, draw.normal(_CHANNELS, _CHANNELS))
+
+
+def _indexing_and_losses(draw: _Inputs) -> list[Tensor]:
+    """Read rows several times each, so that their gradients must be added up."""
+
+    def losses(table: Tensor) -> Tensor:
+        index = draw.integers(_SIDE**2, _BOXES)
+        (chosen,) = (index % 3 > 0).nonzero(as_tuple=True)
+        rows = table[index // _SIDE] + table.index_select(0, index % _SIDE)
+        rows = rows.gather(0, chosen[:, None].expand(-1, _CHANNELS))
+        targets = draw.normal(*rows.shape)
+        terms = [
+            F.cross_entropy(rows, targets.argsort(1)[:, 0]),
+            F.smooth_l1_loss(rows, targets),
+            F.binary_cross_entropy_with_logits(rows, targets.sigmoid()),
+        ]
+        return torch.stack(terms)
+
+    return draw.differentiate(losses, draw.normal(_SIDE, _CHANNELS))
 
 
 def _nms(draw: _Inputs) -> list[Tensor]:
@@ -135,6 +161,7 @@ _TRIALS = {
     "ROIAlign": _roi_align,
     "a head without RoIs": _no_rois,
     "NMS": _nms,
+    "indexing or a loss": _indexing_and_losses,
     "sampling": _sampling,
     "the optimizer": _optimizers,
 }

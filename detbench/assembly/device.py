@@ -16,15 +16,18 @@ _OLDEST_TORCH = "2.14"
 _OLDEST_TORCHVISION = "0.29"
 
 
-def device_for(cfg: Config) -> torch.device:
-    """Return this process's device for a resolved config, or refuse its `MODEL.DEVICE`."""
+def device_for(cfg: Config, *, ranks: int | None = None) -> torch.device:
+    """Return this process's device for a resolved config, or refuse its `MODEL.DEVICE`.
+
+    `ranks` is the number of processes in a run that is yet to be launched.
+    """
     device = choose_device(cfg.MODEL.DEVICE)
     if not policy_for(device).needs_trial:
         return device
-    obstacle = _obstacle(cfg)
+    obstacle = _obstacle(cfg, ranks or distributed.world_size())
     if cfg.MODEL.DEVICE != "auto":
         if obstacle:
-            raise InputError(f"MODEL.DEVICE is mps, but {obstacle}. Change that, or use cpu.")
+            raise InputError(f"MODEL.DEVICE is mps, but {obstacle}. Set MODEL.DEVICE cpu.")
         if failure := failed_trial(device):
             log.warning(f"Results may be wrong: on Apple's GPU, {failure}. Use MODEL.DEVICE cpu.")
         return device
@@ -38,17 +41,17 @@ def device_for(cfg: Config) -> torch.device:
     return device
 
 
-def _obstacle(cfg: Config) -> str | None:
+def _obstacle(cfg: Config, ranks: int) -> str | None:
     """Say why Apple's GPU cannot run this config here, if it cannot."""
     is_recent = torch.__version__ >= _OLDEST_TORCH
     if not (is_recent and TorchVersion(torchvision.__version__) >= _OLDEST_TORCHVISION):
         return f"it needs torch {_OLDEST_TORCH} and torchvision {_OLDEST_TORCHVISION}, or later"
-    if distributed.world_size() > 1:
+    if ranks > 1:
         return "it serves only one process"
     if cfg.DTYPE not in ("auto", "float32"):
         return f"it runs only in float32, and DTYPE is {cfg.DTYPE}"
     if cfg.ACCELERATE == "on":
         return "it has no fast path, and ACCELERATE is on"
     if any(cfg.MODEL.RESNETS.STAGE_WITH_DCN):
-        return "it has no gradient for deformable convolutions (MODEL.RESNETS.STAGE_WITH_DCN)"
+        return "torchvision supports deformable convolutions there only in part"
     return None

@@ -25,7 +25,7 @@ class DevicePolicy:
     pin_memory: bool
     canvases: int  # the default of DATALOADER.CANVASES
     metrics_period: int  # steps between two reads of the metrics; each waits for the device
-    queues_work: bool  # Uploads need not wait for the device, and large batches are faster.
+    queues_work: bool  # Uploads can overlap the step, and large batches are faster.
     supports_graphs: bool  # CUDA graphs, and the Triton kernels
     supports_float64: bool
     exact_resume: bool  # Its kernels are deterministic, so a resumed run can match bit for bit.

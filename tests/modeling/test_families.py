@@ -206,3 +206,11 @@ def test_what_onnx_cannot_hold_is_refused(family, train, cli, folder):
 def test_parts_that_do_not_go_together(settings, message):
     with pytest.raises(ValueError, match=message):
         build_model(load_config(TINY, settings))
+
+
+def test_an_fpn_is_one_graph_on_a_canvas_that_its_strides_do_not_divide():
+    backbone = tiny_model().backbone
+    inputs = torch.randn(1, 3, 70, 90), torch.tensor([[70, 90]])
+    torch.compiler.reset()
+    traced = torch.compile(backbone, fullgraph=True, backend="eager")
+    torch.testing.assert_close(traced(*inputs), backbone(*inputs), rtol=1e-3, atol=1e-3)

@@ -71,6 +71,7 @@ def fail(_):
         ("convolution", lambda x: x * 1.01, "convolution differs"),
         ("native_batch_norm_backward", lambda x: (x[0] * torch.nan, *x[1:]), "normalisation diff"),
         ("nms", lambda x: x[1:], "NMS differs"),
+        ("scatter_add", lambda x: x / 2, "indexing or a loss differs"),
         ("__rshift__", lambda x: x.float().long(), "sampling differs"),
         ("_fused_sgd_", fail, "the optimizer fails (no Metal device)"),
     ],

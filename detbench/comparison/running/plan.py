@@ -81,7 +81,7 @@ def check_variant(request: Request, value: str) -> None:
     with _naming_the_variant(request, value), _log_muted():
         cfg = resolve(request.load(value))
         check_batch_size(cfg, request.ranks)
-        device_for(cfg)
+        device_for(cfg, ranks=request.ranks)
         _, test_sets = build_datasets(cfg, train=True, test=True)
         if not test_sets:
             raise InputError(

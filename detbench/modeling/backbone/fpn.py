@@ -90,7 +90,7 @@ def _add_upsampled(x: Tensor, coarser: Tensor) -> Tensor:
     height, width = coarser.shape[2:]
     if not torch.compiler.is_dynamo_compiling() or x.shape[2:] != (2 * height, 2 * width):
         upsampled = F.interpolate(coarser, scale_factor=2.0, mode="nearest").to(x.dtype)
-        if not statically_known_true(sym_eq(upsampled.shape, x.shape)):  # An export may not know.
+        if not _surely_equal(upsampled.shape, x.shape):
             upsampled = upsampled[:, :, : x.shape[2], : x.shape[3]]
         return x + upsampled
     # The gradient of a broadcast is a sum. That of `interpolate` compiles to a scatter, which
@@ -98,3 +98,10 @@ def _add_upsampled(x: Tensor, coarser: Tensor) -> Tensor:
     blocks = x.permute(0, 2, 3, 1).unflatten(2, (width, 2)).unflatten(1, (height, 2))
     blocks = blocks + coarser.permute(0, 2, 3, 1)[:, :, None, :, None]
     return blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+
+
+def _surely_equal(first: torch.Size, second: torch.Size) -> bool:
+    """Compare two shapes. In an export, they must be equal for an image of any size."""
+    if torch.compiler.is_exporting():
+        return statically_known_true(sym_eq(first, second))
+    return first == second
