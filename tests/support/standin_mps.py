@@ -124,8 +124,7 @@ class StandInMps(TorchDispatchMode):
         may_mix = name in ("_to_copy", "copy_") or ("index" in name and isinstance(args[0], OnMps))
         problems = {
             "has no MPS kernel": not has_kernel(operator),
-            # The main thread and autograd's, which take turns, have other types.
-            "runs in a second thread": type(threading.current_thread()) is threading.Thread,
+            "runs in a second thread": threading.current_thread() is not threading.main_thread(),
             "mixes mps:0 and cpu": not may_mix and any(x.dim() for x in on_host),
             "does not wait": name in ("_to_copy", "copy_")
             and (kwargs.get("non_blocking") or args[2:] == (True,)),
@@ -156,6 +155,13 @@ def _attention(*args, **kwargs):
 
 
 @contextmanager
+def _inference_mode(mode=True, *, real=torch.inference_mode):
+    """Leaving inference mode turns autograd's threads back on, and it has none for this device."""
+    with real(mode), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextmanager
 def stand_in_mps():
     """Make `mps:0` exist. It needs g++, and what `driverless.is_possible` asks for."""
     device = StandInMps()
@@ -171,6 +177,7 @@ def stand_in_mps():
         patch.setattr(torch.backends.mps, "is_available", lambda: True)
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", _attention)
+        patch.setattr(torch, "inference_mode", _inference_mode)
         patch.setattr(StandIn, "active", device)
         patch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
         with torch.autograd.set_multithreading_enabled(False), device:
