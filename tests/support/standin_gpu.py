@@ -76,6 +76,18 @@ class OnGpu(torch.Tensor):
         return self.host.data_ptr()
 
     @classmethod
+    def wrap(cls, result, *, operands):
+        """Put an operator's results on the device. An in-place operator returns its operand."""
+        wrappers = {id(x.host): x for x in operands}
+
+        def wrapped(value):
+            if not isinstance(value, torch.Tensor):
+                return value
+            return wrappers[id(value)] if id(value) in wrappers else cls(value)
+
+        return tree_map(wrapped, result)
+
+    @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         return StandIn.active.run(operator, args, kwargs or {})
 
@@ -192,14 +204,7 @@ class StandIn(TorchDispatchMode):
             self._launched(_Call(operator, host_args, host_kwargs, result), on_gpu, is_upload)
         if not ends_on_gpu:
             return result
-        wrappers = {id(x.host): x for x in on_gpu}  # An in-place operator returns its operand.
-
-        def wrap(value):
-            if not isinstance(value, torch.Tensor):
-                return value
-            return wrappers[id(value)] if id(value) in wrappers else OnGpu(value)
-
-        return tree_map(wrap, result)
+        return OnGpu.wrap(result, operands=on_gpu)
 
     def synchronize(self, *_):
         self._wait("synchronize")

@@ -108,14 +108,7 @@ class StandInMps(TorchDispatchMode):
         )
         if is_download:
             return result
-        wrappers = {id(x.host): x for x in on_device}  # An in-place operator returns its operand.
-
-        def wrap(value):
-            if not isinstance(value, torch.Tensor):
-                return value
-            return wrappers[id(value)] if id(value) in wrappers else OnMps(value)
-
-        return tree_map(wrap, result)
+        return OnMps.wrap(result, operands=on_device)
 
     def _check(self, operator, args, kwargs):
         name = operator.overloadpacket.__name__
