@@ -75,7 +75,7 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
         for leaf in ("CONTEXT_RATIO", "CONTEXT_FUSION"):
             needs[f"MODEL.RESNETS.{leaf}"] = "MODEL.RESNETS.STAGE_WITH_CONTEXT"
-    if cfg.own("SOLVER.OPTIMIZER") != "sgd":
+    if cfg.SOLVER.OPTIMIZER != "sgd":
         needs["SOLVER.BIAS_LR_FACTOR"] = "SOLVER.OPTIMIZER sgd"
     if not cfg.MODEL.MASK_ON:
         needs["INPUT.COPY_PASTE_PROB_TRAIN"] = "MODEL.MASK_ON"
@@ -89,16 +89,16 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if cfg.SOLVER.MAX_EPOCHS and "SOLVER.MAX_ITER" in cfg.chosen():
         log.warning("SOLVER.MAX_EPOCHS has no effect, since SOLVER.MAX_ITER is set too.")
     for name, need in needs.items():
-        if cfg.at(name) != KEYS[name].default and not KEYS[name].from_plugin:
+        if cfg.at(name) != KEYS[name].default:
             log.warning(f"{name} has no effect without {need}.")
 
 
 def warn_of_high_rate(cfg: Config) -> None:
     """Warn where AdamW or Muon has kept a rate that was meant for SGD, or for a frozen body."""
-    if cfg.own("SOLVER.OPTIMIZER") == "sgd":
+    if cfg.SOLVER.OPTIMIZER == "sgd":
         return
     rate = cfg.SOLVER.BASE_LR
-    body_rate = rate * cfg.own("SOLVER.BODY_LR_FACTOR")
+    body_rate = rate * cfg.SOLVER.BODY_LR_FACTOR
     trains_pretrained_body = cfg.MODEL.WEIGHT and cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT < 5
     if rate >= _MAX_ADAMW_LR:
         log.warning(
@@ -154,7 +154,7 @@ def _check_image_sizes(cfg: Config) -> None:
 
 
 def _require(cfg: Config, name: str, value: Any, reason: str) -> None:
-    if cfg.at(name) != value and not KEYS[name].from_plugin:
+    if cfg.at(name) != value:
         raise InputError(f"{name} is {cfg.at(name)!r}, but {reason}. Set it to {value!r}.")
 
 
@@ -312,15 +312,15 @@ def _check_expected_results(rows: tuple[Any, ...]) -> None:
 
 def _check_ranges(cfg: Config) -> None:
     for name in _RANGE_KEYS:
-        if list(cfg.own(name)) != sorted(cfg.own(name)):
+        if list(cfg.at(name)) != sorted(cfg.at(name)):
             raise InputError(f"{name} is {cfg.at(name)}. Write the lowest first.")
-    if cfg.own("INPUT.SHORT_SIDE_RANGE")[0] == 0:
+    if cfg.INPUT.SHORT_SIDE_RANGE[0] == 0:
         _require(cfg, "INPUT.SHORT_SIDE_RANGE", (0, 0), "a range cannot start at 0, which is off")
 
 
 def _check_solver(cfg: Config) -> None:
     solver = cfg.SOLVER
-    if cfg.own("SOLVER.OPTIMIZER") != "sgd" and solver.MOMENTUM == 1:
+    if solver.OPTIMIZER != "sgd" and solver.MOMENTUM == 1:
         raise InputError("SOLVER.MOMENTUM is 1, but AdamW needs less. 0.9 is usual.")
     if 1 in solver.STEPS and any(0 < step < 1 for step in solver.STEPS):
         raise InputError(

@@ -76,7 +76,7 @@ def resolve(cfg: Config) -> Config:
     defaults = {name: KEYS[name].default for name in _ALWAYS_DERIVED}
     cfg = scaled_to_batch(Config.of(chosen, defaults))
     cfg = cfg.deriving({_TEST_TILES_KEY: cfg.INPUT.TILE_SIZE})
-    if lowest_side := min(cfg.own("INPUT.SHORT_SIDE_RANGE"), default=0):
+    if lowest_side := min(cfg.INPUT.SHORT_SIDE_RANGE, default=0):
         cfg = cfg.deriving(size_settings(cfg, lowest_side))
     LEGACY_CATALOG.module = import_catalog(cfg.PATHS_CATALOG)
     check_consistency(cfg)
@@ -163,7 +163,7 @@ def follow_images(cfg: Config, datasets: list[Dataset]) -> Config:
 
 def follow_objects(cfg: Config, dataset: TrainingSet) -> Config:
     """Enlarge the images within `INPUT.SHORT_SIDE_RANGE`, as far as their small objects need."""
-    lowest, highest = cfg.own("INPUT.SHORT_SIDE_RANGE")
+    lowest, highest = cfg.INPUT.SHORT_SIDE_RANGE
     if not lowest:
         return cfg
     if "INPUT.MIN_SIZE_TRAIN" in cfg.chosen():
@@ -189,7 +189,7 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
     samples_per_epoch = int(dataset.samples_per_epoch.sum())
     steps = cfg.SOLVER.MAX_EPOCHS * samples_per_epoch / cfg.SOLVER.IMS_PER_BATCH
     whole_steps = math.ceil(round(steps, 6))  # A rounding error must not add a step.
-    fewest, most = cfg.own("SOLVER.MAX_ITER_RANGE")
+    fewest, most = cfg.SOLVER.MAX_ITER_RANGE
     return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, fewest), most)})
 
 
@@ -198,7 +198,7 @@ def follow_sampler(cfg: Config, sampler: GlobalBatchSampler) -> Config:
 
     With `FOLLOW_CROWDING`, also leave room for the objects of the most crowded sample.
     """
-    if cfg.own("MODEL.ROI_HEADS.FOLLOW_CROWDING"):
+    if cfg.MODEL.ROI_HEADS.FOLLOW_CROWDING:
         cfg = cfg.deriving(crowding_settings(int(sampler.object_counts.max())))
     scale = np.quantile(sampler.scales(), _SCALE_QUANTILE)
     return cfg.deriving({_SCALE_KEY: float(f"{scale:.3g}")})
@@ -246,9 +246,9 @@ def _follow_trained_sizing(cfg: Config, weights: Weights) -> Config:
     """Take from the checkpoint what would follow the training data."""
     if weights.stored is None:
         return cfg
-    if cfg.own("INPUT.SHORT_SIDE_RANGE")[0]:
+    if cfg.INPUT.SHORT_SIDE_RANGE[0]:
         cfg = cfg.deriving(size_settings(cfg, max(_stored_value(weights, "INPUT.MIN_SIZE_TRAIN"))))
-    if cfg.own("MODEL.ROI_HEADS.FOLLOW_CROWDING"):
+    if cfg.MODEL.ROI_HEADS.FOLLOW_CROWDING:
         cfg = cfg.deriving({name: _stored_value(weights, name) for name in CROWDING_KEYS})
     return cfg
 

@@ -69,8 +69,8 @@ def scaled_to_batch(cfg: Config, keep: Collection[str] = ()) -> Config:
         )
     if counts_epochs(cfg):
         del scaled["SOLVER.MAX_ITER"]
-    if cfg.own("SOLVER.MAX_ITER_RANGE") != (1, MAX_STEPS):
-        limits = (math.ceil(steps / ratio) for steps in cfg.own("SOLVER.MAX_ITER_RANGE"))
+    if cfg.SOLVER.MAX_ITER_RANGE != (1, MAX_STEPS):
+        limits = (math.ceil(steps / ratio) for steps in cfg.SOLVER.MAX_ITER_RANGE)
         scaled["SOLVER.MAX_ITER_RANGE"] = tuple(min(steps, MAX_STEPS) for steps in limits)
 
     changes = {name: value for name, value in scaled.items() if name not in keep}
@@ -113,7 +113,7 @@ def _indivisible_batch_error(batch_size: int, ranks: int, accumulation_steps: in
 
 def _lr_factor(cfg: Config, batch_ratio: float) -> float:
     """SGD's rate grows in proportion to the batch, and the others' with its square root."""
-    return batch_ratio if cfg.own("SOLVER.OPTIMIZER") == "sgd" else math.sqrt(batch_ratio)
+    return batch_ratio if cfg.SOLVER.OPTIMIZER == "sgd" else math.sqrt(batch_ratio)
 
 
 def _is_close(value: float, reference: float) -> bool:

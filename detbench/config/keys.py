@@ -594,23 +594,3 @@ KEYS: dict[str, Key] = {
     "MODEL.ROI_MASK_HEAD.MLP_HEAD_DIM": _unsupported(1024, "that head has no linear layer."),
     "MODEL.ROI_KEYPOINT_HEAD.MLP_HEAD_DIM": _unsupported(1024, "that head has no linear layer."),
 }
-
-LATER_DEFAULTS: dict[str, object] = {
-    name: KEYS[name].default
-    for name in (
-        "MODEL.RPN.NUM_CONVS",
-        "MODEL.ROI_HEADS.FOLLOW_CROWDING",
-        "MODEL.ROI_BOX_HEAD.CASCADE_IOUS",
-        "INPUT.SHORT_SIDE_RANGE",
-        "INPUT.QUARTER_TURN_PROB_TRAIN",
-        "INPUT.SCALE_JITTER",
-        "INPUT.COPY_PASTE_PROB_TRAIN",
-        "INPUT.TRANSFORMS",
-        "SOLVER.MAX_ITER_RANGE",
-        "SOLVER.OPTIMIZER",
-        "SOLVER.BODY_LR_FACTOR",
-        "SOLVER.LAYER_DECAY",
-        "SOLVER.EMA_DECAY",
-    )
-}
-"""Keys that a release lacked, so that a plug-in may have its own. Read them with `Config.own`."""

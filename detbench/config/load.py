@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detbench.config.batch_size import apply_reference_batch
-from detbench.config.keys import KEYS, LATER_DEFAULTS, NO_FBNET
+from detbench.config.keys import KEYS, NO_FBNET
 from detbench.config.layers import Layer, read_layers
 from detbench.config.node import Config, flatten
 from detbench.config.plugins import import_plugins
@@ -58,7 +58,7 @@ def stored_config(content: Mapping[str, Any], source: str) -> Config:
     """Return the config that one of our checkpoints was trained with."""
     settings = list(flatten(content["config"]))
     if content.get("plugins"):
-        # They are not imported here, so the keys that they added may be unknown.
+        # They are not imported here, so their keys may be unknown, or by now be built-in ones.
         settings = [(name, raw) for name, raw in settings if is_known(name, raw)]
     values = convert_settings(settings, source)
     derived_names = content["derived"]
@@ -68,13 +68,14 @@ def stored_config(content: Mapping[str, Any], source: str) -> Config:
 
 
 def is_known(name: str, raw: Any) -> bool:
-    """Tell whether a stored setting is of a known key, and not of a plug-in's that has its name."""
-    if name in LATER_DEFAULTS:
-        try:
-            _convert_value(name, raw)
-        except ValueError:
-            return False
-    return name in KEYS
+    """Tell whether a stored setting is of a known key, and has a value that this key takes."""
+    if name not in KEYS:
+        return False
+    try:
+        _convert_value(name, raw)
+    except ValueError:
+        return False
+    return True
 
 
 def convert_settings(pairs: Iterable[tuple[str, Any]], source: str) -> dict[str, Any]:

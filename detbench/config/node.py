@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from yacs.config import CfgNode
 
-from detbench.config.keys import KEYS, LATER_DEFAULTS
+from detbench.config.keys import KEYS
 
 DERIVED = "_DERIVED_"
 """The section of a run's config.yml that lists the values filled in from weights or data."""
@@ -37,10 +37,6 @@ class Config(CfgNode):
         for part in name.split("."):
             node = node[part]
         return node
-
-    def own(self, name: str) -> Any:
-        """Return the value of detbench's key: its default, if a plug-in has taken the name."""
-        return LATER_DEFAULTS[name] if KEYS[name].from_plugin else self.at(name)
 
     def chosen(self) -> dict[str, Any]:
         """Return what the user set, in a file, on the command line or by assignment."""

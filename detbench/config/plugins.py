@@ -16,10 +16,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from detbench.config.keys import KEYS, LATER_DEFAULTS
+from detbench.config.keys import KEYS
 from detbench.config.node import Config, flatten
 from detbench.config.values import Key
-from detbench.console import log
 from detbench.errors import InputError
 from detbench.files import checked_path, missing_file
 
@@ -39,9 +38,7 @@ def add_config_keys(defaults: Mapping[str, Any]) -> None:
                 "and defaults are bool, int, float, str, or a tuple of one of them."
             )
         already_added = KEYS.get(name) == key
-        if name in LATER_DEFAULTS and not KEYS[name].from_plugin:
-            log.warning(f"A plug-in adds {name}, so detbench's key of that name has no effect.")
-        elif not already_added and _is_taken(name):
+        if not already_added and _is_taken(name):
             raise InputError(f"Cannot add the key {name}: it exists already. Pick another name.")
         KEYS[name] = key
 

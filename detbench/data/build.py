@@ -62,9 +62,9 @@ def build_sampler(cfg: Config, training_set: TrainingSet) -> GlobalBatchSampler:
         group_by_aspect=cfg.DATALOADER.ASPECT_RATIO_GROUPING,
         size_divisibility=cfg.DATALOADER.SIZE_DIVISIBILITY,
         variation=Variation(
-            scale_range=cfg.own("INPUT.SCALE_JITTER"),
-            turn_probability=cfg.own("INPUT.QUARTER_TURN_PROB_TRAIN"),
-            paste_probability=cfg.own("INPUT.COPY_PASTE_PROB_TRAIN") if cfg.MODEL.MASK_ON else 0,
+            scale_range=cfg.INPUT.SCALE_JITTER,
+            turn_probability=cfg.INPUT.QUARTER_TURN_PROB_TRAIN,
+            paste_probability=cfg.INPUT.COPY_PASTE_PROB_TRAIN if cfg.MODEL.MASK_ON else 0,
         ),
     )
     if training_set.tile_size:
@@ -91,7 +91,7 @@ def build_batch_maker(cfg: Config, training_set: TrainingSet) -> BatchMaker:
     )
     transforms = tuple(
         PluginTransform(name, partial(_make_transform, name, cfg.chosen(), cfg.derived))
-        for name in cfg.own("INPUT.TRANSFORMS")
+        for name in cfg.INPUT.TRANSFORMS
     )
     return BatchMaker(training_set, Renderer(jitter, transforms))
 

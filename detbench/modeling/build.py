@@ -96,7 +96,7 @@ def _build_rpn(cfg: Config, channels: int) -> RPN:
     anchors = build_anchors(cfg)
     return RPN(
         anchors,
-        RPNHead(channels, anchors.anchors_per_cell, cfg.own("MODEL.RPN.NUM_CONVS")),
+        RPNHead(channels, anchors.anchors_per_cell, cfg.MODEL.RPN.NUM_CONVS),
         matcher=Matcher(node.FG_IOU_THRESHOLD, node.BG_IOU_THRESHOLD, allow_low_quality=True),
         sampler=Sampler(node.BATCH_SIZE_PER_IMAGE, node.POSITIVE_FRACTION),
         straddle_threshold=node.STRADDLE_THRESH,

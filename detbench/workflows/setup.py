@@ -117,7 +117,7 @@ def set_up(
 
     # Make what updates the model and what watches it.
     solver = build_solver(cfg, model, dtype, model.backbone.body_spec.depth_of)
-    average = WeightAverage(model, cfg.own("SOLVER.EMA_DECAY"))
+    average = WeightAverage(model, cfg.SOLVER.EMA_DECAY)
     health = HealthMonitor(
         grace_steps=build_expectations(cfg).grace_steps,
         patience=cfg.SOLVER.DEAD_RUN_PATIENCE,

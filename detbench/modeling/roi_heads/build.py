@@ -55,7 +55,7 @@ def _build_pooler(cfg: Config, head_node: CfgNode) -> Pooler:
 
 
 def _build_box_stages(cfg: Config, channels: int) -> BoxStages | None:
-    ious = cfg.own("MODEL.ROI_BOX_HEAD.CASCADE_IOUS")
+    ious = cfg.MODEL.ROI_BOX_HEAD.CASCADE_IOUS
     heads = [_build_box_head(cfg, channels, stage=index + 2) for index in range(len(ious))]
     return BoxStages(heads, ious) if heads else None
 

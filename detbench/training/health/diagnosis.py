@@ -96,7 +96,7 @@ def _solver_causes(cfg: Config, iteration: int) -> list[str]:
     solver = cfg.SOLVER
     causes = []
     usual_lr = build_expectations(cfg).usual_lr
-    optimizer = {"sgd": "", "adamw": "AdamW and ", "muon": "Muon and "}[cfg.own("SOLVER.OPTIMIZER")]
+    optimizer = {"sgd": "", "adamw": "AdamW and ", "muon": "Muon and "}[cfg.SOLVER.OPTIMIZER]
     if 2 * usual_lr <= solver.BASE_LR:
         causes.append(
             f"SOLVER.BASE_LR {solver.BASE_LR:g} is high for {optimizer}a batch of "

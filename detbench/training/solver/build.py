@@ -51,9 +51,9 @@ def _build_optimizers(
     depth_of: Callable[[str], int],
 ) -> list[torch.optim.Optimizer]:
     node = cfg.SOLVER
-    optimizer = cfg.own("SOLVER.OPTIMIZER")
-    body_factor = cfg.own("SOLVER.BODY_LR_FACTOR")
-    layer_decay = cfg.own("SOLVER.LAYER_DECAY")
+    optimizer = cfg.SOLVER.OPTIMIZER
+    body_factor = cfg.SOLVER.BODY_LR_FACTOR
+    layer_decay = cfg.SOLVER.LAYER_DECAY
     groups_of = partial(
         parameter_groups,
         weight_decay=node.WEIGHT_DECAY,
@@ -77,13 +77,13 @@ def _build_optimizers(
 
 def build_expectations(cfg: Config) -> SolverExpectations:
     batch_size = cfg.SOLVER.IMS_PER_BATCH
-    if cfg.own("SOLVER.OPTIMIZER") == "sgd":
+    if cfg.SOLVER.OPTIMIZER == "sgd":
         lr_sum = sgd.LR_SUM_TO_LEARN
         usual_lr = sgd.usual_lr(batch_size)
     else:  # Muon takes AdamW's rates.
         lr_sum = adamw.LR_SUM_TO_LEARN
         is_frozen = cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT == 5
-        spares_body = is_frozen or cfg.own("SOLVER.BODY_LR_FACTOR") < 1
+        spares_body = is_frozen or cfg.SOLVER.BODY_LR_FACTOR < 1
         usual_lr = adamw.usual_lr(batch_size, spares_body=spares_body)
     schedule = build_schedule(cfg)
     grace_steps = max(schedule.steps_to_reach(lr_sum), schedule.warmup_steps)
