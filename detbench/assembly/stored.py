@@ -17,8 +17,10 @@ def settings_to_store(cfg: Config) -> StoredSettings:
 
 
 def suggested_settings(weights: Weights) -> dict[str, Any]:
-    known = [setting for setting in weights.suggests.items() if is_known(*setting)]
-    return convert_settings(known, weights.source)
+    settings = list(weights.suggests.items())
+    if weights.stored and weights.stored["plugins"]:
+        settings = [setting for setting in settings if is_known(*setting)]
+    return convert_settings(settings, weights.source)
 
 
 def check_plugins(cfg: Config, weights: Weights) -> None:

@@ -1,6 +1,8 @@
 """Plug-ins, in this process with its tables put back after, and the two examples."""
 
 import sys
+from functools import reduce
+from operator import getitem
 
 import pytest
 import torch
@@ -154,7 +156,39 @@ def test_an_installed_package_needs_no_setting(
 
 
 @pytest.mark.parametrize(
-    "keys", [{"SEED": 1}, {"SEED.MINE": 1}, {"MODEL.RPN": 1}, {"mine": 1}, {"MINE": None}]
+    "settings",
+    [
+        {"SOLVER.MINE": 1},
+        {"SOLVER.OPTIMIZER": "Lion"},
+        {"MODEL.RPN.NUM_CONVS": "mine", "MODEL.ROI_BOX_HEAD.CASCADE_IOUS": "mine"},
+    ],
+)
+def test_a_checkpoint_opens_without_its_plugins_settings(settings, train, folder):
+    train({"SOLVER.MAX_ITER": 1})
+    checkpoint = saved(folder)
+    for name, value in settings.items():
+        *sections, leaf = name.split(".")
+        reduce(getitem, sections, checkpoint["config"])[leaf] = value
+    torch.save(checkpoint, folder / "model_final.pth")
+    with pytest.raises(InputError, match=next(iter(settings))):
+        Predictor(folder)
+
+    torch.save(checkpoint | {"plugins": ["fork.py"]}, folder / "model_final.pth")
+    assert Predictor(folder).classes == checkpoint["classes"]
+    train({"SOLVER.MAX_ITER": 2})
+    assert saved(folder)["iteration"] == 2
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"SEED": 1},
+        {"SOLVER.OPTIMIZER": "Lion"},
+        {"SEED.MINE": 1},
+        {"MODEL.RPN": 1},
+        {"mine": 1},
+        {"MINE": None},
+    ],
 )
 def test_keys_that_cannot_be_added(keys):
     with pytest.raises(InputError, match="Cannot add"):
