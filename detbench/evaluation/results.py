@@ -15,6 +15,7 @@ from detbench.evaluation.analysis import MAX_WORST_IMAGES
 from detbench.evaluation.detection import InstancesByImage
 from detbench.evaluation.normalize import Result
 from detbench.report.drawing import Mark, draw
+from detbench.report.samples import without_foreign
 
 _MAX_PICTURE_SIDE = 640
 _GAP_WIDTH = 8  # of the white strip between two pictures
@@ -25,13 +26,9 @@ def results_folder(run_folder: Path, dataset: Dataset) -> Path:
 
 
 def result_paths(folder: Path) -> list[Path]:
-    """List every file that an evaluation may write into a data set's folder of results."""
+    """List the files that an evaluation must be free to write. It can do without its pictures."""
     names = ("bbox", "segm", "keypoints", "images", "metrics", "analysis", "crops")
-    return [folder / f"{name}.json" for name in names] + _worst_image_paths(folder)
-
-
-def _worst_image_paths(folder: Path) -> list[Path]:
-    return [folder / f"worst_{number}.jpg" for number in range(1, MAX_WORST_IMAGES + 1)]
+    return [folder / f"{name}.json" for name in names]
 
 
 def coco_results(
@@ -86,12 +83,13 @@ def draw_worst_images(
     with_keypoints: bool,
 ) -> None:
     """Replace the folder's `worst_N.jpg`: labels on the left, and detections on the right."""
-    paths = _worst_image_paths(folder)
+    paths = [folder / f"worst_{number}.jpg" for number in range(1, MAX_WORST_IMAGES + 1)]
     for stale in paths:
         outputs.delete(stale)
     truth = dataset.annotations
-    for path, image_id in zip(paths, image_ids, strict=False):
-        image = truth.image_ids.index(image_id)
+    id_of = dict(zip(paths, image_ids, strict=False))
+    for path in without_foreign(id_of):
+        image = truth.image_ids.index(id_of[path])
         labelled = _ground_truth_marks(truth, image, classes, with_keypoints=with_keypoints)
         detected = [
             instance.to_mark(classes[instance.label - 1])

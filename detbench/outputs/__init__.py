@@ -13,13 +13,13 @@ from detbench.outputs.ownership import (
     as_labels,
     claim,
     is_conversion,
+    is_foreign,
     is_ours,
     is_unedited_labels,
     refusal_to_overwrite,
 )
 from detbench.outputs.pictures import encode_picture
 from detbench.outputs.writing import (
-    adopt_picture,
     append,
     append_json,
     delete,
@@ -39,7 +39,6 @@ __all__ = [
     "CONFIG_HEADER",
     "YOLO_HEADER",
     "FolderLock",
-    "adopt_picture",
     "append",
     "append_json",
     "as_labels",
@@ -48,6 +47,7 @@ __all__ = [
     "drop_unfinished_line",
     "encode_picture",
     "is_conversion",
+    "is_foreign",
     "is_ours",
     "is_unedited_labels",
     "refusal_to_overwrite",

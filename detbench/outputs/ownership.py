@@ -38,9 +38,7 @@ def claim(paths: Iterable[Path] | Mapping[Path, bytes]) -> None:
     replacements = paths if isinstance(paths, Mapping) else dict.fromkeys(paths)
     folders = dict.fromkeys(path.parent for path in replacements)
     obstacles = [obstacle for folder in folders if (obstacle := _file_in_place_of(folder))]
-    for path, replacement in replacements.items():
-        if os.path.lexists(path) and not is_ours(path, replacement):
-            obstacles.append(path)
+    obstacles += [path for path, content in replacements.items() if is_foreign(path, content)]
     if obstacles:
         raise refusal_to_overwrite(obstacles)
 
@@ -50,6 +48,11 @@ def refusal_to_overwrite(paths: Iterable[Path]) -> InputError:
         f"detbench would overwrite what it did not write: {some(dict.fromkeys(paths))}. "
         "Move that away, or choose another place for the output."
     )
+
+
+def is_foreign(path: Path, replacement: bytes | None = None) -> bool:
+    """Tell whether a name is taken by something that may not be replaced."""
+    return os.path.lexists(path) and not is_ours(path, replacement)
 
 
 def is_ours(path: Path, replacement: bytes | None = None) -> bool:
@@ -65,7 +68,7 @@ def is_ours(path: Path, replacement: bytes | None = None) -> bool:
     if replacement is not None and size == len(replacement) and path.read_bytes() == replacement:
         return True
     if path.suffix in (".jpg", ".png"):
-        return pictures.has_mark(path) or _is_unmarked_picture(path, replacement)
+        return pictures.has_mark(path)
     if path.suffix.lower() == ".json" and is_unedited_labels(path):
         return True
     for name_pattern, recognise in _RECOGNISERS.items():
@@ -214,38 +217,6 @@ def _is_onnx(path: Path) -> bool:
     return has_classes_entry and b"min_score" in content
 
 
-# Pictures
-
-
-def _is_unmarked_picture(path: Path, replacement: bytes | None) -> bool:
-    """Recognise the demo's drawn images, and the pictures of release 0.1.0, which have no mark.
-
-    A sample picture with nothing else to vouch for it must look like its replacement. Until that
-    is known, it passes. The pictures of `predict` can have any name, so that command adopts them.
-    """
-    folder = path.absolute().parent
-    is_numbered = re.fullmatch(r"\d{4}", path.stem) is not None
-    if is_numbered and folder.parent.name == "shapes":
-        return replacement is not None and pictures.look_alike(path, replacement)
-    if path.suffix == ".png":
-        has_source = (folder.parent / "shapes" / "val" / f"{path.stem}.jpg").is_file()
-        return is_numbered and has_source and pictures.is_release_demo_picture(path)
-    if not pictures.is_release_jpeg(path, quality=75):
-        return False
-    if re.fullmatch(r"worst_\d", path.stem):
-        return pictures.is_side_by_side(path) and _is_results_folder(folder)
-    if re.fullmatch(r"sample_\d", path.stem):
-        is_default_of_check = folder.parts[-2:] == ("runs", "check")
-        if is_default_of_check or _is_release_config(folder.parent / "config.yml"):
-            return True
-        return replacement is None or pictures.look_alike(path, replacement)
-    return False
-
-
-def _is_release_config(path: Path) -> bool:
-    return _exists_and_is_ours(path) and not _head(path).startswith(CONFIG_HEADER.encode())
-
-
 # For each pattern of file names, the test of a file's content. Pictures are not listed here.
 _RECOGNISERS: dict[str, _Recogniser] = {
     r"log\.txt": _is_log,
@@ -255,7 +226,7 @@ _RECOGNISERS: dict[str, _Recogniser] = {
     r"validation\.jsonl": _is_json_lines(rb'\{"iteration": \d+, "data_set": '),
     r"(validation_results|advice|crops)\.json": _head_matches(rb'\A\{"detbench": '),
     r"last_checkpoint": _head_matches(rb"\A[^\n]*\.pth\s*\Z"),
-    r"\.?model_.*\.pth(\.partial)?": _is_checkpoint,
+    r"model_.*\.pth": _is_checkpoint,
     r"events\.out\.tfevents\.detbench": _is_event_file,
     r"report\.html": _head_matches(rb"detbench</title>"),
     r"compare\.html": _head_matches(rb"detbench</title>"),

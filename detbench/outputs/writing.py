@@ -15,7 +15,7 @@ from PIL import Image
 from detbench.errors import InputError
 from detbench.outputs import videos
 from detbench.outputs.ownership import claim, is_ours
-from detbench.outputs.pictures import encode_picture, with_mark
+from detbench.outputs.pictures import encode_picture
 
 _TOKEN_LENGTH = 8  # hexadecimal digits, which keep two writers of one file apart
 _MAX_STEM_LENGTH = 40  # in a partial file's name, which must fit even if the final one barely does
@@ -62,8 +62,6 @@ def remove_partial_files(folder: Path, pattern: str = "*") -> None:
     token = "[0-9a-f]" * _TOKEN_LENGTH
     for partial in folder.glob(f".{pattern}.{token}.partial"):
         partial.unlink(missing_ok=True)
-    for partial in folder.glob(f".{pattern}.partial"):  # as release 0.1.0 named them
-        delete(partial)
 
 
 def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
@@ -100,13 +98,6 @@ def write_video(path: Path, draft: Path) -> None:
     """Copy a finished .mp4 file into its place."""
     with replacing(path) as file:
         file.writelines(videos.with_mark(draft))
-
-
-def adopt_picture(path: Path) -> None:
-    """Mark a picture that the caller has recognised as one of release 0.1.0. No pixel changes."""
-    content = with_mark(path.read_bytes(), path.suffix)
-    with _replacing_unchecked(path, durable=False) as file:
-        file.write(content)
 
 
 def append(path: Path, content: bytes) -> None:

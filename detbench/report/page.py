@@ -1,7 +1,6 @@
 """Writes `report.html` from the files in a run's folder. It has no script, and loads nothing."""
 
 import base64
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -31,7 +30,7 @@ def write_report(folder: Path, tested: Sequence[str] = (), model: str = "") -> N
         tested: the names of data sets on which `model` has just been tested. They are shown too.
     """
     file = folder / "report.html"
-    if os.path.lexists(file) and not outputs.is_ours(file):
+    if outputs.is_foreign(file):
         log.warning(f"{file} is not detbench's, so no report is written. Rename it.")
         return
     steps, validations = read_logs(folder)
@@ -49,7 +48,7 @@ def write_report(folder: Path, tested: Sequence[str] = (), model: str = "") -> N
         summary=_read_summary(folder, iteration),
         curves=_training_charts(steps, validations),
         results=[_with_charts(result) for result in results],
-        samples=[_data_url(sample) for sample in samples if outputs.is_ours(sample)],
+        samples=[url for sample in samples if (url := _data_url(sample))],
         config=read_text(config, "config") if outputs.is_ours(config) else "",
     )
     outputs.write_text(file, page)
@@ -64,7 +63,7 @@ def read_logs(folder: Path) -> tuple[list[_Record], list[_Record]]:
 def save_summary(folder: Path, iteration: int, result: list[str], advice: list[str]) -> None:
     """Keep what the top of the report says about a run that has ended at this iteration."""
     file = folder / _SUMMARY
-    if outputs.is_ours(file) or not os.path.lexists(file):
+    if not outputs.is_foreign(file):
         content = {"detbench": "advice", "iteration": iteration, "result": result, "advice": advice}
         outputs.write_json(file, content)
 
@@ -242,6 +241,7 @@ def _confusion_matrix(rows: list[list[int]]) -> dict[str, Any]:
 
 
 def _data_url(picture: Path) -> str:
-    """Embed a JPEG file in a URL. A missing file gives an empty picture."""
-    content = picture.read_bytes() if picture.is_file() else b""
-    return "data:image/jpeg;base64," + base64.b64encode(content).decode()
+    """Embed a JPEG file in a URL, or return "" if it is missing or is not ours."""
+    if not outputs.is_ours(picture):
+        return ""
+    return "data:image/jpeg;base64," + base64.b64encode(picture.read_bytes()).decode()

@@ -1,6 +1,6 @@
 """Pictures of a training batch as the model gets it: resized, flipped, jittered and padded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from detbench import outputs
+from detbench.console import log
 from detbench.data import rle
 from detbench.data.loader.batches import BatchMaker
 from detbench.data.plans import BatchPlan
+from detbench.errors import some
 from detbench.ops.masks import crop_masks
 from detbench.report.drawing import Mark, draw
 from detbench.structures import Batch
@@ -28,14 +30,24 @@ def draw_samples(
 ) -> None:
     """Save the first `count` images of these batches, with their labels, as `sample_N.jpg`."""
     classes = make_batch.dataset.classes
-    pictures = {}
-    for path, plan in zip(sample_paths(folder, count), _single_image_plans(plans), strict=False):
-        batch = make_batch(plan)
+    plan_of = dict(zip(sample_paths(folder, count), _single_image_plans(plans), strict=False))
+    for path in without_foreign(plan_of):
+        batch = make_batch(plan_of[path])
         labels = batch.labels[batch.valid].tolist()
         marks = [_mark(batch, slot, label, classes[label - 1]) for slot, label in enumerate(labels)]
         picture = draw(batch.images[0].numpy(), marks, max_side=_MAX_PICTURE_SIDE)
-        pictures[path] = outputs.encode_picture(picture, path.suffix)
-    outputs.write_all(pictures)
+        outputs.write_picture(path, picture)
+
+
+def without_foreign(pictures: Collection[Path]) -> list[Path]:
+    """Leave out, with a warning, the pictures whose names are taken by files that are not ours."""
+    taken = [path for path in pictures if outputs.is_foreign(path)]
+    if taken:
+        log.warning(
+            f"No picture is written in place of {some(taken)}, which detbench does not recognise "
+            "as its own. Move that away."
+        )
+    return [path for path in pictures if path not in taken]
 
 
 def _single_image_plans(plans: Iterable[BatchPlan]) -> Iterator[BatchPlan]:

@@ -30,8 +30,7 @@ class RunFolder:
         """
         if distributed.rank() > 0:
             return
-        # With an empty replacement, no picture gets the benefit of the doubt.
-        outputs.claim(dict.fromkeys([self.path / LOG, *further_outputs], b""))
+        outputs.claim([self.path / LOG, *further_outputs])
         self._lock.keep_file()
         outputs.remove_partial_files(self.path)
         for name in _LINE_LOGS:

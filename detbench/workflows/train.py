@@ -96,7 +96,8 @@ def _epochs(run: TrainingRun, steps: int) -> float:
 
 def _further_outputs(run: TrainingRun, folder: Path) -> list[Path]:
     """List the files that this run may write, besides those that every run does."""
-    paths = sample_paths(folder / "samples", _SAMPLE_PICTURES)
+    samples = sample_paths(folder / "samples", _SAMPLE_PICTURES)
+    paths = [path for path in samples if not outputs.is_foreign(path)]  # Those are left out.
     for dataset in run.test_sets:
         paths += result_paths(results_folder(folder, dataset))
     if has_tensorboard():

@@ -1,5 +1,6 @@
 """No command changes a file that detbench did not write, and each runs again on its own outputs."""
 
+import base64
 import io
 import json
 import re
@@ -50,12 +51,13 @@ def plant(path):
         path.write_text(texts.get(path.name, "These are my notes."))
 
 
-def as_the_release_wrote_it(folder):
-    """Take out the marks that release 0.1.0 did not write."""
-    for path, content in contents(folder).items():
-        content = re.sub(rb"\xff\xfe\x00\x13detbench \w{8}", b"", content)
-        content = re.sub(rb"(?s)\0\0\0\x1atEXtSoftware\0detbench .{12}", b"", content)
-        path.write_bytes(content.removeprefix(outputs.CONFIG_HEADER.encode()))
+def remove_marks(folder):
+    """Make the folder's pictures like those of release 0.1.0, and return their paths."""
+    pictures = sorted(folder.rglob("*.jpg"))
+    for path in pictures:
+        path.write_bytes(re.sub(rb"\xff\xfe\x00\x13detbench \w{8}", b"", path.read_bytes()))
+    assert pictures and not any(map(outputs.is_ours, pictures))
+    return pictures
 
 
 @pytest.fixture(scope="module")
@@ -97,39 +99,52 @@ def test_each_foreign_file_is_named_and_kept(name, commands, cli, tmp_path):
         elif file == "advice.json":  # The log holds the advice too.
             assert "under one epoch" in cli(*commands[name](folder)).out
             assert (folder / file).read_bytes() == before[folder / file]
+        elif file.endswith(".jpg") and name in ("train", "test"):
+            assert f"in place of {folder / file}" in cli(*commands[name](folder)).err
+            assert (folder / file).read_bytes() == before[folder / file]
+            assert names_in(folder) == written
         else:
             assert str(folder / file) in cli(*commands[name](folder), status=2).err
             assert contents(folder) == before
 
 
-@pytest.mark.parametrize("by_the_release", [False, True])
 @pytest.mark.parametrize("name", ["train", "test", "predict", "check", "export"])
-def test_a_command_runs_again_on_its_own_outputs(name, by_the_release, commands, cli, tmp_path):
+def test_a_command_runs_again_on_its_own_outputs(name, commands, cli, tmp_path):
     cli(*commands[name](tmp_path / "first"))
     folder = shutil.move(tmp_path / "first", tmp_path / "moved")
-    if by_the_release:
-        as_the_release_wrote_it(folder)
     changes = ["SOLVER.MAX_ITER", 3, "SEED", 1] if name == "train" else []
     cli(*commands[name](folder), *changes)
     assert all(map(outputs.is_ours, contents(folder)))
 
 
-def test_the_releases_pictures_without_objects_are_recognised(commands, cli, tmp_path):
-    command = [*commands["predict"](tmp_path / "out"), "--threshold", 1]
-    cli(*command)
-    as_the_release_wrote_it(tmp_path / "out")
-    assert "Found nothing" in cli(*command).out
+@pytest.mark.parametrize("name", ["predict", "check"])
+def test_unmarked_pictures_are_refused_by_name(name, commands, cli, folder):
+    cli(*commands[name](folder))
+    pictures = remove_marks(folder)
+    before = contents(folder)
+    assert str(pictures[0]) in cli(*commands[name](folder), status=2).err
+    assert contents(folder) == before
 
 
-@pytest.mark.parametrize(
-    "file", ["samples/sample_1.jpg", "inference/shapes/worst_1.jpg", "model_best.pth"]
-)
-def test_a_file_put_into_a_run_is_the_users(file, run, train, folder):
+def test_a_run_with_unmarked_pictures_resumes_and_is_scored(run, train, cli, folder):
     shutil.copytree(run, folder)
-    plant(folder / file)
-    before = (folder / file).read_bytes()
-    assert file in train({"SOLVER.MAX_ITER": 3}, test=True, status=2).err
-    assert (folder / file).read_bytes() == before
+    before = {path: path.read_bytes() for path in remove_marks(folder)}
+    assert "worst_1.jpg" in train({"SOLVER.MAX_ITER": 3}, test=True).err
+    assert json.loads((folder / "validation.jsonl").read_text().splitlines()[-1])["iteration"] == 3
+    assert "worst_1.jpg" in cli("test", folder).err
+
+    report = (folder / "report.html").read_text()
+    for path, content in before.items():
+        assert path.read_bytes() == content
+        assert base64.b64encode(content).decode() not in report
+
+
+def test_a_checkpoint_put_into_a_run_is_the_users(run, train, folder):
+    file = shutil.copytree(run, folder) / "model_best.pth"
+    plant(file)
+    before = file.read_bytes()
+    assert file.name in train({"SOLVER.MAX_ITER": 3}, test=True, status=2).err
+    assert file.read_bytes() == before
 
 
 def test_an_edited_picture_is_the_users(run, tmp_path):
@@ -192,12 +207,9 @@ def test_the_demo_spares_foreign_files(file, cli, folder):
 
 
 @pytest.mark.slow
-def test_the_demo_runs_again_on_the_releases_outputs(cli, folder):
+def test_the_demo_runs_again_on_its_own_outputs(cli, folder):
     cli("demo", "OUTPUT_DIR", folder, *DEMO)
-    as_the_release_wrote_it(folder)
-    assert "detbench" not in Image.open(folder / "predictions/0001.png").info.get("Software", "")
-    cli("demo", "OUTPUT_DIR", folder, *DEMO)
-    assert "detbench" in Image.open(folder / "predictions/0001.png").info["Software"]
+    assert "The run is complete" in cli("demo", "OUTPUT_DIR", folder, *DEMO).out
 
 
 def test_only_one_package_writes_or_deletes():

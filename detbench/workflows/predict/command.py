@@ -21,7 +21,6 @@ from detbench.inference.prelabels import FORMATS
 from detbench.inference.prelabels.labels import LabelledImage, Object
 from detbench.inference.video import is_video, read_video_header
 from detbench.runs.predictions import JOURNAL, RESULTS, PredictionJournal, file_stamp
-from detbench.runs.unmarked import adopt_unmarked_pictures
 from detbench.runtime.allocator import freed_memory_kept
 from detbench.runtime.overlap import OneBehind
 from detbench.runtime.signals import stop_requests
@@ -115,7 +114,6 @@ def _claim_outputs(request: Request, names: dict[str, Path]) -> dict[str, Path]:
     pictures = {}
     if request.with_pictures:
         pictures = places.picture_paths(list(names), output, infix=_DRAWN if request.format else "")
-        adopt_unmarked_pictures(output, pictures)
     labels = []
     if request.format:
         places.check_labels_can_be_named(names)
