@@ -18,18 +18,29 @@ from detbench.terminal import encodable, one_line, printable, say
 log = logging.getLogger("detbench")
 _FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s")
 _LOG_SECONDS = 10  # between two lines of progress
+_BRIEF_SECONDS = 20  # the same, in a brief transcript
+
+
+def tell(message: str) -> None:
+    """Log a line for a person. Only a brief transcript prints it, and every log file keeps it."""
+    log.info(message, extra={"brief": True, "file_only": True})
 
 
 class Transcript(logging.Handler):
     """Prints the log and, once `path` is set, appends it to that file.
 
     Earlier lines wait in memory, so that a command that refuses its input writes no file.
-    A record with `file_only` set is not printed.
+    The file gets every record. Two flags, given as a record's `extra`, decide what is printed:
+
+    - A full transcript prints all records but those with `file_only`.
+    - A brief one prints the records with `brief`, and the warnings, without time stamps.
+      `brief` is True, or the text to print in place of the message.
     """
 
-    def __init__(self, *, to_stderr: bool) -> None:
+    def __init__(self, *, to_stderr: bool, brief: bool) -> None:
         super().__init__()
         self.to_stderr = to_stderr
+        self.brief = brief
         self.path: Path | None = None
         self._unsaved_lines: list[str] = []
 
@@ -38,19 +49,33 @@ class Transcript(logging.Handler):
             return
         line = _FORMAT.format(record)
         self._unsaved_lines.append(line)
-        if not getattr(record, "file_only", False):
+        if shown := self._shown_text(record, line):
             use_stderr = self.to_stderr or record.levelno >= logging.WARNING
-            say(line, to_stderr=use_stderr)
+            say(shown, to_stderr=use_stderr)
         if self.path:
             text = "".join(f"{unsaved}\n" for unsaved in self._unsaved_lines)
             outputs.append(self.path, printable(text).encode())
             self._unsaved_lines.clear()
 
+    def _shown_text(self, record: logging.LogRecord, line: str) -> str | None:
+        is_file_only = getattr(record, "file_only", False)
+        if not self.brief:
+            return None if is_file_only else line
+        if brief := getattr(record, "brief", False):
+            return brief if isinstance(brief, str) else record.getMessage()
+        if record.levelno >= logging.WARNING and not is_file_only:
+            return f"{record.levelname.capitalize()}: {record.getMessage()}"
+        return None
+
+
+def _is_brief() -> bool:
+    return any(isinstance(handler, Transcript) and handler.brief for handler in log.handlers)
+
 
 @contextmanager
-def transcript(*, to_stderr: bool = False) -> Iterator[Transcript]:
+def transcript(*, to_stderr: bool = False, brief: bool = False) -> Iterator[Transcript]:
     """Show the log while a command runs. Set the result's `path` to append it to a file too."""
-    handler = Transcript(to_stderr=to_stderr)
+    handler = Transcript(to_stderr=to_stderr, brief=brief)
     previous_level = log.level
     previous_propagate = log.propagate
     log.addHandler(handler)
@@ -66,6 +91,8 @@ def transcript(*, to_stderr: bool = False) -> Iterator[Transcript]:
 
 class ProgressBar:
     """Shows progress and an ETA on a terminal. When the output is piped, it shows no bar.
+
+    A brief transcript has no other sign of progress, so piped, it gets a short line now and then.
 
     Args:
         total: the number of steps, or None if it is unknown.
@@ -83,10 +110,11 @@ class ProgressBar:
         bytes: bool = False,
         logged: bool = False,
     ) -> None:
+        self._counter = progress.DownloadColumn() if bytes else progress.MofNCompleteColumn()
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
-            progress.DownloadColumn() if bytes else progress.MofNCompleteColumn(),
+            self._counter,
             progress.TextColumn("ETA"),
             progress.TimeRemainingColumn(),
             progress.TextColumn("{task.fields[note]}", markup=False),
@@ -98,7 +126,11 @@ class ProgressBar:
         )
         title = encodable(one_line(title), sys.stdout)
         self._task = self._bar.add_task(title, total=total, completed=done, note="")
-        self._next_line = time.monotonic() + _LOG_SECONDS if logged else math.inf
+        self._is_brief = _is_brief()
+        self._line_period = _LOG_SECONDS if logged else math.inf
+        if self._is_brief:
+            self._line_period = _BRIEF_SECONDS
+        self._next_line = time.monotonic() + self._line_period
 
     def __enter__(self) -> "ProgressBar":
         self._bar.start()
@@ -111,11 +143,20 @@ class ProgressBar:
     def advance(self, steps: int = 1) -> None:
         self._bar.advance(self._task, steps)
         if self._bar.disable and time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _LOG_SECONDS
-            (task,) = self._bar.tasks
-            eta = timedelta(seconds=task.time_remaining) if task.time_remaining else "unknown"
-            log.info(f"{task.description}: {task.completed} of {task.total}, eta: {eta}")
+            self._next_line = time.monotonic() + self._line_period
+            self._log_progress()
 
     def note(self, text: str) -> None:
         """Set the text to the right of the bar."""
         self._bar.update(self._task, note=text)
+
+    def _log_progress(self) -> None:
+        (task,) = self._bar.tasks
+        eta = timedelta(seconds=task.time_remaining) if task.time_remaining else None
+        if self._is_brief:
+            count = self._counter.render(task).plain.strip()
+            parts = [count, f"{eta} left" if eta else "", task.fields["note"]]
+            tell(f"{task.description}: {', '.join(filter(None, parts))}")
+        else:
+            count = f"{task.completed} of {task.total}"
+            log.info(f"{task.description}: {count}, eta: {eta or 'unknown'}")

@@ -23,9 +23,11 @@ class Session(NamedTuple):
 
 
 @contextmanager
-def open_session(cfg: Config, *, log_to_stderr: bool = False) -> Iterator[Session]:
+def open_session(
+    cfg: Config, *, log_to_stderr: bool = False, brief: bool = False
+) -> Iterator[Session]:
     """Check the config, pick the device and join the other ranks. Errors go into the log too."""
-    with transcript(to_stderr=log_to_stderr) as log_handler:
+    with transcript(to_stderr=log_to_stderr, brief=brief) as log_handler:
         try:
             cfg = resolve(cfg)
             checked_path(cfg.OUTPUT_DIR, "OUTPUT_DIR")
