@@ -37,8 +37,8 @@ class _Entry(NamedTuple):
 class PredictionJournal:
     """A first line that identifies the model, and then a line for each image or frame.
 
-    After a file's images comes a line that says that it is finished. Earlier releases wrote the two
-    as one line. The journal exists until the command has gone through all its files.
+    After a file's images comes a line that says that it is finished. The journal exists until the
+    command has gone through all its files.
 
     Hold the folder's lock.
     """
@@ -80,11 +80,9 @@ class PredictionJournal:
                 if file in self._entries:
                     journal.seek(self._entries[file].start)
                     for line in map(json.loads, journal):
-                        if "rows" in line:
-                            size = tuple(line.get("size", ()))
-                            yield PredictedImage(file, size, line.get("frame"), line["rows"])
                         if "file" in line:
                             break
+                        yield PredictedImage(file, tuple(line["size"]), line["frame"], line["rows"])
 
     def rows(self, files: Iterable[str]) -> Iterator[Row]:
         return (row for image in self.images(files) for row in image.rows)
@@ -122,9 +120,8 @@ class PredictionJournal:
                 except ValueError:
                     last_damage = offset  # A power cut can leave zeros. That file is done again.
                 else:
-                    start = record.get("start", offset)
-                    if "file" in record and start > last_damage:
-                        entry = _Entry(start, record["stamp"], record["picture"])
+                    if "file" in record and record["start"] > last_damage:
+                        entry = _Entry(record["start"], record["stamp"], record["picture"])
                         self._entries[record["file"]] = entry
                 offset += len(line)
         return True

@@ -1,4 +1,4 @@
-"""Whatever a program could rely on in a release must still be there."""
+"""Every documented name of a release must still be there."""
 
 import json
 import os

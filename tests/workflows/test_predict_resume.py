@@ -1,6 +1,5 @@
 """`detbench predict` loses no result: not to a signal, a kill, or one bad image or picture."""
 
-import json
 import os
 import random
 import shutil
@@ -70,20 +69,6 @@ def test_a_stopped_command_keeps_its_results_and_goes_on(predict, predicted, fol
     assert len(predicted) == len(set(predicted)) == 12
     predict(output=tmp_path / "whole")
     assert contents(folder) == contents(tmp_path / "whole")
-
-
-def test_the_journal_of_an_earlier_release_is_gone_on_with(predict, predicted, folder):
-    predicted.stop_after = 2
-    predict(status=143)
-    journal = folder / "predictions.unfinished.jsonl"
-    header, *lines = map(json.loads, journal.read_text().splitlines())
-    joined = [
-        {key: (image | end)[key] for key in ("file", "stamp", "picture", "rows")}
-        for image, end in zip(lines[::2], lines[1::2], strict=True)
-    ]
-    journal.write_text("".join(json.dumps(line) + "\n" for line in [header, *joined]))
-    predict()
-    assert len(predicted) == len(files_in_results(folder)) == 12
 
 
 def test_a_stop_keeps_the_earlier_results_of_other_images(predict, predicted, folder):

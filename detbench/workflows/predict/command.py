@@ -127,8 +127,7 @@ def _identity(request: Request, threshold: float) -> str:
     settings = load_config(request.config, request.overrides).chosen()
     weights = fetch(weights_file(request.checkpoint))
     parts = [detbench.__version__, weights.name, file_stamp(weights), settings, threshold]
-    if request.classes or request.every > 1 or request.format:
-        parts += [request.classes, request.every, bool(request.format)]
+    parts += [request.classes, request.every, bool(request.format)]
     return hashlib.sha256(ascii(tuple(parts)).encode()).hexdigest()
 
 
