@@ -12,7 +12,7 @@ from pathlib import Path
 from detbench.data.sources.catalog import Location
 from detbench.data.sources.read import read_annotations
 from detbench.evaluation.analysis import analyse
-from detbench.evaluation.mistakes.findings import MATCH_IOU, overlaps
+from detbench.evaluation.findings import MATCH_IOU, overlaps
 from detbench.evaluation.scoring import Scoring
 
 PLANTED = 30

@@ -10,7 +10,7 @@ from detbench.files import checked_path
 from detbench.terminal import say
 
 if TYPE_CHECKING:
-    from detbench.comparison.running.plan import Request
+    from detbench.comparison.plan import Request
 
 _DEFAULT_SEEDS = 3
 
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _request(args: argparse.Namespace, output: Path | None) -> "Request":
-    from detbench.comparison.running.plan import Request
+    from detbench.comparison.plan import Request
 
     if not (args.config and args.vary and output):
         raise InputError(

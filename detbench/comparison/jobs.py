@@ -8,15 +8,15 @@ from detbench import distributed, outputs
 from detbench.comparison.finished import group_runs
 from detbench.comparison.outcome import Outcome
 from detbench.comparison.page import PAGE, render_page
-from detbench.comparison.running.plan import (
+from detbench.comparison.plan import (
     PlannedRun,
     Request,
     check_variant,
     plan_runs,
     settings_of,
 )
-from detbench.comparison.running.process import train_in_process
-from detbench.comparison.running.record import RECORD, recorded_outcome, write_record
+from detbench.comparison.process import train_in_process
+from detbench.comparison.record import RECORD, recorded_outcome, write_record
 from detbench.comparison.summary import Comparison, Run, Variant
 from detbench.comparison.text import describe_outcome, label
 from detbench.errors import InputError

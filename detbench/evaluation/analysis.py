@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from detbench.data.annotations.table import Annotations
-from detbench.evaluation.mistakes.findings import (
+from detbench.evaluation.findings import (
     MATCH_IOU,
     Detection,
     Finding,

@@ -10,8 +10,8 @@ from detbench.data.annotations.table import Annotations
 from detbench.data.dataset import Dataset
 from detbench.data.tiles.grid import tile_grid
 from detbench.evaluation.analysis import analyse
+from detbench.evaluation.crops import CROPS, write_crops
 from detbench.evaluation.detection import InstancesByImage, detect_dataset, detect_dataset_in_tiles
-from detbench.evaluation.mistakes.crops import CROPS, write_crops
 from detbench.evaluation.normalize import Result
 from detbench.evaluation.proposals import proposal_recall
 from detbench.evaluation.results import coco_results, draw_worst_images, write_results

@@ -10,7 +10,7 @@ from support.helpers import TINY, python, read, saved, words
 from support.processes import Job
 
 from detbench.cli import main
-from detbench.comparison.running import process
+from detbench.comparison import process
 from detbench.training.step import Step
 
 RATE = "SOLVER.BASE_LR"

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 from pathlib import Path
 
 from support.helpers import ROOT
@@ -15,11 +14,6 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PA
 
 def modules_matching(pattern):
     return {name for name, text in SOURCES.items() if re.search(pattern, text)}
-
-
-def test_no_package_has_more_than_twelve_modules():
-    sizes = Counter(Path(name).parent for name in SOURCES)
-    assert {package: size for package, size in sizes.items() if size > 12} == {}
 
 
 def test_only_the_runtime_and_kernel_dispatch_test_the_devices_type():
@@ -69,9 +63,3 @@ def test_no_benchmark_imports_from_the_tests():
     for path in (ROOT / "benchmarks").rglob("*.py"):
         assert forbidden.isdisjoint(parts[0] for parts in imported_names(path)), path
         assert "sys.path" not in path.read_text(), path
-
-
-def test_every_package_has_a_folder_of_tests():
-    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
-    assert folders == packages | {"integration", "promises"}

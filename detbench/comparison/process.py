@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 
 from detbench.comparison.outcome import Outcome, read_failure, read_success
-from detbench.comparison.running.plan import PlannedRun, Request
+from detbench.comparison.plan import PlannedRun, Request
 from detbench.errors import DetbenchError, Stopped, TrainingError
 from detbench.runtime.signals import stop_signals
 
@@ -48,7 +48,7 @@ def train_in_process(request: Request, run: PlannedRun) -> Outcome:
 
 def _run_command(words: list[str]) -> int:
     """Run a command, showing only its warnings and errors. A signal lets it save and stop."""
-    command = [sys.executable, "-m", "detbench.comparison.running.tether", *words]
+    command = [sys.executable, "-m", "detbench.comparison.tether", *words]
     received = []
     with ExitStack() as stack:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)

@@ -4,7 +4,7 @@ import os
 
 from detbench import outputs
 from detbench.comparison.outcome import Outcome
-from detbench.comparison.running.plan import PlannedRun
+from detbench.comparison.plan import PlannedRun
 from detbench.comparison.settings import differing_keys
 from detbench.errors import InputError, some
 from detbench.files import read_json
