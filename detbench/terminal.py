@@ -1,7 +1,10 @@
 """Prints text that may hold users' names, whatever their characters and the console's encoding."""
 
 import re
+import shlex
+import subprocess
 import sys
+from collections.abc import Iterable
 from typing import TextIO
 
 # Control characters but the line feed, line separators, the marks that reverse the direction of
@@ -23,6 +26,12 @@ def encodable(text: str, stream: TextIO) -> str:
     """Escape the characters that a stream's encoding lacks."""
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def shell_command(words: Iterable[object]) -> str:
+    """Join words into a command that can be pasted into this system's shell."""
+    texts = [str(word) for word in words]
+    return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
 
 
 def say(text: str, *, to_stderr: bool = False) -> None:

@@ -57,5 +57,8 @@ def compiling_pays(compile_seconds: float, plain_seconds: float) -> bool:
     Call on all ranks. All get rank 0's answer.
     """
     saved = plain_seconds * _MIN_SAVED_SHARE
-    log.info(f"Compiling should take about {compile_seconds:.0f} s, and save {saved:.0f} s or more")
+    log.info(
+        f"Compiling should take about {compile_seconds:.0f} s, and save {saved:.0f} s or more",
+        extra={"brief": True},
+    )
     return distributed.gather(saved > compile_seconds)[0]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import detbench
-from detbench.cli.common.arguments import DATASET_HELP, split_off_overrides
+from detbench.cli.common.arguments import DATASET_HELP, DEFAULT_RECIPE, split_off_overrides
 from detbench.errors import InputError
 from detbench.terminal import say
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config",
         "--config-file",
         metavar="FILE",
-        default="finetune/mask_rcnn_R_18_FPN_small.yaml",
+        default=DEFAULT_RECIPE,
         help="for sizes, anchors and augmentation (default: %(default)s)",
     )
     parser.add_argument("--no-images", action="store_true", help="read only the annotations")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detbench import distributed, outputs
-from detbench.console import log
+from detbench.console import log, tell
 from detbench.data.annotations.table import Annotations
 from detbench.data.dataset import Dataset
 from detbench.data.tiles.grid import tile_grid
@@ -38,7 +38,7 @@ class Evaluator:
 
         Call on all ranks. Each gets the same metrics.
         """
-        log.info(f"Evaluating {dataset.name}: {len(dataset)} images")
+        log.info(f"Evaluating {dataset.name}: {len(dataset)} images", extra={"brief": True})
         started = time.perf_counter()
         instances = self._detect(dataset)
         metrics = {}
@@ -79,6 +79,12 @@ class Evaluator:
         log.info(f"Results in {folder}\n{legacy_summary(metrics)}", extra={"file_only": True})
         best = analysis["best_f1"]
         log.info(f"Box F1 is best, {best['f1']:.2f}, at a score threshold of {best['threshold']}")
+        if best["f1"] > 0:
+            tell(
+                f"At a score threshold of {best['threshold']}, the model finds "
+                f"{best['recall']:.0%} of the objects, and {best['precision']:.0%} of its "
+                "detections are right."
+            )
         draw_worst_images(
             dataset,
             instances,

@@ -14,6 +14,7 @@ _CLEAR_RISE = 1.05  # of the loss on unseen images
 _CLEAR_FALL = 0.95  # of the training loss
 _EARLIER_SHARE = 0.7  # The last evaluation is compared with the best in this share of the run.
 _LONGER = 3  # Advice for a longer run multiplies its steps by this.
+_POOR_AP = 0.2  # the mean over tasks and data sets, below which a model is of little use
 
 
 class _Evaluation(NamedTuple):
@@ -23,7 +24,10 @@ class _Evaluation(NamedTuple):
 
 
 def describe_result(validations: Sequence[Record], iteration: int) -> list[str]:
-    """Return a sentence with the AP on each data set that was scored at this iteration."""
+    """Return a sentence with the AP on each data set that was scored at this iteration.
+
+    If the model is poor, a last sentence says so.
+    """
     sentences = []
     for record in validations:
         scores = [f"{100 * ap:.1f} {_TASKS[task]} AP" for task, ap in _aps(record).items()]
@@ -32,7 +36,35 @@ def describe_result(validations: Sequence[Record], iteration: int) -> list[str]:
                 f"After {iteration} steps, the model has {' and '.join(scores)} on "
                 f"{record['data_set']}."
             )
+    if is_poor(validations, iteration):
+        sentences.append(
+            f"This model is poor: its mean AP is under {100 * _POOR_AP:.0f}, so expect many missed "
+            "objects and wrong detections."
+        )
     return sentences
+
+
+def is_poor(validations: Sequence[Record], iteration: int) -> bool:
+    """Tell whether the model was scored at this iteration, and badly."""
+    return any(x.iteration == iteration and x.ap < _POOR_AP for x in _evaluations(validations))
+
+
+def advise_on_poor_model(*, started_from_coco: bool, has_large_body: bool) -> list[str]:
+    """Name the remedies besides a longer run, without the recipe that the run has had."""
+    remedies = []
+    if not started_from_coco:
+        remedies.append(
+            "If the classes are everyday ones, such as people, vehicles, animals or furniture, "
+            "start from a model that knows them: --config finetune/mask_rcnn_R_50_FPN_coco.yaml, "
+            "the COCO-trained recipe. It is meant for a GPU."
+        )
+    remedies.append(
+        "Label more images, and every object in them. Cluttered scenes and varied classes need "
+        "hundreds of examples of each class."
+    )
+    if not has_large_body:
+        remedies.append("Try a larger body: --config finetune/lean_dinov2_B.yaml.")
+    return remedies
 
 
 def advise_on_length(
@@ -45,12 +77,14 @@ def advise_on_length(
             f"The run saw only {math.floor(100 * epochs)}% of the training images, which is under "
             f"one epoch. Train longer: {longer}."
         ]
+    # Where the curves show nothing, more steps are still worth a try for a poor model.
+    otherwise = [f"Try a longer run: {longer}."] if is_poor(validations, iteration) else []
     evaluations = _evaluations(validations)
     earlier = [x for x in evaluations if x.iteration <= _EARLIER_SHARE * iteration]
     if not earlier or evaluations[-1].iteration != iteration:
         if _loss_fell(steps, since=iteration // 2):
             return [f"The training loss was still falling. A longer run may do better: {longer}."]
-        return []
+        return otherwise
 
     before = _best(earlier)
     last = evaluations[-1]
@@ -59,7 +93,7 @@ def advise_on_length(
             f"The model was still improving: mean AP rose from {100 * before.ap:.1f} at step "
             f"{before.iteration} to {100 * last.ap:.1f}. Train longer: {longer}."
         ]
-    return _advise_on_overfitting(steps, evaluations)
+    return _advise_on_overfitting(steps, evaluations) or otherwise
 
 
 def advise_on_time_limit(iteration: int, max_iter: int) -> str:

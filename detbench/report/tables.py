@@ -94,17 +94,20 @@ def _class_histogram(counts_by_class: dict[str, dict[str, int]]) -> str:
 
 
 def _size_lines(summary: dict[str, Any]) -> list[str]:
-    """Compare the objects' sizes with the anchors'."""
+    """Compare the objects' sizes with the anchors', if the model has any."""
     p5, p25, _, p75, p95 = summary["object_sizes"]  # percentiles
-    anchors = summary["anchor_sizes"]
-    fitted_share = 1 - summary["without_anchor"]
-    return [
+    lines = [
         f"  After resizing, 90% of the objects are {p5:.0f} to {p95:.0f} px, and half are "
         f"{p25:.0f} to {p75:.0f} px.",
         f"  {summary['too_small']:.0%} of them are too small to be found reliably.",
-        f"  The anchors are {anchors[0]} to {anchors[-1]} px, and fit {fitted_share:.0%} of the "
-        "objects.",
     ]
+    if anchors := summary["anchor_sizes"]:
+        fitted_share = 1 - summary["without_anchor"]
+        lines.append(
+            f"  The anchors are {anchors[0]} to {anchors[-1]} px, and fit {fitted_share:.0%} of "
+            "the objects."
+        )
+    return lines
 
 
 def legacy_summary(metrics: dict[str, dict[str, Any]]) -> str:

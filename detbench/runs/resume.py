@@ -61,7 +61,10 @@ def log_changes(stored: Config, cfg: Config, *, is_complete: bool) -> None:
             "new run, choose another OUTPUT_DIR."
         )
     else:
-        log.info(f"Changed since the checkpoint, and applied from here on: {listed}")
+        log.info(
+            f"Changed since the checkpoint, and applied from here on: {listed}",
+            extra={"brief": True},
+        )
 
 
 def _describe_changes(old: Config, new: Config) -> dict[str, str]:

@@ -118,7 +118,7 @@ def download(url: str) -> Path:
 
 def _transfer(url: str, target: Path) -> None:
     """Download a file. Nothing is kept if it is a web page, is cut short or has a wrong hash."""
-    log.info(f"Downloading {url} to {target}")
+    log.info(f"Downloading {url} to {target}", extra={"brief": True})
     digest = hashlib.sha256()
     with (
         urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,

@@ -8,11 +8,17 @@ from pathlib import Path
 from detbench import distributed, outputs
 from detbench.assembly.stored import settings_to_store
 from detbench.config.node import Config
-from detbench.console import log
+from detbench.console import log, tell
 from detbench.data.object_sizes import rare_classes, size_advice
 from detbench.evaluation.build import Scores
 from detbench.evaluation.results import result_paths, results_folder
-from detbench.report.advice import advise_on_length, advise_on_time_limit, describe_result
+from detbench.report.advice import (
+    advise_on_length,
+    advise_on_poor_model,
+    advise_on_time_limit,
+    describe_result,
+    is_poor,
+)
 from detbench.report.page import read_logs, save_summary
 from detbench.report.samples import draw_samples, sample_paths
 from detbench.runs.best import best_score_so_far
@@ -29,17 +35,23 @@ from detbench.training.loop import save_checkpoint, train_until_stop
 from detbench.training.rescue import saved_on_failure
 from detbench.training.run import TrainingRun
 from detbench.training.validation import Validation
+from detbench.workflows.briefing import tell_how_to_predict, tell_plan
 from detbench.workflows.session import open_session
 from detbench.workflows.setup import set_up
 
 _SAMPLE_PICTURES = 4
+_LARGE_BODIES = ("vit_base", "vit_large", "vit_giant")  # parts of timm's names
 
 
-def train(cfg: Config, *, skip_test: bool = False) -> Scores:
-    """Train, or go on with the run in `OUTPUT_DIR`, and then score each of `DATASETS.TEST`."""
+def train(cfg: Config, *, skip_test: bool = False, brief: bool = False) -> Scores:
+    """Train, or go on with the run in `OUTPUT_DIR`, and then score each of `DATASETS.TEST`.
+
+    Args:
+        brief: print only the plan, warnings, progress and the result. `log.txt` keeps everything.
+    """
     started = time.monotonic()
     with ExitStack() as stack:
-        cfg, policy, transcript = stack.enter_context(open_session(cfg))
+        cfg, policy, transcript = stack.enter_context(open_session(cfg, brief=brief))
         folder = stack.enter_context(run_folder(Path(cfg.OUTPUT_DIR)))
         checkpoint = last_checkpoint(folder.path)
         protect_starting_weights(cfg.MODEL.WEIGHT, folder.path, checkpoint)
@@ -66,7 +78,9 @@ def train(cfg: Config, *, skip_test: bool = False) -> Scores:
                 if distributed.rank() == 0:
                     _sum_up(run, folder.path, iteration, is_out_of_time=is_out_of_time)
                 validation.write_report()
-        log.info(f"The report is {folder.path / 'report.html'}")
+        log.info(f"The report is {folder.path / 'report.html'}", extra={"brief": True})
+        if distributed.rank() == 0:
+            tell_how_to_predict(run, iteration, checkpointer.best if scores else None)
         return scores
 
 
@@ -80,14 +94,28 @@ def _sum_up(run: TrainingRun, folder: Path, iteration: int, *, is_out_of_time: b
     else:
         epochs = _epochs(run, iteration)
         advice = advise_on_length(steps, validations, iteration=iteration, epochs=epochs)
+        if is_poor(validations, iteration):
+            advice += advise_on_poor_model(
+                started_from_coco=_started_from_coco(run.cfg),
+                has_large_body=any(x in run.cfg.MODEL.BACKBONE.CONV_BODY for x in _LARGE_BODIES),
+            )
     advice += size_advice(run.training_set, run.loader.sampler, anchors)
     if rare := rare_classes(run.training_set.objects_per_class()):
         advice.append(rare)
     for sentence in result:
-        log.info(sentence)
+        log.info(sentence, extra={"brief": True})
+    if result:
+        tell("AP tells how well the detections match the labels, from 0 to 100.")
+    elif not run.test_sets:
+        tell("The model is trained, but it has not been scored.")
     if advice:
-        log.info("\n  - ".join(["To get a better model:", *advice]))
+        log.info("\n  - ".join(["To get a better model:", *advice]), extra={"brief": True})
     save_summary(folder, iteration, result, advice)
+
+
+def _started_from_coco(cfg: Config) -> bool:
+    """torchvision's COCO detectors bring this geometry, also from a file of any name."""
+    return bool(cfg.MODEL.WEIGHT) and cfg.MODEL.GEOMETRY == "torchvision"
 
 
 def _epochs(run: TrainingRun, steps: int) -> float:
@@ -147,7 +175,14 @@ def _take_remaining_steps(
         if not has_ended_before:  # The limit was lowered.
             save_checkpoint(run, checkpointer, start, final=True)
         limit = "EARLY_STOP" if validation.has_stalled(start) else "MAX_ITER"
-        log.info(f"The run is complete. Raise SOLVER.{limit}, or use another OUTPUT_DIR.")
+        in_brief = (
+            f"The run in {run.cfg.OUTPUT_DIR} is already complete, after {start} steps. To go on, "
+            f"raise SOLVER.{limit}. To start anew, give another --output."
+        )
+        log.info(
+            f"The run is complete. Raise SOLVER.{limit}, or use another OUTPUT_DIR.",
+            extra={"brief": in_brief},
+        )
         return start
 
     _log_plan(run)
@@ -161,7 +196,10 @@ def _take_remaining_steps(
             "the learning rate has fallen all the way. The same command goes on from here."
         )
     elif reason is StopReason.NO_GAIN:
-        log.info(f"Stopping early: AP has not risen since step {checkpointer.best.iteration}")
+        log.info(
+            f"Stopping early: AP has not risen since step {checkpointer.best.iteration}",
+            extra={"brief": True},
+        )
     if iteration <= run.last_live_step < run.cfg.SOLVER.MAX_ITER:
         log.warning(
             f"The run ends before step {run.last_live_step + 1}, so MODEL.BATCH_NORM.FREEZE_AFTER "
@@ -179,6 +217,7 @@ def _log_plan(run: TrainingRun) -> None:
         f"{run.policy.device.type} in {dtype_name(run.step.loss_module.dtype)}; writing to "
         f"{Path(run.cfg.OUTPUT_DIR).resolve()}"
     )
+    tell_plan(run, epochs=epochs)
     never_reached = [step for step in run.schedule.milestones if step >= solver.MAX_ITER]
     if never_reached and not run.schedule.cosine:
         log.warning(

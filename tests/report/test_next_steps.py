@@ -3,7 +3,7 @@
 import pytest
 from support.helpers import read, write
 
-from detbench.report.advice import advise_on_length
+from detbench.report.advice import advise_on_length, advise_on_poor_model, describe_result
 
 FALLING = [{"iteration": step, "loss": 3 - step / 150} for step in range(20, 301, 20)]
 FLAT = [{"iteration": step, "loss": 1.0} for step in range(20, 301, 20)]
@@ -63,3 +63,53 @@ def test_a_run_that_is_out_of_time_is_told_to_go_on(train, folder):
     train({"SOLVER.MAX_ITER": 3000, "SOLVER.MAX_MINUTES": 1e-6})
     first = read(folder / "advice.json")["advice"][0]
     assert "of 3000" in first and "same command" in first
+
+
+def scored_once(box_ap, mask_ap, iteration=300):
+    return [{"iteration": iteration, "data_set": "val", "bbox_AP": box_ap, "segm_AP": mask_ap}]
+
+
+@pytest.mark.parametrize(
+    ("validations", "poor"),
+    [
+        (scored_once(0.07, 0.05), True),
+        (scored_once(0.25, 0.05), True),
+        (scored_once(0.25, 0.18), False),
+        (scored_once(0.25, -1), False),
+        (scored_once(0.07, 0.05, iteration=100), False),
+        (curve([0.01, 0.1, 0.4], [2, 1.5, 1.2]), False),
+        ([], False),
+    ],
+)
+def test_the_last_mean_ap_decides_whether_a_model_is_poor(validations, poor):
+    assert ("model is poor" in " ".join(describe_result(validations, 300))) == poor
+
+
+@pytest.mark.parametrize(
+    ("steps", "validations", "expected"),
+    [
+        (FLAT, scored_once(0.07, 0.05), ["Try a longer run: SOLVER.MAX_ITER 900"]),
+        (FALLING, scored_once(0.07, 0.05), ["still falling"]),
+        (FLAT, scored_once(0.7, 0.5), []),
+        (FLAT, curve([0.06, 0.06, 0.06], [1, 1, 1]), ["Try a longer run"]),
+        (FALLING, curve([0.05, 0.08, 0.06], [1.2, 1.3, 1.5]), ["More steps will not help"]),
+    ],
+)
+def test_a_poor_model_gets_one_verdict_on_its_length(steps, validations, expected):
+    advice = advise_on_length(steps, validations, iteration=300, epochs=5)
+    assert all(part in text for part, text in zip(expected, advice, strict=True))
+
+
+def test_a_poor_model_is_not_sent_to_its_own_recipe():
+    from_coco = " ".join(advise_on_poor_model(started_from_coco=True, has_large_body=False))
+    assert "_coco.yaml" not in from_coco and "lean_dinov2_B.yaml" in from_coco
+    large = " ".join(advise_on_poor_model(started_from_coco=False, has_large_body=True))
+    assert "_coco.yaml" in large and "lean_dinov2_B.yaml" not in large
+
+
+def test_the_log_and_the_report_call_a_poor_model_poor_and_name_remedies(train, folder):
+    printed = train({"SOLVER.MAX_ITER": 1}, test=True).out
+    top = (folder / "report.html").read_text().split('id="curves"')[0]
+    recipes = ["finetune/mask_rcnn_R_50_FPN_coco.yaml", "finetune/lean_dinov2_B.yaml"]
+    for text in ["This model is poor", "Train longer", "Label more images", *recipes]:
+        assert text in printed and text in top

@@ -43,11 +43,12 @@ def squares(tmp_path, image_side, object_sides):
 @pytest.mark.parametrize(("image_side", "key"), [(1280, "MIN_SIZE_TEST"), (3200, "TILE_SIZE")])
 def test_the_advice_on_small_objects_keeps_them(cli, tmp_path, image_side, key):
     file = squares(tmp_path, image_side, [30] * 3 + [200] * 7)  # 320 px make 30 px 7.5 or 3.
-    found = json.loads(cli("check", file, "--json", "--no-images").out)
+    command = ["check", file, "--config", "finetune/mask_rcnn_R_18_FPN_small.yaml", "--no-images"]
+    found = json.loads(cli(*command, "--json").out)
     assert found["too_small"] == pytest.approx(0.3)
     (settings,) = re.findall(r"With (.*), 0% would be", " ".join(found["problems"]))
     assert key in settings
-    advised = json.loads(cli("check", file, "--json", "--no-images", *settings.split()).out)
+    advised = json.loads(cli(*command, "--json", *settings.split()).out)
     assert advised["too_small"] == 0
 
 
@@ -75,6 +76,7 @@ def test_samples_show_the_masks_where_the_flipped_objects_are(cli, tmp_path):
         "annotations": [{"image_id": 1, "category_id": 1, **record}],
     }
     settings = ["INPUT.HORIZONTAL_FLIP_PROB_TRAIN", 1, "INPUT.MIN_SIZE_TRAIN", 250]
+    settings += ["INPUT.MAX_SIZE_TRAIN", 500]
     cli("check", write(tmp_path / "a.json", data), *settings, "--output", tmp_path)
     picture = np.asarray(Image.open(tmp_path / "sample_1.jpg")).astype(int)
     tinted, outside, unflipped = picture[200, 450], picture[80, 330], picture[200, 50]

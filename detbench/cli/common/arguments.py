@@ -11,6 +11,7 @@ from detbench.files import checked_path
 from detbench.terminal import encodable, printable
 
 DATASET_HELP = "a file or folder of labels, as PATH[@SPLIT][::IMAGE_DIR], or a catalog name"
+DEFAULT_RECIPE = "finetune/lean_dinov2_S.yaml"  # of `train` and `check`
 
 _KEY = re.compile(r"[A-Z][A-Z_0-9]*(\.[A-Z_0-9]+)*(=.*)?", re.DOTALL)  # KEY, or KEY=VALUE
 
@@ -21,18 +22,20 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_config_arguments(
-    parser: argparse.ArgumentParser, *, default: str | None = None, required: bool = False
+    parser: argparse.ArgumentParser, *, default: str | None = None, fallback: str | None = None
 ) -> None:
-    """Add the arguments of a command that runs a config on one process or several."""
+    """Add the arguments of a command that runs a config on one process or several.
+
+    A `fallback` is a default that the command applies itself, so it can tell that none was named.
+    """
     config_help = "a YAML file, or a shipped recipe's path under configs/"
-    if default:
-        config_help += " (default: %(default)s)"
+    if default or fallback:
+        config_help += f" (default: {default or fallback})"
     parser.add_argument(
         "--config",
         "--config-file",
         metavar="FILE",
         default=default,
-        required=required,
         help=config_help,
     )
     parser.add_argument(

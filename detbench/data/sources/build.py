@@ -48,7 +48,8 @@ def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Datase
             held_out = dataset.choose_fraction(node.VAL_FRACTION, node.SPLIT_SEED)
             if not held_out.all():  # Some image must be left to train on.
                 log.info(
-                    f"Holding out {held_out.sum()} of the {len(dataset)} images of {dataset.name}"
+                    f"Holding out {held_out.sum()} of the {len(dataset)} images of {dataset.name}",
+                    extra={"brief": True},
                 )
                 if test:
                     test_sets.append(dataset.subset(held_out, suffix="_held_out"))
@@ -65,7 +66,8 @@ def build_datasets(cfg: Config, *, train: bool, test: bool) -> tuple[list[Datase
 def _log_splits(spec: str, parts: list[Location], validation: list[Location]) -> None:
     if validation:
         log.info(
-            f"{spec}: training on its train split, and scoring its {validation[0].split} split"
+            f"{spec}: training on its train split, and scoring its {validation[0].split} split",
+            extra={"brief": True},
         )
     if any(part.split == OTHER for part in parts):
         log.warning(f"{spec} has labels that are in none of its splits. They are not used.")

@@ -26,7 +26,7 @@ def read_masks(export: Export) -> Labels | None:
     masks = _read_all([image.label_file for image in images])
     legend = read_legend(export)
     meaning = guess_meaning(masks, images[0].label_file, num_classes=len(legend.classes))
-    log.info(f"The masks in {export.path} are read as {meaning.value}.")
+    log.info(f"The masks in {export.path} are read as {meaning.value}.", extra={"brief": True})
     ignored = values_without_object(masks, meaning)
     class_of_folder = class_folders(images) if meaning is Meaning.BINARY else {}
     masks_of_image = Counter((image.file, image.label_file.parent) for image in images)
