@@ -7,6 +7,7 @@ __version__ = "0.2.0"
 __all__ = [
     "BACKBONES",
     "DATASETS",
+    "MASK_HEADS",
     "NORM_FUNC",
     "ROI_HEADS",
     "TRANSFORMS",
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from detbench.inference.predictor import Predictor
     from detbench.norms.convert import convert_norms
     from detbench.norms.registry import NORM_FUNC
-    from detbench.registry import BACKBONES, DATASETS, ROI_HEADS, TRANSFORMS
+    from detbench.registry import BACKBONES, DATASETS, MASK_HEADS, ROI_HEADS, TRANSFORMS
     from detbench.workflows.evaluate import evaluate
     from detbench.workflows.train import train
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "BACKBONES": "registry",
     "DATASETS": "registry",
+    "MASK_HEADS": "registry",
     "NORM_FUNC": "norms.registry",
     "ROI_HEADS": "registry",
     "TRANSFORMS": "registry",

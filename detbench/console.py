@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rich import progress
 from rich.console import Console
+from rich.text import Text
 
 from detbench import distributed, outputs
 from detbench.terminal import encodable, one_line, printable, say
@@ -89,6 +90,16 @@ def transcript(*, to_stderr: bool = False, brief: bool = False) -> Iterator[Tran
         log.propagate = previous_propagate
 
 
+def _time_left(task: progress.Task) -> timedelta | None:
+    seconds = task.fields["seconds_left"] or task.time_remaining
+    return timedelta(seconds=round(seconds)) if seconds else None
+
+
+class _TimeLeftColumn(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
+        return Text(str(_time_left(task) or "-:--:--"), style="progress.remaining")
+
+
 class ProgressBar:
     """Shows progress and an ETA on a terminal. When the output is piped, it shows no bar.
 
@@ -116,7 +127,7 @@ class ProgressBar:
             progress.BarColumn(),
             self._counter,
             progress.TextColumn("ETA"),
-            progress.TimeRemainingColumn(),
+            _TimeLeftColumn(),
             progress.TextColumn("{task.fields[note]}", markup=False),
             console=Console(soft_wrap=True),
             transient=True,
@@ -125,7 +136,9 @@ class ProgressBar:
             disable=distributed.rank() > 0 or not sys.stdout.isatty(),
         )
         title = encodable(one_line(title), sys.stdout)
-        self._task = self._bar.add_task(title, total=total, completed=done, note="")
+        self._task = self._bar.add_task(
+            title, total=total, completed=done, note="", seconds_left=None
+        )
         self._is_brief = _is_brief()
         self._line_period = _LOG_SECONDS if logged else math.inf
         if self._is_brief:
@@ -140,8 +153,9 @@ class ProgressBar:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, steps: int = 1) -> None:
-        self._bar.advance(self._task, steps)
+    def advance(self, steps: int = 1, *, seconds_left: float | None = None) -> None:
+        """`seconds_left` replaces the bar's own estimate, which goes by the latest steps alone."""
+        self._bar.update(self._task, advance=steps, seconds_left=seconds_left)
         if self._bar.disable and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + self._line_period
             self._log_progress()
@@ -152,7 +166,7 @@ class ProgressBar:
 
     def _log_progress(self) -> None:
         (task,) = self._bar.tasks
-        eta = timedelta(seconds=task.time_remaining) if task.time_remaining else None
+        eta = _time_left(task)
         if self._is_brief:
             count = self._counter.render(task).plain.strip()
             parts = [count, f"{eta} left" if eta else "", task.fields["note"]]

@@ -37,6 +37,11 @@ def checked_path(name: str | os.PathLike[str], what: str) -> Path:
     return Path(text)
 
 
+def cache_folder() -> Path:
+    """Return detbench's folder in the user's cache, which may not exist."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "detbench")
+
+
 def _unusable_path(text: str, what: str) -> InputError | None:
     problem = _path_problem(text)
     if problem is None:

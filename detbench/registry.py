@@ -67,6 +67,9 @@ BACKBONES = Registry("BACKBONES", "backbone")
 ROI_HEADS = Registry("ROI_HEADS", "RoI head")
 """`(cfg, channels) -> nn.Module`, whose `forward` and `detect` each take the pooled RoIs."""
 
+MASK_HEADS = Registry("MASK_HEADS", "mask head")
+"""`(cfg, channels) -> nn.Module`, whose `forward` and `detect` each take RoIs, and pool them."""
+
 TRANSFORMS = Registry("TRANSFORMS", "transform")
 """`(cfg) -> function`, which maps a sample's `(image, masks, seed)` to `(image, masks)`."""
 

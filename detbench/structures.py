@@ -24,9 +24,16 @@ class Batch(NamedTuple):
     mask_windows: Tensor  # [B, G, 4]; empty for an object that has no mask
     keypoints: Tensor  # [B, G, K, 3] x, y, and above 0 if labelled; K is 0 without keypoints
     fields: Tensor  # [B, G, F] the annotations' values for `DATASETS.OBJECT_FIELDS`
+    # [B, V] from a frozen body that runs outside the step, and already on the device; else empty
+    body_features: Tensor = torch.empty(0)
 
     def to(self, device: torch.device, *, non_blocking: bool = False) -> "Batch":
         return Batch(*(tensor.to(device, non_blocking=non_blocking) for tensor in self))
+
+
+class FeatureMap(NamedTuple):
+    values: Tensor  # [B, C, H, W]
+    stride: int
 
 
 class Pyramid(NamedTuple):
@@ -34,6 +41,9 @@ class Pyramid(NamedTuple):
 
     levels: list[Tensor]  # each [B, C, H, W]
     pixels: Tensor  # [B, sum of H * W, C]: level by level, row by row
+    # Only the lean neck gives these.
+    detail: FeatureMap | None = None  # from its stem, finer than any level
+    semantics: FeatureMap | None = None  # the body's last output
 
     @staticmethod
     def of(levels: list[Tensor]) -> "Pyramid":

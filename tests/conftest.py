@@ -9,6 +9,8 @@ from typing import NamedTuple
 # Tests run side by side, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(gettempdir(), "detbench-tests"))
+# Each test gets a cache folder of its own, but they share the downloaded models.
+os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 import pytest
@@ -41,6 +43,7 @@ def _isolated(tmp_path, monkeypatch):
     """No test sees another's generator, or the machine's data sets and downloads."""
     torch.manual_seed(0)
     monkeypatch.setenv("TORCH_MODEL_ZOO", str(tmp_path / "zoo"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("DETBENCH_DATA", str(tmp_path / "datasets"))
 
 

@@ -19,8 +19,7 @@ def fixed_shape_obstacle(model: GeneralizedRCNN) -> str | None:
         if component.is_plugin and not getattr(component.module, "fixed_shapes", False):
             return f"the plug-in's {component.name} does not set `fixed_shapes = True`"
     for module in model.modules():
-        pooler = getattr(module, "pooler", None)
-        if isinstance(pooler, Pooler) and pooler.pooling.ratio == 0:
+        if any(isinstance(x, Pooler) and x.pooling.ratio == 0 for x in vars(module).values()):
             return "POOLER_SAMPLING_RATIO 0 makes the work depend on each RoI's size"
         if isinstance(module, Res5) and live_norms(module):
             return "padded RoIs would enter the statistics of res5's live batch norms"

@@ -58,7 +58,7 @@ def calibrate_swaps(model: GeneralizedRCNN, swaps: list[Swap], batches: BatchSou
 
 
 def _features(model: GeneralizedRCNN, batch: Batch) -> Tensor:
-    levels = model.backbone(model.normalize(batch.images, batch.sizes), batch.sizes)
+    levels = model.features(batch.images, batch.sizes, batch.body_features).levels
     return torch.cat([level.flatten() for level in levels])
 
 
@@ -119,7 +119,7 @@ def forward_passes(
         for batch in batches:
             batch = to_device(batch, model.device)
             if backbone_suffices:
-                model.features(batch.images, batch.sizes)
+                model.features(batch.images, batch.sizes, batch.body_features)
             else:
                 model(batch)
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from detbench.config.keys import KEYS, RES5
+from detbench.config.keys import ANCHOR_FREE, KEYS, LEAN_BOX_HEAD, LEAN_MASK_HEAD, RES5
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.limits import MAX_PIXELS
 from detbench.errors import InputError, shortened
-from detbench.modeling.backbone.build import STRIDES, split_body, timm_architecture
+from detbench.modeling.backbone.build import level_strides, split_body, timm_architecture
 
 _FPN_EXTRACTORS = {"BOX": "FPN2MLPFeatureExtractor", "MASK": "MaskRCNNFPNFeatureExtractor"}
 _PREDICTOR_UPSAMPLING = {"MaskRCNNC4Predictor": 2, "KeypointRCNNPredictor": 4}
@@ -38,8 +38,8 @@ def check_consistency(cfg: Config) -> None:
     for name, key in KEYS.items():
         if problem := key.problem(cfg.at(name)):
             raise InputError(f"{name} is {shortened(repr(cfg.at(name)))}, but {problem}")
-    _, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
-    strides = STRIDES[neck]
+    strides = level_strides(cfg)
+    _check_lean_parts(cfg)
     _check_resnet(cfg)
     _check_timm_body(cfg)
     _check_image_sizes(cfg)
@@ -177,9 +177,28 @@ def _check_timm_body(cfg: Config) -> None:
         return
     for name in ("MODEL.RESNETS.STAGE_WITH_CONTEXT", "MODEL.RESNETS.STAGE_WITH_DCN"):
         _require(cfg, name, KEYS[name].default, "only the built-in ResNets have that")
+    _require_whole_cells(cfg, "a timm body")
+
+
+def _check_lean_parts(cfg: Config) -> None:
+    body = cfg.MODEL.BACKBONE.CONV_BODY
+    if split_body(body)[1] != "FPN":
+        _require(cfg, "MODEL.FPN.NECK", "fpn", "only a body that ends in -FPN has a choice of neck")
+    if cfg.MODEL.FPN.NECK == "lean":
+        _require_whole_cells(cfg, "the lean neck")
+    heads = [cfg.MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR]
+    if cfg.MODEL.MASK_ON:
+        heads.append(cfg.MODEL.ROI_MASK_HEAD.HEAD)
+    for head in heads:
+        if head in (LEAN_BOX_HEAD, LEAN_MASK_HEAD):
+            _require(cfg, "MODEL.FPN.NECK", "lean", f"{head} pools what only the lean neck gives")
+            _require(cfg, "MODEL.GEOMETRY", "aligned", f"{head} puts pixel centres at 0.5")
+
+
+def _require_whole_cells(cfg: Config, part: str) -> None:
     multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
     if multiple == 0 or multiple % _COARSEST_STRIDE:
-        reason = "a timm body needs sides that divide by its coarsest stride"
+        reason = f"{part} needs sides that divide by its coarsest stride"
         _require(cfg, "DATALOADER.SIZE_DIVISIBILITY", _COARSEST_STRIDE, reason)
 
 
@@ -195,8 +214,11 @@ def _check_retinanet(cfg: Config, strides: tuple[int, ...]) -> None:
 def _check_rpn(cfg: Config, strides: tuple[int, ...]) -> None:
     body = cfg.MODEL.BACKBONE.CONV_BODY
     has_pyramid = len(strides) > 1
-    _require(cfg, "MODEL.RPN.ANCHOR_STRIDE", strides, f"{body} has other strides")
+    if cfg.MODEL.RPN.RPN_HEAD != ANCHOR_FREE:
+        _require(cfg, "MODEL.RPN.ANCHOR_STRIDE", strides, f"{body} has other strides")
     _require(cfg, "MODEL.RPN.USE_FPN", has_pyramid, f"the body is {body}")
+    if cfg.MODEL.RPN.RPN_HEAD == ANCHOR_FREE:
+        return
     if has_pyramid:
         _check_anchor_sizes(cfg, "MODEL.RPN.ANCHOR_SIZES", len(strides))
     counts = [len(size) if isinstance(size, tuple) else 1 for size in cfg.MODEL.RPN.ANCHOR_SIZES]
@@ -252,7 +274,9 @@ def _check_no_roi_heads(cfg: Config) -> None:
 def _check_roi_heads(cfg: Config, strides: tuple[int, ...]) -> None:
     scales = tuple(1 / stride for stride in strides)
     _check_head_input(cfg, "BOX", scales)
-    if cfg.MODEL.MASK_ON:
+    if cfg.MODEL.MASK_ON and cfg.MODEL.ROI_MASK_HEAD.HEAD:
+        _check_pooler(cfg, "MASK", scales)
+    elif cfg.MODEL.MASK_ON:
         _check_head_input(cfg, "MASK", scales)
         _check_head_output(cfg, "MASK")
     if cfg.MODEL.KEYPOINT_ON:
@@ -260,14 +284,19 @@ def _check_roi_heads(cfg: Config, strides: tuple[int, ...]) -> None:
         _check_head_output(cfg, "KEYPOINT")
 
 
+def _check_pooler(cfg: Config, head: str, scales: tuple[float, ...]) -> None:
+    name = f"MODEL.ROI_{head}_HEAD.POOLER_SCALES"
+    if scales[: len(cfg.at(name))] != cfg.at(name):
+        body = cfg.MODEL.BACKBONE.CONV_BODY
+        _require(cfg, name, scales[:_POOLED_LEVELS], f"{body} has other levels")
+
+
 def _check_head_input(cfg: Config, head: str, scales: tuple[float, ...]) -> None:
     """Check that a head's pooler and feature extractor suit the body."""
     body = cfg.MODEL.BACKBONE.CONV_BODY
     section = f"MODEL.ROI_{head}_HEAD"
     node = cfg.at(section)
-    if scales[: len(node.POOLER_SCALES)] != node.POOLER_SCALES:
-        usual_scales = scales[:_POOLED_LEVELS]
-        _require(cfg, f"{section}.POOLER_SCALES", usual_scales, f"{body} has other levels")
+    _check_pooler(cfg, head, scales)
     if node.FEATURE_EXTRACTOR != RES5:
         return
     if not body.endswith("C4"):

@@ -48,7 +48,7 @@ def _obstacle(cfg: Config, ranks: int) -> str | None:
         return f"it needs torch {_OLDEST_TORCH} and torchvision {_OLDEST_TORCHVISION}, or later"
     if ranks > 1:
         return "it serves only one process"
-    if cfg.DTYPE not in ("auto", "float32"):
+    if cfg.chosen().get("DTYPE", "auto") not in ("auto", "float32"):
         return f"it runs only in float32, and DTYPE is {cfg.DTYPE}"
     if cfg.ACCELERATE == "on":
         return "it has no fast path, and ACCELERATE is on"

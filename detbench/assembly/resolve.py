@@ -45,6 +45,7 @@ _KEYPOINTS_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"
 _WORKERS_KEY = "DATALOADER.NUM_WORKERS"
 _BIT_DEPTH_KEY = "INPUT.BIT_DEPTH"
 _TEST_TILES_KEY = "TEST.TILE_SIZE"
+_FLIP_KEY = "INPUT.HORIZONTAL_FLIP_PROB_TRAIN"
 _SCALE_KEY = "TEST.EXPECTED_SCALE"
 # A saved config.yml marks these as unset even if nothing filled them, so that they follow
 # whatever weights and data it is used with next.
@@ -184,13 +185,26 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
     origin = "the training data"
     cfg = _follow_classes(cfg, len(dataset.classes), origin, min_classes)
     cfg = _follow_keypoints(cfg, len(dataset.keypoint_names), origin)
+    samples_per_epoch = int(dataset.samples_per_epoch.sum())
+    return _follow_length(_follow_epochs(cfg, samples_per_epoch), samples_per_epoch)
+
+
+def _follow_epochs(cfg: Config, samples_per_epoch: int) -> Config:
     if not counts_epochs(cfg):
         return cfg
-    samples_per_epoch = int(dataset.samples_per_epoch.sum())
     steps = cfg.SOLVER.MAX_EPOCHS * samples_per_epoch / cfg.SOLVER.IMS_PER_BATCH
     whole_steps = math.ceil(round(steps, 6))  # A rounding error must not add a step.
     fewest, most = cfg.SOLVER.MAX_ITER_RANGE
     return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, fewest), most)})
+
+
+def _follow_length(cfg: Config, samples_per_epoch: int) -> Config:
+    """Leave out mirror images where a run is too short to gain from them."""
+    if not cfg.INPUT.FLIP_FROM_EPOCHS:
+        return cfg
+    epochs = cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH / samples_per_epoch
+    is_long = epochs >= cfg.INPUT.FLIP_FROM_EPOCHS
+    return cfg.deriving({_FLIP_KEY: KEYS[_FLIP_KEY].default if is_long else 0.0})
 
 
 def follow_sampler(cfg: Config, sampler: GlobalBatchSampler) -> Config:
@@ -199,7 +213,7 @@ def follow_sampler(cfg: Config, sampler: GlobalBatchSampler) -> Config:
     With `FOLLOW_CROWDING`, also leave room for the objects of the most crowded sample.
     """
     if cfg.MODEL.ROI_HEADS.FOLLOW_CROWDING:
-        cfg = cfg.deriving(crowding_settings(int(sampler.object_counts.max())))
+        cfg = cfg.deriving(crowding_settings(cfg, int(sampler.object_counts.max())))
     scale = np.quantile(sampler.scales(), _SCALE_QUANTILE)
     return cfg.deriving({_SCALE_KEY: float(f"{scale:.3g}")})
 
@@ -212,6 +226,8 @@ def follow_trained(cfg: Config, weights: Weights) -> Config:
         cfg = _without_masks(cfg)
     cfg = follow_weights(cfg, weights)
     cfg = cfg.deriving({_BIT_DEPTH_KEY: _trained_bit_depth(weights)})
+    if _stored_settings(weights).get("DTYPE") == "bfloat16":
+        cfg = cfg.deriving({"DTYPE": "bfloat16"})  # `build_pipeline` decides whether to keep it.
     cfg = _follow_trained_scale(cfg, weights)
     cfg = _follow_trained_sizing(cfg, weights)
     warn_of_capped_sizes(cfg, training=False)

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 from detbench.config.node import Config
+from detbench.modeling.build import has_anchors
 
 CROWDING_KEYS = ("MODEL.ROI_HEADS.DETECTIONS_PER_IMG", "MODEL.RPN.FPN_POST_NMS_TOP_N_TEST")
 ELONGATION = 5 / 3  # of the limit on the long side to the short side, as 1333 is to 800
 
 _DETECTIONS_PER_OBJECT = 2
 _PROPOSALS_PER_DETECTION = 3
+_ANCHOR_FREE_PROPOSALS_PER_OBJECT = 5
 _DETECTIONS_MULTIPLE = 100
 _MAX_DETECTIONS = 1000
 
@@ -28,9 +30,12 @@ def size_settings(cfg: Config, short_side: int) -> dict[str, Any]:
     }
 
 
-def crowding_settings(max_objects: int) -> dict[str, Any]:
+def crowding_settings(cfg: Config, max_objects: int) -> dict[str, Any]:
     """Return limits that leave room for the objects of the most crowded image."""
     multiples = math.ceil(_DETECTIONS_PER_OBJECT * max(max_objects, 1) / _DETECTIONS_MULTIPLE)
     detections = min(multiples * _DETECTIONS_MULTIPLE, _MAX_DETECTIONS)
-    limits = (detections, _PROPOSALS_PER_DETECTION * detections)
+    proposals = _PROPOSALS_PER_DETECTION * detections
+    if not has_anchors(cfg):  # The best proposals then score highest, so fewer do.
+        proposals = min(max(_ANCHOR_FREE_PROPOSALS_PER_OBJECT * max_objects, detections), proposals)
+    limits = (detections, proposals)
     return dict(zip(CROWDING_KEYS, limits, strict=True))

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from detbench.config.keys import LEAN_MASK_HEAD
 from detbench.config.load import convert_settings, is_known
 from detbench.config.node import Config
 from detbench.config.plugins import plugins_of
 from detbench.errors import InputError, some
 from detbench.modeling.backbone.build import BUILT_IN_BODIES, timm_architecture, without_neck
 from detbench.norms.registry import NORM_FUNC
-from detbench.registry import BACKBONES, ROI_HEADS
+from detbench.registry import BACKBONES, MASK_HEADS, ROI_HEADS
 from detbench.weights.record import NORM_KEYS, StoredSettings, Weights
 
 
@@ -44,6 +45,9 @@ def _unregistered_names(cfg: Config) -> list[str]:
     for head in dict.fromkeys(cfg.MODEL.ROI_HEADS.PLUGIN_HEADS):
         if head not in ROI_HEADS:
             missing.append(f"the head {head}")
+    mask_head = cfg.MODEL.ROI_MASK_HEAD.HEAD
+    if cfg.MODEL.MASK_ON and mask_head not in ("", LEAN_MASK_HEAD, *MASK_HEADS):
+        missing.append(f"the mask head {mask_head}")
     body = without_neck(cfg.MODEL.BACKBONE.CONV_BODY)
     if body not in BACKBONES and body not in BUILT_IN_BODIES and not timm_architecture(body):
         missing.append(f"the backbone {body}")

@@ -40,6 +40,9 @@ SOME = (1, 100)
 SOME_OR_NONE = (0, 100)
 
 RES5 = "ResNet50Conv5ROIFeatureExtractor"
+ANCHOR_FREE = "AnchorFreeHead"
+LEAN_BOX_HEAD = "LeanBoxHead"
+LEAN_MASK_HEAD = "LeanMaskHead"
 STEMS = ("StemWithFixedBatchNorm", "StemWithGN")
 BLOCKS = ("BottleneckWithFixedBatchNorm", "BottleneckWithGN")
 NO_FBNET = "detbench has no FBNet. Use R-18-FPN, its lightest body, or a plug-in backbone."
@@ -90,7 +93,8 @@ KEYS: dict[str, Key] = {
     "DTYPE": Key(
         "auto",
         "Precision of convolutions and matrix products. auto: bfloat16 where the hardware has "
-        "it, but a CPU scores and predicts in float32.",
+        "it, but a CPU scores and predicts in float32, unless the model is lean and was trained "
+        "in bfloat16.",
         OneOf("auto", "float32", "bfloat16", "float16"),
     ),
     "ACCELERATE": Key(
@@ -174,7 +178,15 @@ KEYS: dict[str, Key] = {
         BACKBONE_OUT_CHANNELS=Key(1024, "Width of the FPN.", WIDTH),
     ),
     **_section(
-        "MODEL.FPN", **_norm_keys("FPN"), USE_RELU=Key(False, "A ReLU after each convolution.")
+        "MODEL.FPN",
+        **_norm_keys("FPN"),
+        NECK=Key(
+            "fpn",
+            "lean: a narrow neck with strides 8 to 32 and a stem of its own. Under it, a wholly "
+            "frozen body runs once for each view of an image.",
+            OneOf("fpn", "lean"),
+        ),
+        USE_RELU=Key(False, "A ReLU after each convolution."),
     ),
     **_section(
         "MODEL.BATCH_NORM",
@@ -202,7 +214,11 @@ KEYS: dict[str, Key] = {
     **_section(
         "MODEL.RPN",
         USE_FPN=Key(False, "Propose from every level of the FPN."),
-        RPN_HEAD=_single_choice("SingleConvRPNHead", "The RPN's network."),
+        RPN_HEAD=Key(
+            "SingleConvRPNHead",
+            f"The RPN's network. {ANCHOR_FREE} has no anchors, and scores by expected IoU.",
+            OneOf("SingleConvRPNHead", ANCHOR_FREE),
+        ),
         NUM_CONVS=Key(1, "3x3 convolutions in that network.", Range(1, 4)),
         ANCHOR_SIZES=Key(
             (32.0, 64.0, 128.0, 256.0, 512.0),
@@ -271,8 +287,9 @@ KEYS: dict[str, Key] = {
         ),
         FEATURE_EXTRACTOR=Key(
             RES5,
-            "The ResNet's last stage; two linear layers; or convolutions and a linear layer.",
-            OneOf(RES5, "FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"),
+            "The ResNet's last stage; two linear layers; convolutions and a linear layer; or the "
+            "lean head, which needs the lean neck.",
+            OneOf(RES5, "FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor", LEAN_BOX_HEAD),
         ),
         PREDICTOR=Key(
             "FastRCNNPredictor", "The output layers.", OneOf("FastRCNNPredictor", "FPNPredictor")
@@ -295,6 +312,11 @@ KEYS: dict[str, Key] = {
         "MODEL.ROI_MASK_HEAD",
         **_norm_keys("mask head"),
         **_pooler_keys(),
+        HEAD=Key(
+            "",
+            f"{LEAN_MASK_HEAD}, which needs the lean neck, or a name that a plug-in registered. "
+            "Empty: Mask R-CNN's, from FEATURE_EXTRACTOR and PREDICTOR.",
+        ),
         FEATURE_EXTRACTOR=Key(
             RES5,
             "The ResNet's last stage, or CONV_LAYERS.",
@@ -400,6 +422,12 @@ KEYS: dict[str, Key] = {
             ZeroOrRange(8, 16),
         ),
         HORIZONTAL_FLIP_PROB_TRAIN=Key(0.5, "Chance of a left-right flip.", FRACTION),
+        FLIP_FROM_EPOCHS=Key(
+            0.0,
+            "Where HORIZONTAL_FLIP_PROB_TRAIN is unset, a run of fewer epochs flips nothing. A "
+            "frozen body then runs only once for each image.",
+            NOT_NEGATIVE,
+        ),
         VERTICAL_FLIP_PROB_TRAIN=Key(0.0, "Chance of an upside-down flip.", FRACTION),
         QUARTER_TURN_PROB_TRAIN=Key(
             0.0, "Chance that a batch's images are each turned by 90 degrees, either way.", FRACTION
@@ -458,6 +486,12 @@ KEYS: dict[str, Key] = {
         ),
         ASPECT_RATIO_GROUPING=Key(True, "Keep wide and tall images in separate batches."),
         SIZE_DIVISIBILITY=Key(0, "Pad batches to a multiple of this.", Range(0, 4096)),
+        FEATURE_STORE_GIB=Key(
+            10.0,
+            "The most disk space for the features of frozen bodies under the lean neck; 0 stores "
+            "none. Results do not depend on it.",
+            Range(0, 10**9),
+        ),
         CANVASES=Key(
             -1,
             "Pad training batches to this many fixed sizes; 0 pads tightly; -1: 3 on a GPU, else "

@@ -41,12 +41,15 @@ class AnchorFit(NamedTuple):
 
 
 def anchor_fit(
-    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor
+    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor | None
 ) -> AnchorFit:
-    """Compare the objects with anchors of [A, 2] widths and heights."""
+    """Compare the objects with anchors of [A, 2] widths and heights, if the model has any."""
     object_sides = _resized_object_sides(training_set, sampler)
     object_sides = object_sides[:: math.ceil(len(object_sides) / _MAX_OBJECTS_COMPARED)]
     object_areas = object_sides.prod(axis=1)
+    object_sizes = np.percentile(np.sqrt(object_areas), _PERCENTILES).round(1).tolist()
+    if anchors is None:
+        return AnchorFit(object_sizes, anchor_sizes=[], unfit_share=0.0, advice=None)
     anchor_sides = anchors.cpu().numpy()
     anchor_areas = anchor_sides.prod(axis=1)
 
@@ -55,7 +58,6 @@ def anchor_fit(
     ious = intersections / (object_areas[:, None] + anchor_areas - intersections)
     unfit_share = float(np.mean(ious.max(axis=1) < _MIN_ANCHOR_IOU))
 
-    object_sizes = np.percentile(np.sqrt(object_areas), _PERCENTILES).round(1).tolist()
     anchor_sizes = sorted(set(np.sqrt(anchor_areas).round().astype(int).tolist()))
     advice = None
     if unfit_share > _MAX_UNFIT_SHARE:
@@ -117,7 +119,7 @@ def small_objects(training_set: TrainingSet, sampler: GlobalBatchSampler) -> Sma
 
 
 def size_advice(
-    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor
+    training_set: TrainingSet, sampler: GlobalBatchSampler, anchors: Tensor | None
 ) -> list[str]:
     small = small_objects(training_set, sampler)
     fit = anchor_fit(training_set, sampler, anchors)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from detbench import distributed
+from detbench.assembly.frozen_body import build_frozen_body
 from detbench.config.node import Config
 from detbench.console import log
 from detbench.data.build import workers_for_one_pass
@@ -50,8 +51,9 @@ def build_evaluator(
     max_detections = _COCO_MAX_DETECTIONS
     if not model.is_rpn_only:
         max_detections = max(max_detections, model.postprocessor.per_image)
+    pipeline = build_pipeline(cfg, model)
     return Evaluator(
-        build_pipeline(cfg, model),
+        replace(pipeline, frozen_body=build_frozen_body(cfg, model, pipeline.dtype)),
         classes or dataset.annotations.listed_names,
         batch_size=max(1, cfg.TEST.IMS_PER_BATCH // distributed.world_size()),
         workers=workers_for_one_pass(cfg, dataset.annotations.sizes),

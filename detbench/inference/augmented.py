@@ -44,7 +44,7 @@ class AugmentedPipeline(InferencePipeline):
             boxes = model.geometry.rescale(candidates.boxes, sizes[0], first_sizes[0])
             candidates_by_view.append(candidates._replace(boxes=boxes))
         merged = model.postprocessor(Detections.joined(candidates_by_view), len(first_sizes))
-        return model.predict_heads(first_pyramid, merged, self.mode), first_sizes.cpu()
+        return model.predict_heads(first_pyramid, merged, first_sizes, self.mode), first_sizes.cpu()
 
     def _run_view(self, view: ImageView, batch: ImageBatch) -> tuple[Detections, Pyramid, Tensor]:
         """Return a view's boxes before NMS, flipped back, with its features and [B, 2] sizes."""

@@ -30,10 +30,12 @@ def build_pipeline(
     """Build a model's pipeline, in the fast mode where that is possible and passes its check.
 
     Without a `dtype`, the precision follows the `DTYPE` that the user set, not the one that
-    training derived.
+    training derived. But a lean model that was trained in bf16 keeps that where it is native.
     """
     if dtype is None:
-        dtype = inference_dtype(cfg.chosen().get("DTYPE", "auto"), model.device)
+        setting = cfg.chosen().get("DTYPE", "auto")
+        holds_in_bf16 = cfg.MODEL.FPN.NECK == "lean" and cfg.DTYPE == "bfloat16"
+        dtype = inference_dtype(setting, model.device, holds_in_bf16=holds_in_bf16)
     mask_threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
     if cfg.TEST.BBOX_AUG.ENABLED:
         views = _build_views(cfg)

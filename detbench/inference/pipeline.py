@@ -4,7 +4,7 @@ B: images. D: detections. K: keypoints. Sizes are height and width.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_convert
 
+from detbench.assembly.frozen_body import FrozenBody
 from detbench.data.images.resize import Pixels, Size, padded_size, resize, resized_size, stack
 from detbench.inference.masks import encode_masks
 from detbench.modeling.detector import GeneralizedRCNN
@@ -86,6 +87,7 @@ class InferencePipeline:
     dtype: torch.dtype
     mask_threshold: float
     mode: ExecutionMode
+    frozen_body: FrozenBody | None = field(default=None, kw_only=True)  # to use stored features
 
     def __call__(self, batch: ImageBatch) -> list[list[Instance]]:
         """Return each image's objects, best first."""
@@ -115,7 +117,8 @@ class InferencePipeline:
         non_blocking = policy_for(self.model.device).queues_work
         images = batch.images.to(self.model.device, non_blocking=non_blocking)
         sizes = batch.sizes.to(self.model.device, non_blocking=non_blocking)
-        return self.model.detect(images, sizes, self.mode), batch.sizes
+        features = self.frozen_body(batch.images, batch.sizes) if self.frozen_body else None
+        return self.model.detect(images, sizes, self.mode, features), batch.sizes
 
     def _rescale(self, detections: Detections, sizes: Tensor, original_sizes: Tensor) -> Detections:
         """Scale boxes and keypoints between [D, 2] sizes. Keypoints come out flat, [D, 3 * K]."""

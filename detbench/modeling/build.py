@@ -3,10 +3,12 @@
 from itertools import chain
 
 import torch
+from torch import Tensor
 
+from detbench.config.keys import ANCHOR_FREE
 from detbench.config.node import Config
 from detbench.errors import InputError
-from detbench.modeling.backbone.build import build_backbone
+from detbench.modeling.backbone.build import build_backbone, level_strides
 from detbench.modeling.backbone.resnet import place_strides
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.modeling.layers import SHRINK_THE_MODEL
@@ -14,10 +16,11 @@ from detbench.modeling.matcher import Matcher
 from detbench.modeling.normalize import Normalize
 from detbench.modeling.postprocessor import PostProcessor
 from detbench.modeling.roi_heads.build import build_roi_heads
+from detbench.modeling.rpn.anchor_free import AnchorFreeHead, AnchorFreeRPN, CellSelector
 from detbench.modeling.rpn.anchors import AnchorGenerator
 from detbench.modeling.rpn.head import RPNHead
 from detbench.modeling.rpn.retinanet import RetinaHead, RetinaNet
-from detbench.modeling.rpn.rpn import RPN
+from detbench.modeling.rpn.rpn import RPN, Proposer
 from detbench.modeling.rpn.selector import ProposalSelector
 from detbench.modeling.sampler import Sampler
 from detbench.ops.geometry import GEOMETRIES
@@ -34,7 +37,7 @@ def build_detector(cfg: Config) -> GeneralizedRCNN:
 
 
 def _build_detector(cfg: Config) -> GeneralizedRCNN:
-    rpn: RPN | RetinaNet
+    rpn: Proposer | RetinaNet
     roi_heads = None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.SEED)
@@ -42,15 +45,16 @@ def _build_detector(cfg: Config) -> GeneralizedRCNN:
         if cfg.MODEL.RETINANET_ON:
             rpn = _build_retinanet(cfg, backbone.out_channels)
         else:
-            rpn = _build_rpn(cfg, backbone.out_channels)
+            build_rpn = _build_rpn if has_anchors(cfg) else _build_anchor_free_rpn
+            rpn = build_rpn(cfg, backbone.out_channels)
             if not cfg.MODEL.RPN_ONLY:
-                roi_heads = build_roi_heads(cfg, backbone.out_channels)
+                roi_heads = build_roi_heads(cfg, backbone)
     model = GeneralizedRCNN(
         normalize=build_normalize(cfg),
         backbone=backbone,
         rpn=rpn,
         roi_heads=roi_heads,
-        postprocessor=_build_postprocessor(cfg, rpn),
+        postprocessor=_build_postprocessor(cfg),
         geometry=GEOMETRIES[cfg.MODEL.GEOMETRY],
     )
     place_strides(model, in_1x1=cfg.MODEL.RESNETS.STRIDE_IN_1X1)
@@ -59,6 +63,15 @@ def _build_detector(cfg: Config) -> GeneralizedRCNN:
 
 def build_normalize(cfg: Config) -> Normalize:
     return Normalize(cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD, bgr255=cfg.INPUT.TO_BGR255)
+
+
+def has_anchors(cfg: Config) -> bool:
+    return cfg.MODEL.RETINANET_ON or cfg.MODEL.RPN.RPN_HEAD != ANCHOR_FREE
+
+
+def anchor_shapes(cfg: Config) -> Tensor | None:
+    """Return the [A, 2] widths and heights of a config's anchors, or None if it has none."""
+    return build_anchors(cfg).shapes() if has_anchors(cfg) else None
 
 
 def build_anchors(cfg: Config) -> AnchorGenerator:
@@ -105,14 +118,30 @@ def _build_rpn(cfg: Config, channels: int) -> RPN:
     )
 
 
+def _build_anchor_free_rpn(cfg: Config, channels: int) -> AnchorFreeRPN:
+    node = cfg.MODEL.RPN
+    geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
+    return AnchorFreeRPN(
+        AnchorFreeHead(channels, node.NUM_CONVS),
+        level_strides(cfg),
+        train_selector=CellSelector(max_proposals(cfg, "TRAIN"), node.NMS_THRESH, geometry),
+        test_selector=CellSelector(max_proposals(cfg, "TEST"), node.NMS_THRESH, geometry),
+    )
+
+
+def max_proposals(cfg: Config, phase: str) -> int:
+    """Return the limit on an image's proposals, where `phase` is TRAIN or TEST."""
+    node = cfg.MODEL.RPN
+    return node[f"FPN_POST_NMS_TOP_N_{phase}" if node.USE_FPN else f"POST_NMS_TOP_N_{phase}"]
+
+
 def _build_selector(cfg: Config, *, training: bool) -> ProposalSelector:
     node = cfg.MODEL.RPN
     phase = "TRAIN" if training else "TEST"
-    post_nms_top_n = node[f"POST_NMS_TOP_N_{phase}"]
     return ProposalSelector(
         pre_nms_top_n=node[f"PRE_NMS_TOP_N_{phase}"],
-        post_nms_top_n=post_nms_top_n,
-        max_proposals=node[f"FPN_POST_NMS_TOP_N_{phase}"] if node.USE_FPN else post_nms_top_n,
+        post_nms_top_n=node[f"POST_NMS_TOP_N_{phase}"],
+        max_proposals=max_proposals(cfg, phase),
         limit_per_batch=training and node.USE_FPN and node.FPN_POST_NMS_PER_BATCH,
         nms_threshold=node.NMS_THRESH,
         min_size=node.MIN_SIZE,
@@ -142,9 +171,9 @@ def _build_retinanet(cfg: Config, channels: int) -> RetinaNet:
     )
 
 
-def _build_postprocessor(cfg: Config, rpn: RPN | RetinaNet) -> PostProcessor:
+def _build_postprocessor(cfg: Config) -> PostProcessor:
     geometry = GEOMETRIES[cfg.MODEL.GEOMETRY]
-    if isinstance(rpn, RetinaNet):
+    if cfg.MODEL.RETINANET_ON:
         return PostProcessor(
             min_score=cfg.MODEL.RETINANET.INFERENCE_TH,
             nms_threshold=cfg.MODEL.RETINANET.NMS_TH,
@@ -153,7 +182,7 @@ def _build_postprocessor(cfg: Config, rpn: RPN | RetinaNet) -> PostProcessor:
         )
     if cfg.MODEL.RPN_ONLY:
         # The proposals have been through NMS already, and all are kept.
-        per_image = rpn.test_selector.max_proposals
+        per_image = max_proposals(cfg, "TEST")
         return PostProcessor(min_score=0, nms_threshold=0, per_image=per_image, geometry=geometry)
     return PostProcessor(
         min_score=cfg.MODEL.ROI_HEADS.SCORE_THRESH,

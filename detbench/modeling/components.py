@@ -8,6 +8,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.roi_heads.lean_mask import LeanMaskHead
+from detbench.modeling.roi_heads.mask import MaskHead
 from detbench.norms.kinds import has_statistics
 from detbench.norms.registry import NORM_FUNC
 
@@ -39,7 +41,9 @@ def components_of(model: GeneralizedRCNN) -> list[Component]:
         components.append(Component("adapter", model.backbone.adapter))
     if model.backbone.fpn is not None:
         components.append(Component("FPN", model.backbone.fpn))
-    plugins = [] if model.roi_heads is None else model.roi_heads.plugins
+    plugins = [] if model.roi_heads is None else list(model.roi_heads.plugins)
+    if not isinstance(model.heads.get("mask"), MaskHead | LeanMaskHead):
+        plugins.append("mask")
     for name, head in model.heads.items():
         title = (
             "later box heads"

@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from detbench.modeling.backbone.base import Backbone
 from detbench.modeling.normalize import Normalize
-from detbench.modeling.postprocessor import PostProcessor
+from detbench.modeling.postprocessor import PostProcessor, ranked_again
 from detbench.modeling.roi_heads.heads import RoIHeads
 from detbench.modeling.rpn.retinanet import RetinaNet
-from detbench.modeling.rpn.rpn import RPN
+from detbench.modeling.rpn.rpn import Proposer
 from detbench.ops.geometry import Geometry
 from detbench.ops.modes import PLAIN, ExecutionMode
 from detbench.structures import Batch, Detections, Pyramid, SumAndCount
@@ -21,7 +21,7 @@ class GeneralizedRCNN(nn.Module):
         self,
         normalize: Normalize,
         backbone: Backbone,
-        rpn: RPN | RetinaNet,
+        rpn: Proposer | RetinaNet,
         roi_heads: RoIHeads | None,
         postprocessor: PostProcessor,
         geometry: Geometry,
@@ -47,11 +47,11 @@ class GeneralizedRCNN(nn.Module):
 
     @property
     def is_rpn_only(self) -> bool:
-        return self.roi_heads is None and isinstance(self.rpn, RPN)
+        return self.roi_heads is None and isinstance(self.rpn, Proposer)
 
     def forward(self, batch: Batch, mode: ExecutionMode = PLAIN) -> dict[str, SumAndCount]:
         """Return the terms to minimise, named `loss_*`, and the metrics to log."""
-        pyramid = self.features(batch.images, batch.sizes)
+        pyramid = self.features(batch.images, batch.sizes, batch.body_features)
         proposals, rpn_terms = self.rpn(pyramid, batch, mode)
         if self.roi_heads is None:
             return rpn_terms
@@ -59,10 +59,16 @@ class GeneralizedRCNN(nn.Module):
         return {**head_terms, **rpn_terms}
 
     @torch.no_grad()
-    def detect(self, images: Tensor, sizes: Tensor, mode: ExecutionMode = PLAIN) -> Detections:
+    def detect(
+        self,
+        images: Tensor,
+        sizes: Tensor,
+        mode: ExecutionMode = PLAIN,
+        body_features: Tensor | None = None,
+    ) -> Detections:
         """Find objects in [B, H, W, 3] uint8 RGB images, whose unpadded sizes are [B, 2]."""
         # Scoring. In the fast mode, its shapes are fixed and it never waits for the device.
-        pyramid = self.features(images, sizes)
+        pyramid = self.features(images, sizes, body_features)
         candidates = self.candidates(pyramid, sizes, self.postprocessor.min_score, mode)
 
         # Post-processing. In every mode, its shapes depend on how many objects are found.
@@ -70,11 +76,16 @@ class GeneralizedRCNN(nn.Module):
             detections = self.postprocessor.from_padded(candidates, len(sizes), mode)
         else:
             detections = self.postprocessor(candidates, len(sizes))
-        return self.predict_heads(pyramid, detections, mode)
+        return self.predict_heads(pyramid, detections, sizes, mode)
 
-    def features(self, images: Tensor, sizes: Tensor) -> Pyramid:
-        """Normalise [B, H, W, 3] uint8 RGB images, and run the backbone on them."""
-        return Pyramid.of(self.backbone(self.normalize(images, sizes), sizes))
+    def features(
+        self, images: Tensor, sizes: Tensor, body_features: Tensor | None = None
+    ) -> Pyramid:
+        """Normalise [B, H, W, 3] uint8 RGB images, and run the backbone on them.
+
+        `body_features`, from a `FrozenBody`, stand in for the body.
+        """
+        return self.backbone.pyramid(self.normalize(images, sizes), sizes, body_features)
 
     def candidates(
         self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
@@ -89,9 +100,12 @@ class GeneralizedRCNN(nn.Module):
         return self.roi_heads.candidates(pyramid, proposals, sizes, min_score, mode)
 
     def predict_heads(
-        self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode
+        self, pyramid: Pyramid, detections: Detections, sizes: Tensor, mode: ExecutionMode
     ) -> Detections:
         """Add masks, keypoints and the outputs of plug-in heads to the detections."""
         if self.roi_heads is None:
             return detections
-        return self.roi_heads.predict_heads(pyramid, detections, mode)
+        detections = self.roi_heads.predict_heads(pyramid, detections, sizes, mode)
+        if self.roi_heads.rescores:
+            return ranked_again(detections, self.postprocessor.min_score)
+        return detections

@@ -28,18 +28,21 @@ def pack_weights(model: nn.Module) -> None:
 
     The model must then stay in eval mode and on its device, and no weight may change.
     """
-    for module in model.modules():
-        if isinstance(module, Packable):
-            module.packed = PackedForms()
+    for layer in _unpacked_layers(model):
+        layer.packed = PackedForms()
 
 
 @contextmanager
 def weights_packed(model: nn.Module) -> Iterator[None]:
-    """Apply `pack_weights` within a block, and drop the packed weights after it."""
+    """Apply `pack_weights` within a block. Only the layers that were packed before it stay so."""
+    layers = _unpacked_layers(model)
     pack_weights(model)
     try:
         yield
     finally:
-        for module in model.modules():
-            if isinstance(module, Packable):
-                del module.packed
+        for layer in layers:
+            del layer.packed
+
+
+def _unpacked_layers(model: nn.Module) -> list[Packable]:
+    return [x for x in model.modules() if isinstance(x, Packable) and x.packed is None]

@@ -11,7 +11,7 @@ from detbench.ops.boxes import area
 from detbench.ops.geometry import Geometry
 from detbench.ops.modes import ExecutionMode
 from detbench.ops.roi_align import Pooling, PoolRequest, RoIs
-from detbench.structures import Pyramid
+from detbench.structures import FeatureMap, Pyramid
 
 # The FPN paper's rule: a box of 224 px belongs to level 4, that is, to stride 16.
 _CANONICAL_BOX_SIZE = 224
@@ -44,6 +44,21 @@ class Pooler:
         level = (_CANONICAL_LEVEL + (box_size / _CANONICAL_BOX_SIZE + _EPSILON).log2()).floor()
         finest_level = -math.log2(scales[0])
         return (level - finest_level).clamp(0, len(scales) - 1).long()
+
+
+def pool_map(
+    features: FeatureMap,
+    boxes: Tensor,
+    images: Tensor,
+    mode: ExecutionMode,
+    *,
+    size: int,
+    ratio: int,
+) -> Tensor:
+    """Pool [R, 4] boxes of any size from one map, to [R, C, size, size]. Pixels are aligned."""
+    pooling = Pooling(scales=(1 / features.stride,), size=size, ratio=ratio, aligned=True)
+    rois = RoIs(boxes, images, levels=torch.zeros_like(images))
+    return mode.roi_align(Pyramid.of([features.values]), [(rois, pooling)])[0]
 
 
 class SelectedRoIs(NamedTuple):

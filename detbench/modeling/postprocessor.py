@@ -14,6 +14,15 @@ from detbench.structures import Detections
 _NMS_SLOTS = 2048  # how many of an image's padded candidates go through NMS
 
 
+def ranked_again(detections: Detections, min_score: Tensor | float) -> Detections:
+    """Drop and sort detections whose scores a head has lowered."""
+    order = detections.scores.argsort(descending=True)
+    ranks = torch.arange(order.shape[0], device=order.device)
+    order = order[(detections.images[order] * order.shape[0] + ranks).argsort()]
+    (passing,) = (detections.scores[order] > min_score).nonzero(as_tuple=True)
+    return detections.rows(order[passing])
+
+
 @dataclass(frozen=True)
 class PostProcessor:
     """Runs NMS within each class, and keeps each image's best detections."""

@@ -28,6 +28,12 @@ def random_keys(seeds: Tensor, ids: Tensor) -> Tensor:
     return keys.int()
 
 
+def random_fractions(seeds: Tensor, count: int) -> Tensor:
+    """Hash [B] seeds to [B, count] numbers that are uniform from 0 to 1."""
+    ids = torch.arange(count, device=seeds.device)
+    return random_keys(seeds, ids[None]).float() / _MAX_KEY
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Samples a fixed number of slots per image, with a quota for the positives."""

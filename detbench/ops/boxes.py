@@ -22,15 +22,41 @@ def area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
+def centres(boxes: Tensor) -> Tensor:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2
+
+
+def grown(boxes: Tensor, factor: float) -> Tensor:
+    """Scale [..., 4] boxes about their centres."""
+    half_sides = sides(boxes) * (factor / 2)
+    return torch.cat([centres(boxes) - half_sides, centres(boxes) + half_sides], -1)
+
+
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
     """Compare [B, M, 4] with [B or 1, N, 4] and return [B, M, N]. Empty boxes overlap nothing."""
-    a = a[:, :, None]
-    b = b[:, None]
+    return paired_iou(a[:, :, None], b[:, None])
+
+
+def paired_iou(a: Tensor, b: Tensor) -> Tensor:
+    """Compare each of [..., 4] boxes with its counterpart. The two broadcast."""
+    intersection, union = _intersection_and_union(a, b)
+    return intersection / union
+
+
+def generalised_iou(a: Tensor, b: Tensor) -> Tensor:
+    """Return `paired_iou`, less the empty share of the box around both (Rezatofighi et al.)."""
+    intersection, union = _intersection_and_union(a, b)
+    hull_sides = a[..., 2:].maximum(b[..., 2:]) - a[..., :2].minimum(b[..., :2])
+    hull = (hull_sides[..., 0] * hull_sides[..., 1]).clamp(min=MIN_UNION)
+    return intersection / union - (hull - union) / hull
+
+
+def _intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     width = (a[..., 2].minimum(b[..., 2]) - a[..., 0].maximum(b[..., 0])).clamp(min=0)
     height = (a[..., 3].minimum(b[..., 3]) - a[..., 1].maximum(b[..., 1])).clamp(min=0)
     intersection = width * height
     union = area(a) + area(b) - intersection
-    return intersection / union.clamp(min=MIN_UNION)
+    return intersection, union.clamp(min=MIN_UNION)
 
 
 def gather_rows(rows: Tensor, index: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ _WINOGRAD_MAX_PIXELS = 2**17  # in one image, whose tiles are all in memory at o
 # The algorithms here were timed on x86 only. Other CPUs keep torch's own choice.
 _IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _VECTOR_CHANNELS = 16  # in one AVX-512 vector, or in two of AVX2
+_USUAL_ROWS = 512  # of a linear layer's input, as RoIs or tokens. It guides the weight's layout.
 
 _direct_only = ContextVar("direct_only", default=False)
 
@@ -114,6 +115,11 @@ def _suits_winograd(x: Tensor, weight: Tensor, options: ConvOptions) -> bool:
     )
 
 
+def runs_in_avx512_bf16(x: Tensor) -> bool:
+    """Tell whether products with this input run eagerly, by AVX-512's instructions for bf16."""
+    return is_eager_on_cpu(x) and compute_dtype(x) == torch.bfloat16 and _has_bf16_without_amx()
+
+
 @cache
 def _has_bf16_without_amx() -> bool:
     """Tell whether the CPU multiplies bf16 in hardware, but not with AMX.
@@ -183,7 +189,9 @@ class PackedLinear:
         if not _suits_onednn(x):
             return F.linear(x, self._weight, self._bias)
         if self._blocked_weight is None:
-            self._blocked_weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, len(x))
+            self._blocked_weight = torch.ops.mkldnn._reorder_linear_weight(
+                self._weight, _USUAL_ROWS
+            )
         return torch.ops.mkldnn._linear_pointwise(
             x, self._blocked_weight, self._bias, "none", [], ""
         )

@@ -25,12 +25,13 @@ _MAX_STEM_LENGTH = 40  # in a partial file's name, which must fit even if the fi
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file that takes `path`'s place only once all of it is on the disk."""
     claim([path])
-    with _replacing_unchecked(path, durable=True) as file:
+    with replacing_unchecked(path, durable=True) as file:
         yield file
 
 
 @contextmanager
-def _replacing_unchecked(path: Path, *, durable: bool) -> Iterator[IO[bytes]]:
+def replacing_unchecked(path: Path, *, durable: bool) -> Iterator[IO[bytes]]:
+    """Do so without asking whose file it is. This is only for use within this package."""
     path.parent.mkdir(parents=True, exist_ok=True)
     token = secrets.token_hex(_TOKEN_LENGTH // 2)
     partial = path.with_name(f".{path.stem[:_MAX_STEM_LENGTH]}{path.suffix}.{token}.partial")
@@ -67,7 +68,7 @@ def remove_partial_files(folder: Path, pattern: str = "*") -> None:
 def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
     """Write a file whole or not at all. Unless `durable`, it may not survive a power cut."""
     claim({path: content})
-    with _replacing_unchecked(path, durable=durable) as file:
+    with replacing_unchecked(path, durable=durable) as file:
         file.write(content)
 
 

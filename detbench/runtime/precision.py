@@ -21,14 +21,17 @@ def has_native_bf16(device: torch.device) -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def inference_dtype(setting: str, device: torch.device) -> torch.dtype:
+def inference_dtype(
+    setting: str, device: torch.device, *, holds_in_bf16: bool = False
+) -> torch.dtype:
     """Return the precision for scoring and predicting.
 
-    On a CPU, `auto` is fp32, so that a checkpoint scores the same on every machine.
+    On a CPU, `auto` is fp32, so that a checkpoint scores the same on every machine. The exception
+    is a model whose AP `holds_in_bf16`.
     """
     if setting != "auto":
         return _checked(setting, device)
-    if device.type != "cpu" and has_native_bf16(device):
+    if (holds_in_bf16 or device.type != "cpu") and has_native_bf16(device):
         return torch.bfloat16
     return torch.float32
 

@@ -1,8 +1,9 @@
-"""Copies batches to the device: plainly, or to a GPU while it is still at the step before."""
+"""Copies to and from the device. On a GPU, the host waits for none of it."""
 
 from collections import deque
 
 import torch
+from torch import Tensor
 
 from detbench.runtime.device import policy_for
 from detbench.runtime.precision import widest_float
@@ -15,6 +16,30 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     """Copy a batch on the current stream. Its float64 fields become fp32 where they must."""
     batch = batch._replace(fields=batch.fields.to(widest_float(device)))
     return batch.to(device, non_blocking=policy_for(device).queues_work)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy one tensor from the host, on the current stream."""
+    if policy_for(device).queues_work:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Download:
+    """A copy to the host. Its `tensor` may be read once it has arrived."""
+
+    def __init__(self, source: Tensor) -> None:
+        self._arrival = None
+        if policy_for(source.device).queues_work:
+            self.tensor = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+            self.tensor.copy_(source, non_blocking=True)
+            self._arrival = torch.cuda.Event()
+            self._arrival.record(torch.cuda.current_stream(source.device))
+        else:
+            self.tensor = source.cpu()
+
+    def has_arrived(self) -> bool:
+        return self._arrival is None or self._arrival.query()
 
 
 class Uploader:

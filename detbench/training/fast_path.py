@@ -97,7 +97,7 @@ def choose_upload(
     def tested_uploader() -> Uploader:
         uploader = Uploader(policy.device)
         for sent, arrived in zip(batch, uploader(batch), strict=True):
-            if not torch.allclose(arrived.cpu(), sent, rtol=0, atol=0, equal_nan=True):
+            if not torch.allclose(arrived.cpu(), sent.cpu(), rtol=0, atol=0, equal_nan=True):
                 raise Mismatch("a batch did not arrive as it was sent")
         return uploader
 

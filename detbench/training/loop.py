@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from detbench.console import ProgressBar, log
+from detbench.console import ProgressBar, log, tell
 from detbench.errors import Stopped
 from detbench.norms.kinds import live_norms
 from detbench.runs.checkpointer import Checkpointer
@@ -12,6 +12,7 @@ from detbench.runtime.signals import StopRequest
 from detbench.structures import Batch
 from detbench.training.events import StopReason, Timetable
 from detbench.training.fast_path import prepare_fast_path
+from detbench.training.forecast import Forecast, in_words
 from detbench.training.health import diagnosis
 from detbench.training.precise_bn import log_bn_drift, measure_and_freeze, update_precise_bn
 from detbench.training.run import TrainingRun
@@ -38,11 +39,15 @@ def train_until_stop(
     )
     batches = _remaining_batches(run, logger)
     reason = StopReason.LAST_STEP
+    forecast = Forecast(run)
 
     with ProgressBar("training", max_iter, done=run.start_iteration) as bar:
         for iteration, micro_batches in enumerate(batches, run.start_iteration + 1):
             run.step(micro_batches, run.schedule(iteration - 1))
-            bar.advance()
+            seconds_left = forecast.seconds_left(iteration)
+            if seconds_left is not None and iteration == forecast.first_iteration:
+                tell(f"Time: {in_words(seconds_left)}, going by the first steps")
+            bar.advance(seconds_left=seconds_left)
             signal, out_of_time = stop.poll(timetable.metrics_period)
             finished = iteration == max_iter or out_of_time
             events = timetable.events_at(iteration, finished=finished, signalled=bool(signal))

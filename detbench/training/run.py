@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from detbench.assembly.frozen_body import FrozenBody
 from detbench.config.node import Config
 from detbench.data.dataset import Dataset
 from detbench.data.loader.batches import TrainLoader
@@ -25,6 +26,7 @@ class TrainingRun:
     last_live_step: int  # After it, the statistics of batch norms are frozen.
     schedule: Schedule
     health: HealthMonitor
+    frozen_body: FrozenBody | None  # if the body runs outside the step
 
     @property
     def training_set(self) -> TrainingSet:

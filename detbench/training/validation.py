@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from detbench import distributed, outputs
+from detbench.assembly.frozen_body import build_frozen_body
 from detbench.console import log
 from detbench.data.augmentation.render import Renderer
 from detbench.data.build import build_training_set, workers_for_one_pass
@@ -128,9 +129,11 @@ def validation_losses(run: TrainingRun, dataset: Dataset) -> dict[str, float]:
     own_images = sorted({index for index, _ in own_share})
     workers = workers_for_one_pass(run.cfg, images.sizes[own_images])
     make_batch = BatchMaker(images, Renderer())
+    frozen_body = build_frozen_body(run.cfg, run.model, run.step.loss_module.dtype)
     terms: list[_Term] = []
     with in_mode(run.model, training=False), weights_packed(run.model):
         for batch in prefetch(make_batch, plans, workers=workers, pin=False):
+            batch = frozen_body.added_to(batch) if frozen_body else batch
             names, totals, counts = run.step.loss_module.plain(to_device(batch, run.policy.device))
             terms += zip(names, totals.tolist(), counts.tolist(), strict=True)
     losses = _mean_losses_of_all_ranks(terms)

@@ -7,6 +7,7 @@ from detbench import distributed
 from detbench.assembly.standalone import best_threshold
 from detbench.console import tell
 from detbench.errors import InputError, some
+from detbench.modeling.build import max_proposals
 from detbench.runs.best import BestScore
 from detbench.runs.checkpoint import BEST, FINAL
 from detbench.runtime.precision import dtype_name
@@ -41,13 +42,9 @@ def tell_plan(run: TrainingRun, *, epochs: float) -> None:
 
 
 def _limits(run: TrainingRun) -> str:
-    model = run.cfg.MODEL
     limits = []
-    if not model.RETINANET_ON:
-        proposals = model.RPN.POST_NMS_TOP_N_TEST
-        if model.RPN.USE_FPN:
-            proposals = model.RPN.FPN_POST_NMS_TOP_N_TEST
-        limits.append(f"{proposals} proposals")
+    if not run.cfg.MODEL.RETINANET_ON:
+        limits.append(f"{max_proposals(run.cfg, 'TEST')} proposals")
     if not run.model.is_rpn_only:
         limits.append(f"{run.model.postprocessor.per_image} detections")
     return " and ".join(limits)

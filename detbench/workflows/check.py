@@ -21,7 +21,7 @@ from detbench.data.sources.read import read_annotations
 from detbench.data.sources.splits import find_splits, for_testing, for_training
 from detbench.data.survey import note_shared_images, note_similar_images, usable_masks
 from detbench.errors import InputError, some
-from detbench.modeling.build import build_anchors
+from detbench.modeling.build import anchor_shapes
 from detbench.report.samples import draw_samples, sample_paths
 
 Findings = dict[str, Any]
@@ -220,7 +220,7 @@ def _view_as_trained(
     if not training_set.object_counts.any():
         return {}, advice
     sampler = build_sampler(follow_objects(cfg, training_set), training_set)
-    fit = anchor_fit(training_set, sampler, build_anchors(cfg).shapes())
+    fit = anchor_fit(training_set, sampler, anchor_shapes(cfg))
     small = small_objects(training_set, sampler)
     advice += filter(None, [small.advice, fit.advice])
     findings: Findings = {

@@ -1,11 +1,13 @@
 """Everything that precedes the first training step. It checks all input, and writes nothing."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
 from detbench import distributed
 from detbench.assembly.calibration import calibrate, calibrate_swaps
 from detbench.assembly.consistency import warn_of_capped_sizes, warn_of_high_rate, warn_of_idle_keys
+from detbench.assembly.frozen_body import build_frozen_body
 from detbench.assembly.model import assemble_model, legacy_class_names, read_starting_weights
 from detbench.assembly.resolve import (
     follow_canvases,
@@ -28,6 +30,7 @@ from detbench.data.sources.build import build_datasets
 from detbench.data.survey import note_shared_images
 from detbench.errors import InputError
 from detbench.evaluation.checks import check_test_set
+from detbench.modeling.build import anchor_shapes
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.runs.checkpoint import Checkpoint
 from detbench.runs.resume import resumed_config
@@ -91,9 +94,14 @@ def set_up(
             f"{checkpoint.path} has other norms than this config, so its run cannot go on. Give it "
             "as MODEL.WEIGHT, with another OUTPUT_DIR."
         )
-    _warn_about_data(model, loader, test_sets, cfg.TEST.TILE_SIZE)
+    _warn_about_data(cfg, model, loader, test_sets)
     check_same_start(model, start_iteration)
     place(model, device).train()
+    frozen_body = build_frozen_body(
+        cfg, model, dtype, views_recur=math.isfinite(loader.distinct_views)
+    )
+    if frozen_body:
+        loader = replace(loader, finish=frozen_body.added_to)
     report_norms(model, images_per_pass, freezes_later=cfg.MODEL.BATCH_NORM.FREEZE_AFTER < 1)
     check_synchronisation(model, device)
     hazards = {}
@@ -149,6 +157,7 @@ def set_up(
         last_live_step=last_live,
         schedule=build_schedule(cfg),
         health=health,
+        frozen_body=frozen_body,
     )
 
 
@@ -200,12 +209,12 @@ def _log_data(loader: TrainLoader) -> None:
 
 
 def _warn_about_data(
-    model: GeneralizedRCNN, loader: TrainLoader, test_sets: list[Dataset], test_tile_size: int
+    cfg: Config, model: GeneralizedRCNN, loader: TrainLoader, test_sets: list[Dataset]
 ) -> None:
     """Do the cheap part of `detbench check`."""
     training_set = loader.make_batch.dataset
     for dataset in test_sets:
-        check_test_set(dataset, training_set.classes, model, test_tile_size)
+        check_test_set(dataset, training_set.classes, model, cfg.TEST.TILE_SIZE)
     if test_sets:
         note_shared_images(training_set.datasets, test_sets, by_content=False)
     # The two parts of a split share one list of problems, which is logged once.
@@ -214,7 +223,7 @@ def _warn_about_data(
     }
     for dataset in by_problem_list.values():
         dataset.annotations.log_problems()
-    for advice in size_advice(training_set, loader.sampler, model.rpn.anchor_generator.shapes()):
+    for advice in size_advice(training_set, loader.sampler, anchor_shapes(cfg)):
         log.warning(advice)
 
 

@@ -12,6 +12,7 @@ from detbench.console import log, tell
 from detbench.data.object_sizes import rare_classes, size_advice
 from detbench.evaluation.build import Scores
 from detbench.evaluation.results import result_paths, results_folder
+from detbench.modeling.build import anchor_shapes
 from detbench.report.advice import (
     advise_on_length,
     advise_on_poor_model,
@@ -88,7 +89,7 @@ def _sum_up(run: TrainingRun, folder: Path, iteration: int, *, is_out_of_time: b
     """Log the result and what to do next, and keep both for the report."""
     steps, validations = read_logs(folder)
     result = describe_result(validations, iteration)
-    anchors = run.model.rpn.anchor_generator.shapes()
+    anchors = anchor_shapes(run.cfg)
     if is_out_of_time:
         advice = [advise_on_time_limit(iteration, run.cfg.SOLVER.MAX_ITER)]
     else:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import driverless
+from support.families import LEAN_VIT
 from support.helpers import ROOT, TINY, everywhere, python, words
 
 pytestmark = [
@@ -31,3 +32,16 @@ def test_the_step_is_one_graph_whose_kernels_assemble_and_hold_no_iou_matrix():
     iou_bytes = 4 * images * slots * anchors
     assert forward["allocated_bytes"] < iou_bytes / 4
     assert forward["largest_buffer_bytes"] < iou_bytes / 32
+
+
+def test_the_lean_step_is_one_graph_without_its_body():
+    shape = 2, 320, 448, 64
+    printed = python(
+        "-m", "support.h100_compiler", TINY, *shape, *words(LEAN_VIT), cwd=ROOT / "tests"
+    )
+
+    forward, backward = json.loads(printed.splitlines()[-1])
+    for own in (forward, backward):
+        assert own["assembled_kernels"] > 20
+        assert own["cpu_kernels"] == own["reads"] == 0
+    assert not any("attention" in name for name in forward["outside_calls"])

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from support.families import FAMILIES, KEYPOINTS
+from support.families import FAMILIES, KEYPOINTS, LEAN_VIT
 from support.helpers import ROOT, TINY, words
 
 from detbench import Predictor
@@ -123,6 +123,22 @@ def test_each_family_scores_as_the_predictor_does(family, train, cli, folder, sh
     (expected,) = Predictor(folder, threshold=0.001)(image)
     assert len(scores) > 0
     np.testing.assert_allclose(scores, expected.scores, atol=1e-3)
+
+
+def test_a_lean_vit_detects_what_the_predictor_does(train, cli, folder, shapes):
+    train(LEAN_VIT | {"SOLVER.MAX_ITER": 40, "SOLVER.BASE_LR": 0.003})
+    cli("export", folder, "--output", folder / "a.onnx", "--threshold", 0.1)
+    session = onnxruntime.InferenceSession(folder / "a.onnx")
+    predictor = Predictor(folder, threshold=0.1)
+    for size in ((96, 64), (64, 99)):
+        image = np.asarray(Image.open(shapes.with_suffix("") / "0002.jpg").resize(size))
+        boxes, scores, labels, masks = session.run(None, {"image": image})
+        (expected,) = predictor(image)
+        assert expected.masks.any()
+        np.testing.assert_allclose(boxes, expected.boxes, atol=0.1)
+        np.testing.assert_allclose(scores, expected.scores, atol=1e-3)
+        assert np.array_equal(labels, expected.labels)
+        assert (masks != expected.masks).sum() <= 1e-3 * expected.masks.sum()
 
 
 def test_winograds_loop_convolves_as_float64_does():

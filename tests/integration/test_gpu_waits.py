@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from support.families import MODERN
+from support.families import LEAN_VIT, MODERN
 from support.helpers import first_batch, tiny_model
 from support.standin_streams import Race
 
 from detbench.ops.modes import FAST
 from detbench.runtime.uploads import Uploader
+from detbench.training import loop
 from detbench.training.step import Step
 from detbench.workflows import session
 
@@ -68,6 +69,25 @@ def test_a_modern_step_never_waits_either(optimizer, stand_in, train, monkeypatc
     settings |= {"MODEL.BACKBONE.CONV_BODY": "timm/test_vit-FPN", "DATALOADER.CANVASES": 1}
     train(ON_GPU | settings | {"SOLVER.MAX_ITER": 2}, test=True)
     assert waits == [[], []]
+
+
+def test_a_lean_run_waits_neither_in_a_step_nor_to_store_features(
+    stand_in, train, monkeypatch, tmp_path
+):
+    remaining_batches, waits = loop._remaining_batches, []
+
+    def watched(*arguments):
+        stand_in.waits.clear()
+        stand_in.pageable_uploads = 0
+        for parts in remaining_batches(*arguments):
+            waits.append((stand_in.waits.copy(), stand_in.pageable_uploads, len(stand_in.graphs)))
+            yield parts
+
+    monkeypatch.setattr(loop, "_remaining_batches", watched)
+    settings = {"SOLVER.MAX_ITER": 9, "SOLVER.LOG_PERIOD": 20, "DATALOADER.CANVASES": 1}
+    train(ON_GPU | LEAN_VIT | settings | {"INPUT.HORIZONTAL_FLIP_PROB_TRAIN": 0}, test=True)
+    assert waits == [([], 0, 2)] * 9
+    assert len(list((tmp_path / "cache/detbench/features").iterdir())) == 12
 
 
 def test_the_plain_step_does_wait(stand_in, shapes):

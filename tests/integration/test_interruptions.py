@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from support.comparisons import assert_identical
-from support.families import MODERN
+from support.families import LEAN_VIT, MODERN
 from support.helpers import STATEFUL, TRAIN_NET, logged, saved, torchrun
 from support.processes import Job, kill_at_random
 
@@ -20,7 +20,14 @@ BUSY = {"SOLVER.MAX_ITER": 10**6, "DATALOADER.NUM_WORKERS": 1}
 
 
 @linux
-@pytest.mark.parametrize("more", [pytest.param(MODERN, marks=pytest.mark.long), {}])
+@pytest.mark.parametrize(
+    "more",
+    [
+        pytest.param(MODERN, marks=pytest.mark.long),
+        pytest.param(LEAN_VIT | {"INPUT.HUE": 0}, marks=pytest.mark.long, id="stored features"),
+        {},
+    ],
+)
 def test_killed_at_random_moments_it_ends_bit_for_bit_alike(
     more, train, arguments, folder, tmp_path
 ):
@@ -33,7 +40,8 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_alike(
             "DATALOADER.NUM_WORKERS": 1,
         }
     )
-    train(settings | {"OUTPUT_DIR": tmp_path / "whole", "DATALOADER.NUM_WORKERS": 0})
+    simplest = {"DATALOADER.NUM_WORKERS": 0, "DATALOADER.FEATURE_STORE_GIB": 0}
+    train(settings | simplest | {"OUTPUT_DIR": tmp_path / "whole"})
     command, moments = [TRAIN_NET, "--skip-test", *arguments(settings)], random.Random(0)
     for inside_a_save in (False, True, False):
         kill_at_random(command, folder, tmp_path, moments, inside_a_save=inside_a_save)

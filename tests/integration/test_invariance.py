@@ -4,7 +4,7 @@ import socket
 
 import pytest
 import torch
-from support.families import MODERN
+from support.families import LEAN, LEAN_VIT, MODERN
 from support.helpers import (
     TINY,
     TRAIN_NET,
@@ -38,6 +38,8 @@ VARIANTS = {
     "accumulated": {"SOLVER.IMS_PER_BATCH": 8, "SOLVER.ACCUMULATION_STEPS": 2},
     # AdamW's first update is the gradient's sign, so rounding alone sets a second step apart.
     "modern": MODERN | everywhere("GN") | {"SOLVER.MAX_ITER": 1},
+    "lean": LEAN | everywhere("SyncBN") | {"SOLVER.MAX_ITER": 1},
+    "lean, frozen": LEAN_VIT | {"SOLVER.MAX_ITER": 1},
     "canvases": {"DATALOADER.CANVASES": 2, "DATALOADER.NUM_WORKERS": 1},
 }
 
@@ -116,9 +118,10 @@ def test_ranks_do_not_change_a_run(runs):
             for key in (key for key in alone if key.startswith(("loss", "grad_norm", "proposal"))):
                 assert ours[key] == pytest.approx(alone[key], rel=1e-3), (name, ranks, key)
 
-    ours, alone = (saved(runs / f"modern {ranks}")["optimizer"]["exp_avg"] for ranks in (2, 1))
-    for name, moment in alone.items():
-        assert (ours[name] - moment).norm() <= 1e-3 * moment.norm() + 1e-7
+    for variant, kind in (("modern", "exp_avg"), ("lean, frozen", "muon_momentum")):
+        ours, alone = (saved(runs / f"{variant} {ranks}")["optimizer"][kind] for ranks in (2, 1))
+        for name, moment in alone.items():
+            assert (ours[name] - moment).norm() <= 1e-3 * moment.norm() + 1e-7
 
     for size in (1, 4):
         for ranks in (1, 2, 3):

@@ -131,7 +131,7 @@ def test_group_norm_is_not_lost_unasked(train, folder, tmp_path):
     assert "set MODEL.FPN.NORM_FUNC to GN" in train(bare | {"SOLVER.MAX_ITER": 1}).err
 
 
-@pytest.mark.parametrize("family", ["C4", "DCN", "RetinaNet"])
+@pytest.mark.parametrize("family", ["C4", "DCN", "RetinaNet", "lean"])
 def test_every_family_goes_to_group_norm_and_back(family, train, folder):
     settings = FAMILIES[family][0] | {"SOLVER.MAX_ITER": 1}
     train(settings | {BODY: "BN"})

@@ -8,6 +8,7 @@ from itertools import islice
 import pytest
 import torch
 from support import foreign
+from support.families import LEAN
 from support.helpers import (
     TINY,
     everywhere,
@@ -401,3 +402,13 @@ def test_context_blocks_join_pretrained_weights_and_learn(starts, train, folder)
     assert len(last_layers) == 4 + 6 + 3
     assert last_layers["backbone.body.layer2.0.context.transform.3.weight"].shape == (32, 8)
     assert all(x.any() for x in last_layers.values())
+
+
+@pytest.mark.parametrize("freeze_at", [2, 5])
+@pytest.mark.parametrize("norm", NORMS)
+def test_the_lean_heads_train_with_any_norm_from_folded_weights(
+    norm, freeze_at, starts, train, folder
+):
+    settings = LEAN | starts["folded"] | everywhere(norm) | {"SOLVER.MAX_ITER": 2}
+    train(settings | {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": freeze_at})
+    assert [line["loss"] < 30 and line["grad_norm"] > 0 for line in logged(folder)] == [True] * 2

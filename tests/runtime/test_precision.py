@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from support.families import LEAN_VIT
 from support.helpers import ROOT, TRAIN_NET, logged, python, read, saved
 
 from detbench import Predictor
@@ -62,6 +63,23 @@ def test_auto_trains_in_bf16_but_scores_and_predicts_in_fp32(
         for x in ({}, {"DTYPE": "float32"}, {"DTYPE": "bfloat16"})
     )
     assert default == exact != asked
+
+
+@pytest.mark.parametrize("trained_in", ["bfloat16", "float32"])
+def test_a_lean_model_predicts_in_bf16_if_it_trained_so_and_the_cpu_has_it(
+    trained_in, hardware, train, shapes, folder
+):
+    def predicted(**overrides):
+        predictor = Predictor(folder, threshold=0, overrides={"MODEL.DEVICE": "cpu"} | overrides)
+        return predictor(shapes.with_suffix("") / "0001.jpg")[0].to_json()
+
+    hardware(bf16=trained_in == "bfloat16")
+    train(LEAN_VIT | AUTO)
+    hardware(bf16=True)
+    assert predicted() == predicted(DTYPE=trained_in)
+    assert predicted(DTYPE="bfloat16") != predicted(DTYPE="float32")
+    hardware(bf16=False)
+    assert predicted() == predicted(DTYPE="float32")
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,25 @@ FAMILIES = {
 CASCADE = {"MODEL.ROI_BOX_HEAD.CASCADE_IOUS": (0.6, 0.7)}
 FAMILIES["cascade"] = (CASCADE | {"MODEL.RPN.NUM_CONVS": 2}, {"bbox", "segm"})
 
+LEAN = {
+    "MODEL.GEOMETRY": "aligned",
+    "MODEL.FPN.NECK": "lean",
+    "MODEL.RPN.RPN_HEAD": "AnchorFreeHead",
+    "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR": "LeanBoxHead",
+    "MODEL.ROI_BOX_HEAD.CASCADE_IOUS": 0.5,
+    "MODEL.ROI_BOX_HEAD.POOLER_SCALES": 0.125,
+    "MODEL.ROI_MASK_HEAD.HEAD": "LeanMaskHead",
+    "MODEL.ROI_MASK_HEAD.POOLER_SCALES": 0.125,
+}
+# As in the default recipe: a frozen ViT, which runs outside the step.
+LEAN_VIT = LEAN | {
+    "MODEL.BACKBONE.CONV_BODY": "timm/test_vit-FPN",
+    "MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 5,
+    "MODEL.FPN.NORM_FUNC": "GN",
+    "SOLVER.OPTIMIZER": "muon",
+}
+FAMILIES["lean"] = (LEAN, {"bbox", "segm"})
+
 # Everything at once that a step can have beyond maskrcnn-benchmark's.
 MODERN = CASCADE | {
     "SOLVER.OPTIMIZER": "adamw",

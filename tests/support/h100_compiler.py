@@ -151,6 +151,10 @@ def compile_step(model, images, height, width, slots):
     with FakeTensorMode(allow_non_fake_inputs=True):
         _move_to_fake_gpu(model)
         batch = _fake_batch(images, height, width, slots)
+        if getattr(model.backbone, "has_frozen_body", False):
+            length = sum(model.backbone.map_lengths((height, width)))
+            features = torch.empty(images, length, dtype=torch.float16, device="cuda:0")
+            batch = batch._replace(body_features=features)
     step = partial(compute_losses, model, mode=FAST)
     with suppress(_Compiled), torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
         torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(batch)

@@ -133,10 +133,16 @@ class Event:
     def __init__(self, **_):
         self._stream = Stream()
         self._replays = 0
+        self._queries = 0
 
     def record(self, stream):
         self._stream.wait_stream(stream)
         self._replays = StandIn.active.replays
+
+    def query(self):
+        """The work counts as finished only when asked a second time."""
+        self._queries += 1
+        return self._queries > 1
 
     def synchronize(self):
         """With graphs queued behind the event, the device stays busy while the host waits."""
@@ -188,7 +194,9 @@ class StandIn(TorchDispatchMode):
         if is_upload:
             self._check_upload(on_host[0], kwargs.get("non_blocking") or args[2:] == (True,))
         elif is_copy and not ends_on_gpu:
-            self._wait("download")
+            is_queued = args[2:] == (True,) and args[0].untyped_storage() in self._pinned
+            if not is_queued or self._recording is not None:
+                self._wait("download")
         else:
             self._check_operands(operator, args, on_gpu, on_host)
         if name in _WAITING:

@@ -7,10 +7,12 @@ from torch import nn
 
 from detbench.modeling.backbone.deformable import DeformableConv
 from detbench.modeling.backbone.fpn import FPN
+from detbench.modeling.backbone.lean import LeanNeck
 from detbench.modeling.backbone.resnet import ResidualBlock, Stem
 from detbench.modeling.backbone.timm.body import TimmBody
 from detbench.modeling.detector import GeneralizedRCNN
 from detbench.modeling.roi_heads.box import ConvFCExtractor, TwoFCExtractor
+from detbench.modeling.roi_heads.lean_box import LeanBoxHead
 from detbench.modeling.roi_heads.tower import Tower
 
 
@@ -44,6 +46,10 @@ def sites_of(model: GeneralizedRCNN) -> Iterator[Site]:
             section = "ROI_BOX_HEAD" if isinstance(module, TwoFCExtractor) else "ROI_MASK_HEAD"
             for name, _ in module.named_children():
                 yield _site_of_block(section, path, module, name)
+        elif isinstance(module, LeanNeck | LeanBoxHead):
+            section = "FPN" if isinstance(module, LeanNeck) else "ROI_BOX_HEAD"
+            for name in module.blocks:
+                yield _site_of_block(section, f"{path}.blocks", module.blocks, name)
         elif isinstance(module, ConvFCExtractor):
             yield from _sites_in_xconvs(f"{path}.xconvs", module)
 

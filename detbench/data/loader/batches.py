@@ -1,7 +1,8 @@
 """Turns batch plans into padded tensors, and gives each rank its share of them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detbench import distributed
+from detbench.data.augmentation.draws import Variation
 from detbench.data.augmentation.render import Renderer
 from detbench.data.images.resize import stack
 from detbench.data.loader.prefetch import prefetch
@@ -53,11 +55,29 @@ class TrainLoader:
     workers: int
     pin: bool
     micro_batches: int = 1  # in each batch, for gradient accumulation
+    # Runs in this process, on each batch that the workers have made.
+    finish: Callable[[Batch], Batch] = lambda batch: batch
+
+    @property
+    def distinct_views(self) -> float:
+        """The number of samples whose pixels differ. Most augmentations make it infinite."""
+        sampler = self.sampler
+        is_endless = (
+            sampler.tiles_of is not None
+            or replace(sampler.variation, turn_probability=0) != Variation()
+            or self.make_batch.render != Renderer()
+        )
+        if is_endless:
+            return math.inf
+        flips = sum(0 < p < 1 for p in (sampler.flip_x_probability, sampler.flip_y_probability))
+        turns = 3 if sampler.variation.turn_probability else 1
+        return len(sampler.sizes) * len(set(sampler.short_sides)) * 2**flips * turns
 
     def __call__(self, start: int, steps: int) -> Iterator[Batch]:
         """Yield the micro-batches of so many steps from `start` on, one after the other."""
         workers = min(self.workers, steps - 1)  # A single step has nothing to load ahead.
-        return prefetch(self.make_batch, self._plans(start, steps), workers=workers, pin=self.pin)
+        made = prefetch(self.make_batch, self._plans(start, steps), workers=workers, pin=self.pin)
+        return map(self.finish, made)
 
     def steps(self, start: int, steps: int) -> Iterator[tuple[Batch, ...]]:
         """Yield the same micro-batches, as one tuple for each step."""
@@ -67,7 +87,7 @@ class TrainLoader:
 
     def example(self, plan: BatchPlan) -> Batch:
         """Make this rank's first micro-batch of a global plan, without workers."""
-        return self.make_batch(self._local_plan(plan, micro_batch=0))
+        return self.finish(self.make_batch(self._local_plan(plan, micro_batch=0)))
 
     def _plans(self, start: int, steps: int) -> Iterator[BatchPlan]:
         for plan in islice(self.sampler.plans(start), steps):

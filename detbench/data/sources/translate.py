@@ -17,6 +17,7 @@ from detbench.data.readers.common.labels import LabelledImage, Labels
 from detbench.data.readers.common.shapes import Shape
 from detbench.data.sources.frames import Frame, frame_of
 from detbench.errors import InputError, some
+from detbench.files import cache_folder
 
 _UNNAMED_CLASS = "object"
 _STEM_LENGTH = 30  # in an object's id
@@ -173,7 +174,7 @@ def _extract_embedded(image: LabelledImage) -> str | None:
     """Give an image that exists only inside its label file a file in the user's cache."""
     if image.embedded is None:
         return None
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "detbench/images"
+    cache = cache_folder() / "images"
     try:
         content = image.embedded()
         file = cache / hashlib.sha256(content).hexdigest()

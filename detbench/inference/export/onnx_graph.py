@@ -25,6 +25,7 @@ from detbench.inference.export.onnx_loops import (
 from detbench.inference.export.onnx_winograd import with_winograd
 from detbench.inference.pipeline import InferencePipeline, rescale_keypoints
 from detbench.modeling.detector import GeneralizedRCNN
+from detbench.modeling.postprocessor import ranked_again
 from detbench.ops.masks import paste_windows
 from detbench.ops.modes import ExecutionMode
 from detbench.structures import Detections
@@ -109,13 +110,16 @@ class _Network(nn.Module):
         pyramid = model.features(canvas[None], size[None])
         candidates = model.candidates(pyramid, size[None], min_score, self.mode)
         detections = model.postprocessor(candidates, 1)
+        if model.roi_heads is not None and {"mask", "keypoint"} & set(model.heads):
+            heads = model.roi_heads
+            padded = heads.predict_heads(pyramid, _at_least_one(detections), size[None], self.mode)
+            if heads.rescores:
+                detections = ranked_again(padded, min_score)
+                padded = _at_least_one(detections)
+
         boxes = model.geometry.rescale(detections.boxes, size, original_size)
         outputs = [boxes, detections.scores, detections.labels]
-        if not {"mask", "keypoint"} & set(model.heads):
-            return tuple(outputs)
-
         count = boxes.shape[0]
-        padded = model.predict_heads(pyramid, _at_least_one(detections), self.mode)
         if "mask" in model.heads:
             small_masks = padded.extras["masks"]
             padded_boxes = model.geometry.rescale(padded.boxes, size, original_size)
@@ -145,7 +149,7 @@ def _at_least_one(detections: Detections) -> Detections:
         boxes=padded(detections.boxes),
         scores=padded(detections.scores),
         labels=padded(detections.labels),
-        extras={},
+        extras={name: padded(values) for name, values in detections.extras.items()},
     )
 
 

@@ -50,8 +50,8 @@ class ViTPyramid(Adapter):
         half, quarter, eighth = _STEM_WIDTHS
         self.stem = nn.ModuleList(
             [
-                nn.Sequential(_halving(3, half), _halving(half, quarter)),
-                _halving(quarter, eighth),
+                nn.Sequential(halving(3, half), halving(half, quarter)),
+                halving(quarter, eighth),
             ]
         )
 
@@ -68,7 +68,7 @@ class ViTPyramid(Adapter):
         return levels
 
 
-def _halving(in_channels: int, out_channels: int) -> nn.Module:
+def halving(in_channels: int, out_channels: int) -> nn.Module:
     return nn.Sequential(
         conv(in_channels, out_channels, 3, stride=2, bias=False),
         nn.GroupNorm(_GROUPS, out_channels),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from detbench.errors import InputError
 from detbench.modeling.backbone.adapters import Adapter
-from detbench.modeling.backbone.fpn import FPN
+from detbench.structures import Pyramid
 
 
 @dataclass(frozen=True)
@@ -38,33 +38,42 @@ class Backbone(nn.Module):
     """Returns the FPN's levels or, without an FPN, the body's last output."""
 
     def __init__(
-        self, body: nn.Module, body_spec: BodySpec, fpn: FPN | None, adapter: Adapter | None = None
+        self,
+        body: nn.Module,
+        body_spec: BodySpec,
+        fpn: nn.Module | None,
+        adapter: Adapter | None = None,
     ) -> None:
         super().__init__()
         self.body = body
         self.body_spec = body_spec
         self.adapter = adapter
         self.fpn = fpn
-        self.out_channels = body_spec.channels[-1] if fpn is None else fpn.out_channels
+        self.out_channels: int = getattr(fpn, "out_channels", body_spec.channels[-1])
 
     def forward(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
         """Take [B, 3, H, W] images, whose sizes before padding are [B, 2]."""
-        features = self._run_body(images, sizes)
-        if self.body_spec.is_plugin and not torch.compiler.is_compiling():
-            self._check_against_spec(features, image_width=images.shape[3])
+        features = self.run_body(images, sizes)
         if self.adapter is not None:
             features = self.adapter(images, features)
         if self.fpn is None:
             return [features[-1]]
         return self.fpn(features)
 
-    def _run_body(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
+    def pyramid(
+        self, images: Tensor, sizes: Tensor, body_features: Tensor | None = None
+    ) -> Pyramid:
+        """Return all that the heads take. Only a lean backbone can be given `body_features`."""
+        return Pyramid.of(self(images, sizes))
+
+    def run_body(self, images: Tensor, sizes: Tensor) -> list[Tensor]:
         outputs = (
             self.body(images, sizes) if self.body_spec.takes_image_sizes else self.body(images)
         )
-        if isinstance(outputs, dict):
-            return list(outputs.values())
-        return list(outputs)
+        features = list(outputs.values() if isinstance(outputs, dict) else outputs)
+        if self.body_spec.is_plugin and not torch.compiler.is_compiling():
+            self._check_against_spec(features, image_width=images.shape[3])
+        return features
 
     def _check_against_spec(self, features: list[Tensor], *, image_width: int) -> None:
         """Refuse other channels or strides than declared, which would misplace anchors and RoIs."""

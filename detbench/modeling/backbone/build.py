@@ -13,6 +13,7 @@ from detbench.modeling.backbone.base import Backbone, BodySpec
 from detbench.modeling.backbone.context import GlobalContext
 from detbench.modeling.backbone.deformable import DeformableConv
 from detbench.modeling.backbone.fpn import FPN, LastLevelP6P7
+from detbench.modeling.backbone.lean import LEAN_STRIDES, LeanBackbone, LeanNeck, channels_by_stride
 from detbench.modeling.backbone.resnet import (
     BLOCKS_PER_STAGE,
     STAGE_STRIDES,
@@ -99,6 +100,12 @@ def without_neck(conv_body: str) -> str:
     return re.sub(f"-({'|'.join(STRIDES)})$", "", conv_body)
 
 
+def level_strides(cfg: Config) -> tuple[int, ...]:
+    """Return the strides of the feature maps that a config's backbone returns."""
+    _, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
+    return LEAN_STRIDES if cfg.MODEL.FPN.NECK == "lean" else STRIDES[neck]
+
+
 def build_backbone(cfg: Config) -> Backbone:
     body_name, neck = split_body(cfg.MODEL.BACKBONE.CONV_BODY)
     if architecture := timm_architecture(cfg.MODEL.BACKBONE.CONV_BODY):
@@ -108,6 +115,8 @@ def build_backbone(cfg: Config) -> Backbone:
         body, spec = BUILT_IN_BODIES[body_name](cfg, max_stride)
     else:
         body, spec = _build_plugin_body(cfg, body_name)
+    if cfg.MODEL.FPN.NECK == "lean":
+        return _build_lean_backbone(cfg, body, spec, adapter=None)
     fpn = _build_fpn(cfg, spec.channels, spec.strides, neck) if neck in _FPN_NECKS else None
     return Backbone(body, spec, fpn)
 
@@ -124,13 +133,28 @@ def _build_timm_backbone(cfg: Config, architecture: str, neck: str) -> Backbone:
         _body_norm(cfg, "TRANS_FUNC"),
         freeze_at=cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT,
     )
-    adapter: Adapter
+    adapter: Adapter | None
+    if cfg.MODEL.FPN.NECK == "lean":
+        widths = tuple(channels_by_stride(spec).values())
+        adapter = LevelNorms(widths) if body.patch_size is None else None
+        return _build_lean_backbone(cfg, body, spec, adapter)
     if body.patch_size is None:
         adapter = LevelNorms(spec.channels)
     else:
         adapter = ViTPyramid(spec.channels, cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS)
     fpn = _build_fpn(cfg, adapter.out_channels, adapter.strides, neck)
     return Backbone(body, spec, fpn, adapter)
+
+
+def _build_lean_backbone(
+    cfg: Config, body: nn.Module, spec: BodySpec, adapter: Adapter | None
+) -> LeanBackbone:
+    neck = LeanNeck(
+        channels_by_stride(spec),
+        cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS,
+        norm=build_optional_norm(cfg, "FPN"),
+    )
+    return LeanBackbone(body, spec, neck, adapter)
 
 
 def _build_plugin_body(cfg: Config, name: str) -> tuple[nn.Module, BodySpec]:

@@ -1,9 +1,11 @@
 """Builds the RoI heads from a config. `channels` is the width of the features that they pool."""
 
+from torch import nn
 from yacs.config import CfgNode
 
-from detbench.config.keys import RES5
+from detbench.config.keys import LEAN_BOX_HEAD, LEAN_MASK_HEAD, RES5
 from detbench.config.node import Config
+from detbench.modeling.backbone.base import Backbone
 from detbench.modeling.backbone.build import build_res5
 from detbench.modeling.backbone.resnet import Res5
 from detbench.modeling.matcher import Matcher
@@ -12,6 +14,9 @@ from detbench.modeling.roi_heads.box import BoxHead, BoxPredictor, ConvFCExtract
 from detbench.modeling.roi_heads.cascade import BoxStages
 from detbench.modeling.roi_heads.heads import RoIHeads
 from detbench.modeling.roi_heads.keypoint import KeypointHead, KeypointPredictor
+from detbench.modeling.roi_heads.lean_box import LeanBoxHead
+from detbench.modeling.roi_heads.lean_heads import LeanRoIHeads
+from detbench.modeling.roi_heads.lean_mask import LeanMaskHead
 from detbench.modeling.roi_heads.mask import MaskHead, MaskPredictor
 from detbench.modeling.roi_heads.tower import Tower
 from detbench.modeling.sampler import Sampler
@@ -19,19 +24,30 @@ from detbench.norms.build import build_optional_norm
 from detbench.ops.boxes import BoxCoder
 from detbench.ops.geometry import GEOMETRIES
 from detbench.ops.roi_align import Pooling
-from detbench.registry import ROI_HEADS
+from detbench.registry import MASK_HEADS, ROI_HEADS
 
 
-def build_roi_heads(cfg: Config, channels: int) -> RoIHeads:
+def build_roi_heads(cfg: Config, backbone: Backbone) -> RoIHeads:
     node = cfg.MODEL.ROI_HEADS
-    box = _build_box_head(cfg, channels)
-    mask = _build_mask_head(cfg, channels, box) if cfg.MODEL.MASK_ON else None
+    channels = backbone.out_channels
+    is_lean = cfg.MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR == LEAN_BOX_HEAD
+    build_box_head = _build_lean_box_head if is_lean else _build_box_head
+    box = build_box_head(cfg, backbone, stage=1)
+    mask: nn.Module | None = None
+    mask_pooler = None
+    if cfg.MODEL.MASK_ON and (mask_name := cfg.MODEL.ROI_MASK_HEAD.HEAD):
+        mask = MASK_HEADS.lookup(mask_name, key="MODEL.ROI_MASK_HEAD.HEAD")(cfg, channels)
+        mask_pooler = _build_pooler(cfg, cfg.MODEL.ROI_MASK_HEAD)
+    elif cfg.MODEL.MASK_ON:
+        mask = _build_mask_head(cfg, channels, box)
     keypoint = _build_keypoint_head(cfg, channels) if cfg.MODEL.KEYPOINT_ON else None
     plugins = {}
     for name in node.PLUGIN_HEADS:
         build_plugin = ROI_HEADS.lookup(name, key="MODEL.ROI_HEADS.PLUGIN_HEADS")
         plugins[name] = build_plugin(cfg, channels)
-    return RoIHeads(
+    ious = cfg.MODEL.ROI_BOX_HEAD.CASCADE_IOUS
+    later = [build_box_head(cfg, backbone, stage=index + 2) for index in range(len(ious))]
+    return (LeanRoIHeads if is_lean else RoIHeads)(
         box,
         mask,
         keypoint,
@@ -39,7 +55,8 @@ def build_roi_heads(cfg: Config, channels: int) -> RoIHeads:
         matcher=Matcher(node.FG_IOU_THRESHOLD, node.BG_IOU_THRESHOLD),
         sampler=Sampler(node.BATCH_SIZE_PER_IMAGE, node.POSITIVE_FRACTION),
         fields=cfg.DATASETS.OBJECT_FIELDS,
-        box_stages=_build_box_stages(cfg, channels),
+        box_stages=BoxStages(later, ious) if later else None,
+        mask_pooler=mask_pooler,
     )
 
 
@@ -54,16 +71,24 @@ def _build_pooler(cfg: Config, head_node: CfgNode) -> Pooler:
     return Pooler(pooling, geometry)
 
 
-def _build_box_stages(cfg: Config, channels: int) -> BoxStages | None:
-    ious = cfg.MODEL.ROI_BOX_HEAD.CASCADE_IOUS
-    heads = [_build_box_head(cfg, channels, stage=index + 2) for index in range(len(ious))]
-    return BoxStages(heads, ious) if heads else None
+def _build_lean_box_head(cfg: Config, backbone: Backbone, *, stage: int) -> LeanBoxHead:
+    node = cfg.MODEL.ROI_BOX_HEAD
+    ious = (cfg.MODEL.ROI_HEADS.FG_IOU_THRESHOLD, *node.CASCADE_IOUS)
+    return LeanBoxHead(
+        _build_pooler(cfg, node),
+        backbone.out_channels,
+        backbone.body_spec.channels[-1],
+        fc_dim=node.MLP_HEAD_DIM,
+        num_classes=node.NUM_CLASSES,
+        norm=build_optional_norm(cfg, "ROI_BOX_HEAD"),
+        foreground_iou=ious[stage - 1],
+    )
 
 
-def _build_box_head(cfg: Config, channels: int, *, stage: int = 1) -> BoxHead:
+def _build_box_head(cfg: Config, backbone: Backbone, *, stage: int) -> BoxHead:
     """A cascade's later stages correct smaller errors, so their deltas are scaled up."""
     node = cfg.MODEL.ROI_BOX_HEAD
-    extractor = _build_box_extractor(cfg, channels)
+    extractor = _build_box_extractor(cfg, backbone.out_channels)
     predictor = BoxPredictor(
         extractor.out_channels, node.NUM_CLASSES, class_agnostic=cfg.MODEL.CLS_AGNOSTIC_BBOX_REG
     )
@@ -96,7 +121,19 @@ def _build_box_extractor(cfg: Config, channels: int) -> Res5 | TwoFCExtractor | 
     )
 
 
-def _build_mask_head(cfg: Config, channels: int, box: BoxHead) -> MaskHead:
+@MASK_HEADS.register(LEAN_MASK_HEAD)
+def _build_lean_mask_head(cfg: Config, channels: int) -> LeanMaskHead:
+    node = cfg.MODEL.ROI_MASK_HEAD
+    return LeanMaskHead(
+        channels,
+        node.CONV_LAYERS,
+        pooled_size=node.POOLER_RESOLUTION,
+        mask_size=node.RESOLUTION,
+        norm=build_optional_norm(cfg, "ROI_MASK_HEAD"),
+    )
+
+
+def _build_mask_head(cfg: Config, channels: int, box: BoxHead | LeanBoxHead) -> MaskHead:
     node = cfg.MODEL.ROI_MASK_HEAD
     pooler = _build_pooler(cfg, node)
     norm = build_optional_norm(cfg, "ROI_MASK_HEAD")

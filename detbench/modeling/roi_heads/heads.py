@@ -1,18 +1,19 @@
 """Samples RoIs from the proposals, and runs each head on them."""
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from detbench.errors import InputError
 from detbench.modeling.matcher import Matcher
-from detbench.modeling.pooler import SelectedRoIs
+from detbench.modeling.pooler import Pooler, SelectedRoIs
 from detbench.modeling.roi_heads.box import BoxHead
 from detbench.modeling.roi_heads.cascade import BoxStages, mean_scores, stage_losses
 from detbench.modeling.roi_heads.keypoint import KeypointHead
-from detbench.modeling.roi_heads.mask import MaskHead
-from detbench.modeling.roi_heads.plugin import plugin_extras, plugin_terms
+from detbench.modeling.roi_heads.mask import MaskHead, has_mask_target
+from detbench.modeling.roi_heads.mask_rois import LabelledMaskRoIs, MaskRoIs
+from detbench.modeling.roi_heads.plugin import plugin_extras, plugin_terms, with_plugin_masks
 from detbench.modeling.sampler import Sampler, random_keys
 from detbench.ops.boxes import gather_rows, sides
 from detbench.ops.modes import ExecutionMode
@@ -43,8 +44,8 @@ class RoIHeads(nn.Module):
 
     def __init__(
         self,
-        box: BoxHead,
-        mask: MaskHead | None,
+        box: Any,
+        mask: Any,
         keypoint: KeypointHead | None,
         plugins: dict[str, nn.Module],
         *,
@@ -52,8 +53,15 @@ class RoIHeads(nn.Module):
         sampler: Sampler,
         fields: tuple[str, ...],
         box_stages: BoxStages | None = None,
+        mask_pooler: Pooler | None = None,
     ) -> None:
-        """`fields` names the last axis of `Batch.fields`, for the plug-ins' heads."""
+        """Join the heads.
+
+        Args:
+            mask: a `MaskHead`, a head from `MASK_HEADS`, or None.
+            fields: names the last axis of `Batch.fields`, for the plug-ins' heads.
+            mask_pooler: for a head from `MASK_HEADS`, which pools by itself; else None.
+        """
         super().__init__()
         self.box = box
         self.box_stages = box_stages
@@ -62,8 +70,9 @@ class RoIHeads(nn.Module):
         self.matcher = matcher
         self.sampler = sampler
         self.fields = fields
+        self.mask_pooler = mask_pooler
         # In C4 models, the mask head can reuse the box head's res5 features.
-        self.shares = mask is not None and mask.feature_extractor is box.feature_extractor
+        self.shares = isinstance(mask, MaskHead) and mask.feature_extractor in box.children()
         for name, head in plugins.items():
             if hasattr(self, name) or not name.isidentifier():
                 raise InputError(
@@ -87,11 +96,29 @@ class RoIHeads(nn.Module):
         if self.box_stages is not None:
             boxes = self.box.refined(logits, deltas, box.rois, batch.sizes)
             terms |= self._run_cascade(pyramid, _as_proposals(boxes, box, ids), batch, mode)
-        for name, (head_samples, rois) in selections.items():
-            if name != "box":
-                terms |= getattr(self, name)(features[name], rois, head_samples, batch)
+        return self._with_further_terms(terms, pyramid, selections, pooled, features, batch, mode)
+
+    def _with_further_terms(
+        self,
+        terms: dict[str, SumAndCount],
+        pyramid: Pyramid,
+        selections: dict[str, _Selection],
+        pooled: dict[str, Tensor],
+        features: dict[str, Tensor],
+        batch: Batch,
+        mode: ExecutionMode,
+    ) -> dict[str, SumAndCount]:
+        """Add the terms of the mask, keypoint and plug-in heads to those of the box heads."""
+        for name, (samples, rois) in selections.items():
+            if name == "mask" and self.mask_pooler is not None:
+                mask_rois = LabelledMaskRoIs.of(
+                    rois, samples, batch, pyramid, self.mask_pooler, mode
+                )
+                terms |= plugin_terms(name, self.mask, mask_rois, taken=terms)
+            elif name != "box":
+                terms |= getattr(self, name)(features[name], rois, samples, batch)
         for name in self.plugins:
-            plugin_rois = self._plugin_input(pooled["box"], box, batch)
+            plugin_rois = self._plugin_input(pooled["box"], selections["box"], batch)
             terms |= plugin_terms(name, getattr(self, name), plugin_rois, taken=terms)
         return terms
 
@@ -148,23 +175,26 @@ class RoIHeads(nn.Module):
         selections = {"box": _Selection(samples, box_rois)}
         # Positives come first, so the leading slots hold them all.
         leading = SampledRoIs(*[field[:, : self.sampler.max_positives] for field in samples])
-        for name, head in (("mask", self.mask), ("keypoint", self.keypoint)):
-            if head is not None:
-                rois = SelectedRoIs.of(leading.boxes, head.trains_on(leading, batch), mode)
-                selections[name] = _Selection(leading, rois)
+        wanted = {}
+        if self.mask is not None:
+            wanted["mask"] = has_mask_target(leading, batch)
+        if self.keypoint is not None:
+            wanted["keypoint"] = self.keypoint.trains_on(leading, batch)
+        for name, slots in wanted.items():
+            selections[name] = _Selection(leading, SelectedRoIs.of(leading.boxes, slots, mode))
         return selections
 
     def _pool(
         self, pyramid: Pyramid, selections: dict[str, _Selection], mode: ExecutionMode
     ) -> dict[str, Tensor]:
-        """Pool for all heads in one call. A mask head that shares features needs no pooling."""
+        """Pool for all heads in one call. A mask head may share features, or pool by itself."""
         requests = {}
         for name, selection in selections.items():
-            if name == "mask" and self.shares:
+            if name == "mask" and (self.shares or self.mask_pooler is not None):
                 continue
             pooler = getattr(self, name).pooler
             requests[name] = pooler.request(selection.rois.boxes, selection.rois.images)
-        pooled = mode.roi_align(pyramid, list(requests.values()))
+        pooled = mode.roi_align(pyramid, list(requests.values())) if requests else []
         return dict(zip(requests, pooled, strict=True))
 
     def _extract(
@@ -219,22 +249,45 @@ class RoIHeads(nn.Module):
         return Detections(images, boxes, scores, labels, extras={})
 
     def predict_heads(
-        self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode
+        self, pyramid: Pyramid, detections: Detections, sizes: Tensor, mode: ExecutionMode
     ) -> Detections:
         """Add masks, keypoints and the outputs of plug-in heads to the detections."""
         results = []
         for chunk in _in_chunks(detections):
-            extras = self._predict_extras(pyramid, chunk, mode)
-            results.append(chunk._replace(extras=extras))
+            chunk = self._with_masks(pyramid, chunk, sizes, mode)
+            results.append(chunk._replace(extras=self._predict_extras(pyramid, chunk, mode)))
         return Detections.joined(results)
+
+    @property
+    def rescores(self) -> bool:
+        """Whether `predict_heads` may lower scores, as a head from `MASK_HEADS` can."""
+        return self.mask_pooler is not None
+
+    def _with_masks(
+        self, pyramid: Pyramid, detections: Detections, sizes: Tensor, mode: ExecutionMode
+    ) -> Detections:
+        if self.mask is None:
+            return detections
+        if self.mask_pooler is None:
+            return detections._replace(extras=self.mask.detect(pyramid, detections, mode))
+        rois = MaskRoIs(
+            boxes=detections.boxes,
+            labels=detections.labels,
+            valid=None,
+            images=detections.images,
+            sizes=sizes,
+            pyramid=pyramid,
+            pooler=self.mask_pooler,
+            mode=mode,
+        )
+        return with_plugin_masks(detections, self.mask, rois)
 
     def _predict_extras(
         self, pyramid: Pyramid, detections: Detections, mode: ExecutionMode
     ) -> dict[str, Tensor]:
-        extras: dict[str, Tensor] = {}
-        for head in (self.mask, self.keypoint):
-            if head is not None:
-                extras |= head.detect(pyramid, detections, mode)
+        extras = dict(detections.extras)
+        if self.keypoint is not None:
+            extras |= self.keypoint.detect(pyramid, detections, mode)
         for name in self.plugins:
             plugin = getattr(self, name)
             if hasattr(plugin, "detect"):

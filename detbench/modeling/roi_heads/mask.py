@@ -64,6 +64,12 @@ def _dot_per_roi(features: Tensor, weight: Tensor) -> Tensor:
     return products.sum(-1).float().view(features.shape[:-1])
 
 
+def has_mask_target(samples: SampledRoIs, batch: Batch) -> Tensor:
+    """Mark the positive samples whose object has a mask."""
+    has_mask = area(batch.mask_windows) > 0
+    return (samples.labels > 0) & has_mask.gather(1, samples.objects)
+
+
 class MaskHead(nn.Module):
     """Segments the object in each RoI."""
 
@@ -74,11 +80,6 @@ class MaskHead(nn.Module):
         self.pooler = pooler
         self.feature_extractor = feature_extractor
         self.predictor = predictor
-
-    def trains_on(self, samples: SampledRoIs, batch: Batch) -> Tensor:
-        """Mark the positive samples whose object has a mask."""
-        has_mask = area(batch.mask_windows) > 0
-        return (samples.labels > 0) & has_mask.gather(1, samples.objects)
 
     def forward(
         self, features: Tensor, rois: SelectedRoIs, samples: SampledRoIs, batch: Batch

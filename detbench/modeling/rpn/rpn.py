@@ -20,7 +20,25 @@ _TOP_RECALL_IOU = 0.7
 _TOP_PROPOSALS = 100
 
 
-class RPN(nn.Module):
+class Proposer(nn.Module):
+    """A first stage. Its `forward` returns the proposals to train on, and its losses."""
+
+    def propose(self, pyramid: Pyramid, sizes: Tensor, mode: ExecutionMode) -> Proposals:
+        """Return the proposals for inference."""
+        raise NotImplementedError
+
+    def candidates(
+        self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
+    ) -> Detections:
+        """Return the proposals as detections of one class."""
+        proposals = self.propose(pyramid, sizes, mode)
+        scores = proposals.logits.sigmoid()
+        image, slot, scores = mode.candidates(scores, proposals.valid & (scores >= min_score))
+        labels = torch.ones_like(image)
+        return Detections(image, proposals.boxes[image, slot], scores, labels, extras={})
+
+
+class RPN(Proposer):
     """The region proposal network: scores and refines anchors, and selects proposals."""
 
     def __init__(
@@ -58,24 +76,12 @@ class RPN(nn.Module):
             outputs = [self.head(level) for level in pyramid.levels]
             proposals = self.train_selector(outputs, anchors, batch.sizes, mode)
         losses = self._losses(pyramid, anchors, batch, mode)
-        recalls = _recalls(proposals, batch, mode)
-        return proposals, {**losses, **recalls}
+        return proposals, losses | recalls(proposals, batch, mode)
 
     def propose(self, pyramid: Pyramid, sizes: Tensor, mode: ExecutionMode) -> Proposals:
-        """Return the proposals for inference."""
         outputs = [self.head(level) for level in pyramid.levels]
         anchors = self.anchor_generator(pyramid.levels)
         return self.test_selector(outputs, anchors, sizes, mode)
-
-    def candidates(
-        self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
-    ) -> Detections:
-        """Return the proposals as detections of one class."""
-        proposals = self.propose(pyramid, sizes, mode)
-        scores = proposals.logits.sigmoid()
-        image, slot, scores = mode.candidates(scores, proposals.valid & (scores >= min_score))
-        labels = torch.ones_like(image)
-        return Detections(image, proposals.boxes[image, slot], scores, labels, extras={})
 
     def _losses(
         self, pyramid: Pyramid, anchors: Anchors, batch: Batch, mode: ExecutionMode
@@ -117,7 +123,7 @@ class RPN(nn.Module):
         return starts_inside & ends_inside
 
 
-def _recalls(proposals: Proposals, batch: Batch, mode: ExecutionMode) -> dict[str, SumAndCount]:
+def recalls(proposals: Proposals, batch: Batch, mode: ExecutionMode) -> dict[str, SumAndCount]:
     """Return the share of the objects that the proposals cover.
 
     A thousand proposals overlap most large objects by chance. The second metric is therefore

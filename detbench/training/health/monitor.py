@@ -186,6 +186,8 @@ def _describe_rpn_failure(averages: dict[str, float]) -> str | None:
     recall = averages["proposal_recall"]
     if recall < _MIN_RECALL:
         return f"the RPN's proposals have a recall of {recall:.0%}"
+    if "positive_anchors" not in averages:  # Without anchors, there is no guesser to compare with.
+        return None
     top_recall = averages["top_proposal_recall"]
     objectness = averages["loss_objectness"]
     # A guesser that knows only the share of positive anchors has that share's entropy as its loss.

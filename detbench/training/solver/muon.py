@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detbench.training.solver.groups import ParamGroup
+from detbench.training.solver.groups import ParamGroup, is_vector_or_embedding
 
 # Each Newton-Schulz iteration maps a singular value s to a s + b s^3 + c s^5.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -27,13 +27,21 @@ _PARTS = (
     "rpn.",
     *(f"roi_heads.{head}." for head in ("box", "box_stages", "mask", "keypoint")),
 )
-_OUTPUT_LAYERS = ("cls_logits", "cls_score", "bbox_pred", "mask_fcn_logits", "kps_score_lowres")
+_OUTPUT_LAYERS = (
+    "cls_logits",
+    "cls_score",
+    "bbox_pred",
+    "iou_pred",
+    "mask_fcn_logits",
+    "kps_score_lowres",
+)
 
 
 def is_hidden_matrix(name: str, parameter: nn.Parameter) -> bool:
     """Tell whether Muon updates this parameter. AdamW takes the rest."""
     is_output = name.split(".")[-2] in _OUTPUT_LAYERS
-    return parameter.dim() > 1 and name.startswith(_PARTS) and not is_output
+    is_matrix = not is_vector_or_embedding(name, parameter)
+    return is_matrix and name.startswith(_PARTS) and not is_output
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

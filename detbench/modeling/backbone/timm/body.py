@@ -1,6 +1,7 @@
 """A timm model as a detector's body."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -16,10 +17,13 @@ from detbench.modeling.backbone.timm.architecture import (
     unusable,
 )
 from detbench.modeling.backbone.timm.norms import NormAct, replace_batch_norms
+from detbench.modeling.layers import Linear
 from detbench.norms.registry import NormFactory
 from detbench.ops.bicubic import resize_bicubic
+from detbench.ops.convolution import runs_in_avx512_bf16
 
 _PROBE_SIZE = (64, 96)
+_MAX_PLAIN_TOKENS = 2048  # Plain attention takes memory for each pair of tokens.
 
 
 class TimmBody(nn.Module):
@@ -45,13 +49,34 @@ class TimmBody(nn.Module):
             # Resizing the image keeps the strides powers of two, and the weights as they are.
             height, width = (side // TOKEN_STRIDE * self.patch_size for side in x.shape[2:])
             x = resize_bicubic(x, height, width)
-        return self.model.forward_intermediates(
-            x,
-            indices=self.indices,
-            norm=self.patch_size is not None,
-            stop_early=True,
-            intermediates_only=True,
-        )
+        with _attention_suited_to(self, x):
+            return self.model.forward_intermediates(
+                x,
+                indices=self.indices,
+                norm=self.patch_size is not None,
+                stop_early=True,
+                intermediates_only=True,
+            )
+
+
+def _attention_suited_to(body: TimmBody, x: Tensor) -> AbstractContextManager[None]:
+    """In bf16 on a CPU, two products and a softmax take half the time of torch's fused kernel."""
+    if body.patch_size is None or torch.is_grad_enabled() or not runs_in_avx512_bf16(x):
+        return nullcontext()
+    tokens = x.shape[2] * x.shape[3] // body.patch_size**2
+    return _plain_attention(body) if tokens <= _MAX_PLAIN_TOKENS else nullcontext()
+
+
+@contextmanager
+def _plain_attention(body: TimmBody) -> Iterator[None]:
+    fused: list[Any] = [x for x in body.modules() if getattr(x, "fused_attn", False)]
+    for attention in fused:
+        attention.fused_attn = False
+    try:
+        yield
+    finally:
+        for attention in fused:
+            attention.fused_attn = True
 
 
 def build_timm_body(name: str, norm: NormFactory, *, freeze_at: int) -> tuple[TimmBody, BodySpec]:
@@ -62,6 +87,7 @@ def build_timm_body(name: str, norm: NormFactory, *, freeze_at: int) -> tuple[Ti
     stages = _stages(architecture, layer_numbers)
     stage_paths = list(stages.values())
     replace_batch_norms(body.model, norm)
+    _make_packable(body.model)
     trial = _try_out(name, body)
     body.conv_before = trial.conv_before
 
@@ -89,6 +115,13 @@ def build_timm_body(name: str, norm: NormFactory, *, freeze_at: int) -> tuple[Ti
         depths={f"model.{path}".rstrip("."): top - n for path, n in layer_numbers.items()},
     )
     return body, spec
+
+
+def _make_packable(model: nn.Module) -> None:
+    """Let inference run the linear layers through oneDNN, which uses AVX-512 on AMD's CPUs too."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
 
 
 def _layer_numbers(model: Any) -> dict[str, int]:

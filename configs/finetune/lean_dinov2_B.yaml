@@ -1,0 +1,10 @@
+# The default recipe on DINOv2-B, a body that takes four times as long.
+_BASE_: lean_dinov2_S.yaml
+OUTPUT_DIR: runs/lean_dinov2_B
+MODEL:
+  WEIGHT: hf://facebook/dinov2-base
+  BACKBONE:
+    CONV_BODY: timm/vit_base_patch14_dinov2-FPN
+SOLVER:
+  MAX_EPOCHS: 15 # Beside this body, further steps cost little.
+  MAX_ITER_RANGE: [750, 7500]
