@@ -8,6 +8,7 @@ MODEL:
     CONV_BODY: timm/vit_small_patch14_dinov2-FPN
 INPUT:
   SHORT_SIDE_RANGE: [320, 512]
+  MEDIAN_OBJECT_SIZE: 25 # The body sees the image in cells of 16 px.
 SOLVER:
   MAX_EPOCHS: 10
   MAX_ITER_RANGE: [500, 5000]

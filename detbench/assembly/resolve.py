@@ -169,7 +169,9 @@ def follow_objects(cfg: Config, dataset: TrainingSet) -> Config:
         return cfg
     if "INPUT.MIN_SIZE_TRAIN" in cfg.chosen():
         return cfg.deriving(size_settings(cfg, lowest))  # A resumed run may have had another.
-    short_side = short_side_for(dataset, lowest, highest, elongation=ELONGATION)
+    short_side = short_side_for(
+        dataset, lowest, highest, elongation=ELONGATION, median_size=cfg.INPUT.MEDIAN_OBJECT_SIZE
+    )
     if short_side > lowest:
         log.info(f"From the small objects: a short side of {short_side} px, in place of {lowest}")
     return cfg.deriving(size_settings(cfg, short_side))

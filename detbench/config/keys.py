@@ -396,6 +396,11 @@ KEYS: dict[str, Key] = {
             ZeroOrRange(32, 8192),
             length=(2, 2),
         ),
+        MEDIAN_OBJECT_SIZE=Key(
+            0,
+            "With SHORT_SIDE_RANGE, the short side also gives the median object so many pixels.",
+            Range(0, _MAX_SIDE),
+        ),
         TILE_SIZE=Key(
             0,
             "Train on tiles with this side, in the original image's pixels; 0 is off. A tile is "

@@ -127,12 +127,13 @@ def size_advice(
 
 
 def short_side_for(
-    training_set: TrainingSet, lowest: int, highest: int, *, elongation: float
+    training_set: TrainingSet, lowest: int, highest: int, *, elongation: float, median_size: int
 ) -> int:
     """Return the lowest short side in a range at which few objects are too small, or the highest.
 
     Args:
         elongation: the long side is limited to so many short sides.
+        median_size: the median object must also have so many pixels.
     """
     short_sides, long_sides = np.sort(training_set.sizes).T
     lengths = np.maximum(short_sides, long_sides / elongation)  # that resizing makes a short side
@@ -141,7 +142,8 @@ def short_side_for(
     original = np.sqrt(training_set.object_sides().prod(axis=1))
     relative = original / lengths.repeat(training_set.object_counts)
     for short_side in range(lowest, highest, _SIZE_MULTIPLE):
-        if _small_share(relative * short_side) <= _MAX_SMALL_SHARE:
+        sizes = relative * short_side
+        if _small_share(sizes) <= _MAX_SMALL_SHARE and np.median(sizes) >= median_size:
             return short_side
     return highest
 

@@ -14,7 +14,7 @@ from detbench.ops import winograd
 from detbench.runtime.precision import has_native_bf16
 
 # Below these sizes, Winograd's transforms cost more than its products save.
-_WINOGRAD_MIN_CHANNELS = {torch.float32: 128, torch.bfloat16: 256}
+_WINOGRAD_MIN_CHANNELS = {torch.float32: 96, torch.bfloat16: 256}
 _WINOGRAD_MIN_PIXELS = {torch.float32: 500, torch.bfloat16: 2000}  # in a batch
 _WINOGRAD_MIN_SIDE = 7
 _WINOGRAD_MAX_PIXELS = 2**17  # in one image, whose tiles are all in memory at once
