@@ -26,6 +26,15 @@ _RANGE_KEYS = (
     "INPUT.SCALE_JITTER",
     "MODEL.ROI_BOX_HEAD.CASCADE_IOUS",
 )
+_ANCHOR_LEAVES = (
+    "ANCHOR_SIZES",
+    "ASPECT_RATIOS",
+    "FG_IOU_THRESHOLD",
+    "BG_IOU_THRESHOLD",
+    "BATCH_SIZE_PER_IMAGE",
+    "POSITIVE_FRACTION",
+    "MIN_SIZE",
+)
 _LONG_SIDE_KEYS = {
     "INPUT.MIN_SIZE_TRAIN": "INPUT.MAX_SIZE_TRAIN",
     "INPUT.MIN_SIZE_TEST": "INPUT.MAX_SIZE_TEST",
@@ -75,6 +84,13 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if not any(cfg.MODEL.RESNETS.STAGE_WITH_CONTEXT):
         for leaf in ("CONTEXT_RATIO", "CONTEXT_FUSION"):
             needs[f"MODEL.RESNETS.{leaf}"] = "MODEL.RESNETS.STAGE_WITH_CONTEXT"
+    if cfg.MODEL.FPN.NECK == "lean":
+        needs["MODEL.FPN.USE_RELU"] = "MODEL.FPN.NECK fpn"
+    if cfg.MODEL.RPN.RPN_HEAD == ANCHOR_FREE:
+        for leaf in _ANCHOR_LEAVES:
+            needs[f"MODEL.RPN.{leaf}"] = "anchors"
+    if not cfg.INPUT.SHORT_SIDE_RANGE[0]:
+        needs["INPUT.MEDIAN_OBJECT_SIZE"] = "INPUT.SHORT_SIDE_RANGE"
     if cfg.SOLVER.OPTIMIZER != "sgd":
         needs["SOLVER.BIAS_LR_FACTOR"] = "SOLVER.OPTIMIZER sgd"
     if not cfg.MODEL.MASK_ON:

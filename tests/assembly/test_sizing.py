@@ -46,6 +46,10 @@ def test_the_short_side_is_the_lowest_that_gives_objects_ten_pixels(side, short_
     )
 
 
+def test_the_median_object_can_ask_for_more_pixels(run):
+    assert run(16, settings={"INPUT.MEDIAN_OBJECT_SIZE": 24})["INPUT"]["MIN_SIZE_TRAIN"] == [96]
+
+
 def test_a_size_that_the_user_sets_leads_the_others(run, folder):
     sizes = run(2, settings={"INPUT.MIN_SIZE_TRAIN": (48, 60)})["INPUT"]
     assert (sizes["MAX_SIZE_TRAIN"], sizes["MIN_SIZE_TEST"]) == (100, 60)
@@ -65,10 +69,19 @@ def test_a_long_side_that_the_user_sets_holds_in_testing_too(run):
 
 @pytest.mark.parametrize("name", ["dinov2_S_small", "dinov2_B", "R_50_FPN_v2_coco"])
 def test_the_shipped_recipes_leave_the_proposals_to_the_data(name):
-    cfg = load_config(f"finetune/mask_rcnn_{name}.yaml").deriving(crowding_settings(400))
+    cfg = load_config(f"finetune/mask_rcnn_{name}.yaml")
+    cfg = cfg.deriving(crowding_settings(cfg, 400))
     assert (
         cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST == 3 * cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG == 2400
     )
+
+
+@pytest.mark.parametrize(("objects", "proposals"), [(3, 100), (86, 430), (5000, 3000)])
+@pytest.mark.parametrize("size", ["S", "B"])
+def test_the_lean_recipes_take_fewer_proposals(size, objects, proposals):
+    cfg = load_config(f"finetune/lean_dinov2_{size}.yaml")
+    cfg = cfg.deriving(crowding_settings(cfg, objects))
+    assert proposals == cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
 
 
 @pytest.mark.parametrize(("count", "limit"), [(50, 100), (130, 300)])

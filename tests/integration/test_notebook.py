@@ -13,7 +13,7 @@ def test_from_an_export_to_predictions(tmp_path, monkeypatch):
     draw_shapes(Path("exports/mine/shapes.json"), 10, seed=0, size=(64, 96))
     shutil.copytree("exports/mine/shapes", "photos")
     # A file in the working directory comes before the shipped recipe.
-    recipe = Path("finetune/mask_rcnn_dinov2_S_small.yaml")
+    recipe = Path("finetune/lean_dinov2_S.yaml")
     recipe.parent.mkdir()
     recipe.write_text(f"_BASE_: {TINY}\nDATASETS.VAL_FRACTION: 0.2\n")
 

@@ -37,7 +37,7 @@ def test_from_an_export_to_onnx(cli, tmp_path, monkeypatch):
     shutil.copytree("data/images", "photos")
     shutil.copy("photos/0001.jpg", "photos/street.jpg")
     Path("finetune").mkdir()
-    Path("finetune/mask_rcnn_dinov2_S_small.yaml").write_text(RECIPE)
+    Path("finetune/lean_dinov2_S.yaml").write_text(RECIPE)
 
     page = (ROOT / "docs/walkthrough.md").read_text()
     commands = []
