@@ -15,10 +15,10 @@ MODEL:
     USE_FPN: True
     RPN_HEAD: AnchorFreeHead
     NMS_THRESH: 0.8
-    FPN_POST_NMS_TOP_N_TRAIN: 100
+    FPN_POST_NMS_TOP_N_TRAIN: 100 # The heads take the best of them; see the batch size below.
   ROI_HEADS:
     FOLLOW_CROWDING: True
-    BATCH_SIZE_PER_IMAGE: 96
+    BATCH_SIZE_PER_IMAGE: 96 # 64 proposals, and 32 shaken true boxes
     NMS: 0.6
   ROI_BOX_HEAD:
     FEATURE_EXTRACTOR: LeanBoxHead

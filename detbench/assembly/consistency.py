@@ -34,6 +34,8 @@ _ANCHOR_LEAVES = (
     "BATCH_SIZE_PER_IMAGE",
     "POSITIVE_FRACTION",
     "MIN_SIZE",
+    "PRE_NMS_TOP_N_TRAIN",
+    "PRE_NMS_TOP_N_TEST",
 )
 _LONG_SIDE_KEYS = {
     "INPUT.MIN_SIZE_TRAIN": "INPUT.MAX_SIZE_TRAIN",
@@ -89,6 +91,9 @@ def warn_of_idle_keys(cfg: Config) -> None:
     if cfg.MODEL.RPN.RPN_HEAD == ANCHOR_FREE:
         for leaf in _ANCHOR_LEAVES:
             needs[f"MODEL.RPN.{leaf}"] = "anchors"
+    if cfg.MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR == LEAN_BOX_HEAD:
+        for key in ("MODEL.ROI_HEADS.BBOX_REG_WEIGHTS", "MODEL.ROI_BOX_HEAD.SMOOTH_L1_BETA"):
+            needs[key] = f"another box head than {LEAN_BOX_HEAD}"
     if not cfg.INPUT.SHORT_SIDE_RANGE[0]:
         needs["INPUT.MEDIAN_OBJECT_SIZE"] = "INPUT.SHORT_SIDE_RANGE"
     if cfg.SOLVER.OPTIMIZER != "sgd":

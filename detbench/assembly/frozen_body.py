@@ -13,6 +13,7 @@ from torch import Tensor
 
 import detbench
 from detbench.config.node import Config
+from detbench.console import log
 from detbench.data.images.resize import Size, padded_size
 from detbench.files import cache_folder
 from detbench.modeling.backbone.lean import STORED_DTYPE, LeanBackbone
@@ -47,6 +48,8 @@ class FrozenBody:
         self._size_multiple = size_multiple
         self._store = store
         self._unwritten: deque[tuple[str, Download]] = deque()
+        self._view_bytes = 0
+        self._has_failed_to_store = False
         self.views_asked = 0
         self.views_run = 0
         self.seconds_run = 0.0
@@ -69,9 +72,11 @@ class FrozenBody:
         self._write_arrived()
         return features
 
-    @property
-    def stores(self) -> bool:
-        return self._store is not None
+    def can_store(self, views: float) -> bool:
+        """Tell whether the store would keep so many views like the latest."""
+        if self._store is None or self._has_failed_to_store:
+            return False
+        return views * self._view_bytes <= self._store.max_bytes
 
     def added_to(self, batch: Batch) -> Batch:
         return batch._replace(body_features=self(batch.images, batch.sizes))
@@ -83,7 +88,15 @@ class FrozenBody:
         """
         while self._store and self._unwritten and self._unwritten[0][1].has_arrived():
             key, download = self._unwritten.popleft()
-            self._store.write(key, download.tensor.numpy().data)
+            self._view_bytes = download.tensor.nbytes
+            is_kept = self._store.write(key, download.tensor.numpy().data)
+            if not is_kept and not self._has_failed_to_store:
+                self._has_failed_to_store = True
+                log.warning(
+                    f"Features cannot be stored in {self._store.folder}, so the body must run "
+                    "again for each use. That is slower, and changes no result. Free some disk "
+                    "space, or set XDG_CACHE_HOME to a folder that you can write to."
+                )
 
     def _stored_or_computed(self, pixels: Tensor, size: Size) -> Tensor:
         if self._store is None:
@@ -113,7 +126,8 @@ class FrozenBody:
         sizes = upload(torch.tensor([size]), device)
         with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
             maps = self._backbone.body_maps(self._model.normalize(images, sizes), sizes)
-        return torch.cat([x.permute(0, 2, 3, 1).flatten() for x in maps.values()])
+        with torch.autocast(device.type, enabled=False):  # A caller's bf16 would refuse fp16.
+            return torch.cat([x.permute(0, 2, 3, 1).flatten() for x in maps.values()])
 
     @cached_property
     def _identity(self) -> bytes:
@@ -122,9 +136,10 @@ class FrozenBody:
         The trial covers all else, such as preprocessing, precision and a plug-in's code.
         """
         generator = torch.Generator().manual_seed(0)
-        noise = torch.randint(256, (*_PROBE_SIZE, 3), generator=generator, dtype=torch.uint8)
+        size = padded_size(_PROBE_SIZE, self._size_multiple)
+        noise = torch.randint(256, (*size, 3), generator=generator, dtype=torch.uint8)
         digest = hashlib.sha256(detbench.__version__.encode())
-        for tensor in (self._run(noise, _PROBE_SIZE), *self._backbone.body.state_dict().values()):
+        for tensor in (self._run(noise, size), *self._backbone.body.state_dict().values()):
             digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         return digest.digest()
 

@@ -37,7 +37,14 @@ from detbench.registry import LEGACY_CATALOG
 from detbench.runtime.cores import share_of_cores
 from detbench.runtime.device import DevicePolicy
 from detbench.runtime.precision import dtype_name, training_dtype
-from detbench.weights.record import CONVENTIONS, KEYPOINTS, NORM_KEYS, PREPROCESSING_KEYS, Weights
+from detbench.weights.record import (
+    CONVENTIONS,
+    KEYPOINTS,
+    LEAN_NECK,
+    NORM_KEYS,
+    PREPROCESSING_KEYS,
+    Weights,
+)
 
 _BOX_CLASSES_KEY = "MODEL.ROI_BOX_HEAD.NUM_CLASSES"
 _RETINANET_CLASSES_KEY = "MODEL.RETINANET.NUM_CLASSES"
@@ -119,6 +126,7 @@ def follow_weights(cfg: Config, weights: Weights) -> Config:
     """Adopt the weights' conventions. A key that the user set against them is an error."""
     expected = convert_settings(weights.expects.items(), weights.source)
     suggested = suggested_settings(weights)
+    _check_same_neck(cfg, weights)
     _check_no_conflict(cfg, weights, expected)
     for norm_key in NORM_KEYS:
         if _has_legacy_norm_choice(cfg, norm_key):
@@ -188,7 +196,7 @@ def follow_data(cfg: Config, dataset: TrainingSet, *, min_classes: int = 0) -> C
     cfg = _follow_classes(cfg, len(dataset.classes), origin, min_classes)
     cfg = _follow_keypoints(cfg, len(dataset.keypoint_names), origin)
     samples_per_epoch = int(dataset.samples_per_epoch.sum())
-    return _follow_length(_follow_epochs(cfg, samples_per_epoch), samples_per_epoch)
+    return _flip_if_long(_follow_epochs(cfg, samples_per_epoch), samples_per_epoch)
 
 
 def _follow_epochs(cfg: Config, samples_per_epoch: int) -> Config:
@@ -200,7 +208,7 @@ def _follow_epochs(cfg: Config, samples_per_epoch: int) -> Config:
     return cfg.deriving({"SOLVER.MAX_ITER": min(max(whole_steps, fewest), most)})
 
 
-def _follow_length(cfg: Config, samples_per_epoch: int) -> Config:
+def _flip_if_long(cfg: Config, samples_per_epoch: int) -> Config:
     """Leave out mirror images where a run is too short to gain from them."""
     if not cfg.INPUT.FLIP_FROM_EPOCHS:
         return cfg
@@ -275,6 +283,16 @@ def _stored_value(weights: Weights, name: str) -> Any:
     """Return a key's value in a checkpoint. In one that lacks the key, it is the default."""
     value = _stored_settings(weights).get(name, KEYS[name].default)
     return convert_settings([(name, value)], weights.source)[name]
+
+
+def _check_same_neck(cfg: Config, weights: Weights) -> None:
+    is_lean = LEAN_NECK in weights.tensors
+    if weights.is_detector and is_lean != (cfg.MODEL.FPN.NECK == "lean"):
+        own_config = "the config.yml of its run" if weights.stored else "a recipe that suits it"
+        raise InputError(
+            f"{weights.source} is another kind of detector: it {'has' if is_lean else 'lacks'} the "
+            f"lean neck, unlike this config. Give {own_config} as --config."
+        )
 
 
 def _check_no_conflict(cfg: Config, weights: Weights, expected: dict[str, Any]) -> None:

@@ -106,6 +106,6 @@ class GeneralizedRCNN(nn.Module):
         if self.roi_heads is None:
             return detections
         detections = self.roi_heads.predict_heads(pyramid, detections, sizes, mode)
-        if self.roi_heads.rescores:
+        if self.roi_heads.has_registered_mask:
             return ranked_again(detections, self.postprocessor.min_score)
         return detections

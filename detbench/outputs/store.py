@@ -24,8 +24,8 @@ class Store:
     """Keeps bytes under SHA-256 digests, and drops those that were used longest ago."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._folder = folder
-        self._max_bytes = max_bytes
+        self.folder = folder
+        self.max_bytes = max_bytes
         self._room = 0  # what this process may write before it looks at the folder again
 
     def read(self, key: str, length: int) -> memoryview | None:
@@ -42,36 +42,36 @@ class Store:
             os.utime(path)
         return content if is_whole and checksum == _checksum(key, content) else None
 
-    def write(self, key: str, content: memoryview) -> None:
-        """Keep an entry, if there is room for it."""
+    def write(self, key: str, content: memoryview) -> bool:
+        """Keep an entry, and tell whether that was possible."""
         size = content.nbytes + _CHECKSUM_BYTES
         with suppress(OSError):
             # Only its owner may read it, since features show what the images do.
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if size > self._room:
-                self._room = self._make_room(max(size, int(_SHARE_PER_LOOK * self._max_bytes)))
+                self._room = self._make_room(max(size, int(_SHARE_PER_LOOK * self.max_bytes)))
             if size > self._room:
-                return
+                return False
             self._room -= size
             with replacing_unchecked(self._path(key), durable=False) as file:
                 file.write(content)
                 file.write(_checksum(key, content))
+            return True
+        return False
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{key}{_SUFFIX}"
+        return self.folder / f"{key}{_SUFFIX}"
 
     def _make_room(self, wanted: int) -> int:
         """Delete old entries until so many bytes fit. Return how many of them do."""
         entries = []
-        for path in self._folder.iterdir():
+        for path in self.folder.iterdir():
             if _OUR_NAMES.fullmatch(path.name):
                 with suppress(FileNotFoundError):
                     status = path.stat()
                     entries.append((status.st_mtime_ns, status.st_size, path))
         used = sum(size for _, size, _ in entries)
-        limit = min(
-            self._max_bytes, used + shutil.disk_usage(self._folder).free - _SPARE_DISK_BYTES
-        )
+        limit = min(self.max_bytes, used + shutil.disk_usage(self.folder).free - _SPARE_DISK_BYTES)
         for _, size, path in sorted(entries):
             if used + wanted <= limit:
                 break

@@ -49,7 +49,7 @@ class Forecast:
             return 0
         ranks = distributed.world_size()
         views: float = steps_left * self._run.cfg.SOLVER.IMS_PER_BATCH / ranks
-        if body.stores:
+        if body.can_store(self._run.loader.distinct_views):
             unseen = self._new_share * self._run.loader.distinct_views / ranks - body.views_run
             views = min(views, max(unseen, 0))
         views += self._new_share * self._test_images / ranks

@@ -13,6 +13,7 @@ BODY = "backbone.body."
 TIMM_MODEL = f"{BODY}model."  # In a timm body, timm's own names follow.
 CLASSIFIER = "roi_heads.box.predictor.cls_score.weight"
 KEYPOINTS = "roi_heads.keypoint.predictor.kps_score_lowres.bias"
+LEAN_NECK = "backbone.fpn.quarters.weight"
 RETINA_TOWER = "rpn.head.cls_tower.0.weight"
 
 PREPROCESSING_KEYS = ("INPUT.TO_BGR255", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")

@@ -108,7 +108,7 @@ def _sum_up(run: TrainingRun, folder: Path, iteration: int, *, is_out_of_time: b
     if result:
         tell("AP tells how well the detections match the labels, from 0 to 100.")
     elif not run.test_sets:
-        tell("The model is trained, but it has not been scored.")
+        tell("The model is trained, but there were no images to score it on. --val names some.")
     if advice:
         log.info("\n  - ".join(["To get a better model:", *advice]), extra={"brief": True})
     save_summary(folder, iteration, result, advice)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from support.comparisons import assert_identical
 from support.families import LEAN_VIT
-from support.helpers import read, tiny_model
+from support.helpers import read, saved, tiny_model
 
 from detbench.assembly.frozen_body import FrozenBody
 from detbench.outputs.store import Store
@@ -17,6 +17,21 @@ from detbench.training.step import Step
 # Three epochs of the twelve images, each with one view.
 RUN = LEAN_VIT | {"SOLVER.MAX_ITER": 18, "INPUT.HORIZONTAL_FLIP_PROB_TRAIN": 0}
 RESNET = LEAN_VIT | {"MODEL.BACKBONE.CONV_BODY": "R-18-FPN"}
+PLUGIN = """
+from torch import nn
+from detbench import BACKBONES
+
+@BACKBONES.register("Coarse")
+class Coarse(nn.ModuleList):
+    out_channels = [4] * 4
+
+    def __init__(self, cfg, norm):
+        super().__init__(nn.Conv2d(3, 4, stride, stride) for stride in (4, 8, 16, 32))
+
+    def forward(self, x):
+        assert x.shape[3] % 64 == 0
+        return [layer(x) for layer in self]
+"""
 
 
 @pytest.fixture
@@ -85,6 +100,20 @@ def test_no_state_of_the_store_changes_the_weights_or_the_scores(
     monkeypatch.setattr(Step, "__call__", sabotaged)
     assert_same_run("damaged", {})
     assert body_runs() > 24
+
+
+def test_a_store_that_cannot_be_written_gets_one_warning(train, store):
+    store.parent.mkdir(parents=True)
+    store.write_text("a file in its place")
+    assert train(RUN | {"SOLVER.MAX_ITER": 3}).err.count("cannot be stored") == 1
+
+
+def test_a_plug_ins_body_is_frozen_and_stored_too(train, folder, store, tmp_path):
+    (tmp_path / "coarse.py").write_text(PLUGIN)
+    body = {"PLUGINS": tmp_path / "coarse.py", "MODEL.BACKBONE.CONV_BODY": "Coarse-FPN"}
+    train(RUN | body | {"SOLVER.MAX_ITER": 2, "DATALOADER.SIZE_DIVISIBILITY": 64})
+    assert not any("body" in name for name in saved(folder)["optimizer"]["exp_avg"])
+    assert len(list(store.iterdir())) == 4
 
 
 def test_an_edited_image_is_run_again(train, shapes_copy, body_runs, tmp_path):

@@ -202,6 +202,13 @@ def test_parts_that_do_not_fit_are_refused(settings, fix, train):
     assert fix in train(settings, status=2).err
 
 
+@pytest.mark.parametrize(("first", "second"), [({}, LEAN), (LEAN, {})])
+def test_a_detector_with_the_other_neck_is_refused(first, second, train, folder):
+    train(first | {"SOLVER.MAX_ITER": 1})
+    start = {"MODEL.WEIGHT": folder / "model_final.pth", "OUTPUT_DIR": folder.with_name("next")}
+    assert "config.yml of its run as --config" in train(second | start, status=2).err
+
+
 @pytest.mark.parametrize("base", [{}, LEAN], ids=["usual", "lean"])
 def test_a_plug_in_can_be_the_mask_head(base, train, folder, shapes):
     plugin = {"PLUGINS": ROOT / "examples/mask_head.py", "MODEL.ROI_MASK_HEAD.HEAD": "TwoConvs"}

@@ -74,7 +74,8 @@ def test_a_lean_model_predicts_in_bf16_if_it_trained_so_and_the_cpu_has_it(
         return predictor(shapes.with_suffix("") / "0001.jpg")[0].to_json()
 
     hardware(bf16=trained_in == "bfloat16")
-    train(LEAN_VIT | AUTO)
+    train(LEAN_VIT | AUTO, test=True)
+    assert read(folder / "inference/shapes/segm.json")
     hardware(bf16=True)
     assert predicted() == predicted(DTYPE=trained_in)
     assert predicted(DTYPE="bfloat16") != predicted(DTYPE="float32")

@@ -113,7 +113,7 @@ class _Network(nn.Module):
         if model.roi_heads is not None and {"mask", "keypoint"} & set(model.heads):
             heads = model.roi_heads
             padded = heads.predict_heads(pyramid, _at_least_one(detections), size[None], self.mode)
-            if heads.rescores:
+            if heads.has_registered_mask:
                 detections = ranked_again(padded, min_score)
                 padded = _at_least_one(detections)
 

@@ -38,6 +38,7 @@ STRIDES: dict[str, tuple[int, ...]] = {
 """The strides of the feature maps that each neck returns."""
 
 _FPN_NECKS = ("FPN", "FPN-RETINANET")
+_WHOLE_BODY = 5  # as FREEZE_CONV_BODY_AT counts
 _PLUGIN_STRIDES = (4, 8, 16, 32)
 _RESNET_DEPTHS = {f"R-{depth}": depth for depth in BLOCKS_PER_STAGE}
 
@@ -149,6 +150,8 @@ def _build_timm_backbone(cfg: Config, architecture: str, neck: str) -> Backbone:
 def _build_lean_backbone(
     cfg: Config, body: nn.Module, spec: BodySpec, adapter: Adapter | None
 ) -> LeanBackbone:
+    if spec.is_plugin and cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT == _WHOLE_BODY:
+        body.requires_grad_(False)  # It has no stages to count, but can be frozen as a whole.
     neck = LeanNeck(
         channels_by_stride(spec),
         cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS,

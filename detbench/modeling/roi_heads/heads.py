@@ -71,6 +71,8 @@ class RoIHeads(nn.Module):
         self.sampler = sampler
         self.fields = fields
         self.mask_pooler = mask_pooler
+        # Such a head pools by itself, and may lower scores.
+        self.has_registered_mask = mask_pooler is not None
         # In C4 models, the mask head can reuse the box head's res5 features.
         self.shares = isinstance(mask, MaskHead) and mask.feature_extractor in box.children()
         for name, head in plugins.items():
@@ -190,7 +192,7 @@ class RoIHeads(nn.Module):
         """Pool for all heads in one call. A mask head may share features, or pool by itself."""
         requests = {}
         for name, selection in selections.items():
-            if name == "mask" and (self.shares or self.mask_pooler is not None):
+            if name == "mask" and (self.shares or self.has_registered_mask):
                 continue
             pooler = getattr(self, name).pooler
             requests[name] = pooler.request(selection.rois.boxes, selection.rois.images)
@@ -257,11 +259,6 @@ class RoIHeads(nn.Module):
             chunk = self._with_masks(pyramid, chunk, sizes, mode)
             results.append(chunk._replace(extras=self._predict_extras(pyramid, chunk, mode)))
         return Detections.joined(results)
-
-    @property
-    def rescores(self) -> bool:
-        """Whether `predict_heads` may lower scores, as a head from `MASK_HEADS` can."""
-        return self.mask_pooler is not None
 
     def _with_masks(
         self, pyramid: Pyramid, detections: Detections, sizes: Tensor, mode: ExecutionMode

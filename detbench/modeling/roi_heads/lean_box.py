@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detbench.modeling.backbone.lean import LEAN_STRIDES
 from detbench.modeling.layers import conv, gaussian, linear, run_on_rois, with_norm
 from detbench.modeling.losses import masked_mean, masked_sum
 from detbench.modeling.pooler import Pooler, SelectedRoIs, pool_map
@@ -19,7 +20,7 @@ _CONTEXT = 1.3  # The shape is pooled from the box, grown by this factor.
 _CORE = 0.6  # The body's own features are pooled from this share of each side.
 _CORE_SAMPLES = 3  # along each side
 _DELTA_SCALE = 0.1  # An output of 1 moves a side by this share of the box's size.
-_MIN_SIDE = 1.0  # in pixels
+_MIN_REFINED_SIDE = 1.0  # in pixels
 _IOU_MARGIN = 0.1  # Boxes are corrected from so far below the IoU at which they get a class.
 _BOX_LOSS_WEIGHT = 2.0
 
@@ -79,7 +80,7 @@ class LeanBoxHead(nn.Module):
     def forward(self, pyramid: Pyramid, rois: SelectedRoIs, mode: ExecutionMode) -> Refinement:
         assert pyramid.semantics is not None
         pooling = self.pooler.pooling
-        finest = FeatureMap(self.narrow(pyramid.levels[0]), round(1 / pooling.scales[0]))
+        finest = FeatureMap(self.narrow(pyramid.levels[0]), LEAN_STRIDES[0])
         window = grown(rois.boxes, _CONTEXT)
         shape = pool_map(finest, window, rois.images, mode, size=pooling.size, ratio=pooling.ratio)
         core = grown(rois.boxes, _CORE)
@@ -112,7 +113,7 @@ class LeanBoxHead(nn.Module):
     def settled(self, boxes: Tensor, sizes: Tensor) -> Tensor:
         """Make [R, 4] boxes fit to pool from: finite, within images of [R, 2] sizes, not empty."""
         boxes = boxes.detach().nan_to_num()
-        far_corner = boxes[:, 2:].maximum(boxes[:, :2] + _MIN_SIDE)
+        far_corner = boxes[:, 2:].maximum(boxes[:, :2] + _MIN_REFINED_SIDE)
         return self.pooler.geometry.clip(torch.cat([boxes[:, :2], far_corner], 1), sizes)
 
 

@@ -33,7 +33,7 @@ _FIT_POWER = 0.2  # of the proposal's expected IoU, and of the refined box's qua
 
 
 class LeanRoIHeads(RoIHeads):
-    """Every stage trains on the best proposals and on shaken true boxes. None are sampled."""
+    """Every stage trains on the best proposals and on shaken true boxes, all of them each time."""
 
     @property
     def stages(self) -> list[LeanBoxHead]:

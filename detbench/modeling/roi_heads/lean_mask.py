@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detbench.modeling.backbone.lean import DETAIL_CHANNELS
+from detbench.modeling.backbone.lean import DETAIL_CHANNELS, LEAN_STRIDES
 from detbench.modeling.layers import MSRA, conv, gaussian, linear
 from detbench.modeling.losses import masked_sum
 from detbench.modeling.roi_heads.lean_box import quality_of
@@ -24,6 +24,7 @@ _QUALITY_POWER = 0.2  # with which the mask's quality enters the score
 # A row or a column begins to count towards a mask's extent at the first probability, and counts
 # wholly at the second.
 _EDGE_PROBABILITIES = (0.2, 0.8)
+_MIN_AREA = 1e-3  # keeps a division finite for the empty boxes in padded slots
 _MAX_INSET = 1 / 3  # of the window, from its sides to those of the extent
 
 
@@ -65,8 +66,8 @@ class LeanMaskHead(nn.Module):
         # In shares of the window. The part of the true mask outside it counts too.
         found = (logits.detach() > 0).float()
         common = (found * targets).mean((1, 2))
-        true_area = rois.mask_areas() / area(windows).clamp(min=MIN_SIDE)
-        iou = common / (found.mean((1, 2)) + true_area - common).clamp(min=MIN_SIDE)
+        true_area = rois.mask_areas() / area(windows).clamp(min=_MIN_AREA)
+        iou = common / (found.mean((1, 2)) + true_area - common).clamp(min=_MIN_AREA)
         iou_loss = F.binary_cross_entropy_with_logits(quality, quality_of(iou), reduction="none")
         valid = rois.valid_mask
         mask_total = masked_sum(mask_loss, valid)
@@ -91,7 +92,7 @@ class LeanMaskHead(nn.Module):
     def _segment(self, rois: MaskRoIs, windows: Tensor) -> tuple[Tensor, Tensor]:
         """Return [R, M, M] logits over the windows, and the [R] logits of their quality."""
         pooling = rois.pooler.pooling
-        finest = FeatureMap(self.narrow(rois.pyramid.levels[0]), round(1 / pooling.scales[0]))
+        finest = FeatureMap(self.narrow(rois.pyramid.levels[0]), LEAN_STRIDES[0])
         x = rois.pool_map(finest, windows, size=pooling.size, ratio=pooling.ratio)
         # Every cell learns what the middle of the box looks like, to tell neighbours apart.
         margin = 2 * pooling.size // 7
