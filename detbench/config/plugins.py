@@ -63,7 +63,7 @@ def import_plugins(names: tuple[str, ...]) -> None:
         if name.endswith(".py"):
             file = checked_path(name, "plug-in")
             with _on_import_path(file.resolve().parent), _explain_failure(f"PLUGINS lists {name}"):
-                _import_file(file)
+                _import_file(file, "plug-in")
         else:
             # Only `python -m detbench` has the working directory on its path; a script has not.
             with _on_import_path(Path.cwd()), _explain_failure(f"PLUGINS lists {name}"):
@@ -99,7 +99,7 @@ def import_catalog(path: str) -> ModuleType | None:
         return None
     file = checked_path(path, "PATHS_CATALOG file")
     with _explain_failure(f"PATHS_CATALOG is {path}"):
-        return _import_file(file)
+        return _import_file(file, "PATHS_CATALOG file")
 
 
 @contextmanager
@@ -129,10 +129,10 @@ def _explain_failure(origin: str) -> Iterator[None]:
         ) from error
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, what: str) -> ModuleType:
     """Import a file once, under a module name made from its full path."""
     if not path.is_file():
-        raise missing_file(path, "plug-in")
+        raise missing_file(path, what)
     name = f"detbench_plugin_{zlib.crc32(bytes(path.resolve())):08x}"
     if name in sys.modules:
         return sys.modules[name]

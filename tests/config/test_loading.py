@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.helpers import ROOT, TINY, logged, shared
 
@@ -165,6 +165,7 @@ def test_bases_apply_in_order_in_any_unicode(encoding, tmp_path):
     st.sampled_from(sorted(KEYS)),
     st.text(max_size=12) | st.from_regex(r"[-()\[\]{},.:'e0-9 ]{1,9}", fullmatch=True),
 )
+@example("PATHS_CATALOG", "")
 def test_any_override_gives_a_config_or_a_clear_error(name, typed):
     try:
         cfg = resolve(load_config(TINY, [name, typed]))

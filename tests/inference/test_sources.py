@@ -10,7 +10,7 @@ from PIL import Image
 from detbench.data.images.decode import read_image
 from detbench.data.loader.prefetch import prefetch
 from detbench.inference.sources import list_images
-from detbench.structures import Pyramid
+from detbench.structures import SumAndCount
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs links and named pipes")
 
@@ -57,7 +57,7 @@ def test_any_rank_reports_a_truncated_jpeg(truncated, capfd, monkeypatch):
 
 
 def load(file):
-    return Pyramid(torch.tensor(read_image(file)), torch.zeros(1))  # any record of tensors
+    return SumAndCount(torch.tensor(read_image(file)), torch.zeros(1))  # any record of tensors
 
 
 @needs_posix

@@ -71,6 +71,7 @@ def test_a_modern_step_never_waits_either(optimizer, stand_in, train, monkeypatc
     assert waits == [[], []]
 
 
+@pytest.mark.slow
 def test_a_lean_run_waits_neither_in_a_step_nor_to_store_features(
     stand_in, train, monkeypatch, tmp_path
 ):

@@ -141,6 +141,7 @@ def test_plain_attention_gives_what_the_fused_kernel_does(monkeypatch):
     assert torch.equal(body(x)[-1], fused[-1])
 
 
+@pytest.mark.slow
 def test_it_learns_and_a_threshold_only_filters(train, shapes, folder):
     settings = {"SOLVER.MAX_ITER": 150, "SOLVER.BASE_LR": 0.004, "SOLVER.LOG_PERIOD": 50}
     wider = {"MODEL.RESNETS.BACKBONE_OUT_CHANNELS": 32, "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 48}
