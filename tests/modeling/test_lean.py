@@ -16,7 +16,7 @@ from detbench.modeling.postprocessor import ranked_again
 from detbench.modeling.roi_heads.lean_heads import shaken_boxes
 from detbench.modeling.roi_heads.lean_mask import _cropped, _extents
 from detbench.ops.boxes import generalised_iou, paired_iou
-from detbench.ops.modes import FAST
+from detbench.ops.modes import FAST, PLAIN
 from detbench.structures import Detections
 
 
@@ -128,6 +128,17 @@ def test_lowered_scores_are_filtered_and_sorted_within_each_image():
     rows = torch.arange(6)
     found = ranked_again(Detections(rows // 3, torch.zeros(6, 4), scores, rows, {}), 0.2)
     assert found.labels.tolist() == [1, 0, 4, 5]
+
+
+def test_no_box_passes_a_half_in_two_classes(shapes):
+    model, batch = tiny_model(LEAN_VIT).eval().requires_grad_(False), first_batch(shapes)
+    model.rpn.head.cls_logits.bias.fill_(20)
+    for stage in model.roi_heads.stages:
+        stage.predictor.iou_pred.bias.fill_(20)
+        stage.predictor.cls_score.weight.zero_()
+        stage.predictor.cls_score.bias.copy_(torch.tensor([0.0, 0.6, 0.4, 0.0]).log())
+    found = model.candidates(model.features(batch.images, batch.sizes), batch.sizes, 0.05, PLAIN)
+    assert found.scores[:2].tolist() == pytest.approx([0.6, 0.4], abs=1e-4)
 
 
 def test_plain_attention_gives_what_the_fused_kernel_does(monkeypatch):

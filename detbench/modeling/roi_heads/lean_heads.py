@@ -27,9 +27,10 @@ _MAX_SHAKE = 0.35  # A side moves by up to this share of the box's size.
 # The heads after the box heads train on so many positives, plus one for each object.
 _POSITIVES_PER_IMAGE = 4
 
-# A score is the product of these powers. Together, they put the best threshold near 0.5.
-_CLASS_POWER = 0.4
+# A box's score is a product with these powers. Together, they put the best threshold near 0.5.
+_FOREGROUND_POWER = 0.4  # of the probability that it is no background
 _FIT_POWER = 0.2  # of the proposal's expected IoU, and of the refined box's quality
+_MIN_PROBABILITY = 1e-12  # keeps a division finite
 
 
 class LeanRoIHeads(RoIHeads):
@@ -109,8 +110,11 @@ class LeanRoIHeads(RoIHeads):
             rois = rois._replace(boxes=stage.settled(found.boxes, sizes[rois.images]))
 
         fit = rois.pick(proposals.logits).sigmoid() * found.quality.sigmoid() * rois.valid_mask
-        class_scores = mean_scores(logits_of_stages)[:, 1:] ** _CLASS_POWER
-        class_scores = class_scores * fit[:, None] ** _FIT_POWER
+        probabilities = mean_scores(logits_of_stages)[:, 1:]
+        foreground = probabilities.sum(1, keepdim=True).clamp(min=_MIN_PROBABILITY)
+        box_scores = foreground**_FOREGROUND_POWER * fit[:, None] ** _FIT_POWER
+        # The classes share a box's score, so at most one of them can pass 0.5.
+        class_scores = box_scores * probabilities / foreground
         roi_index, class_index, scores = mode.candidates(class_scores, class_scores > min_score)
         images = rois.images[roi_index]
         return Detections(images, rois.boxes[roi_index], scores, class_index + 1, extras={})
