@@ -1,4 +1,4 @@
-# The default recipe on DINOv2-B, a body that takes four times as long.
+# The default recipe on DINOv2-B, a body with four times the weights.
 _BASE_: lean_dinov2_S.yaml
 OUTPUT_DIR: runs/lean_dinov2_B
 MODEL:

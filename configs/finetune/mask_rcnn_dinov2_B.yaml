@@ -1,4 +1,4 @@
-# The laptop's DINOv2 recipe for a GPU: a larger body, wider heads, larger images and a longer run.
+# The cascade on DINOv2, for a GPU: a larger body, wider heads, larger images and a longer run.
 # Add DATASETS.TRAIN and, if you have one, DATASETS.TEST.
 # The image size, the number of detections and the run's length follow the data.
 _BASE_: ../base/dinov2.yaml

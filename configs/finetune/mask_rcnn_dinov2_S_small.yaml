@@ -1,4 +1,4 @@
-# The best model that a laptop's CPU trains from a few hundred images: a cascade on DINOv2-S.
+# Cascade R-CNN on a frozen DINOv2-S, for a few hundred images and a laptop's CPU.
 # Add DATASETS.TRAIN and, if you have one, DATASETS.TEST.
 # The image size, the number of detections and the run's length follow the data.
 _BASE_: ../base/dinov2.yaml
