@@ -71,8 +71,6 @@ class RoIHeads(nn.Module):
         self.sampler = sampler
         self.fields = fields
         self.mask_pooler = mask_pooler
-        # Such a head pools by itself, and may lower scores.
-        self.has_registered_mask = mask_pooler is not None
         # In C4 models, the mask head can reuse the box head's res5 features.
         self.shares = isinstance(mask, MaskHead) and mask.feature_extractor in box.children()
         for name, head in plugins.items():
@@ -82,6 +80,11 @@ class RoIHeads(nn.Module):
                 )
             self.add_module(name, head)
         self.plugins = list(plugins)
+
+    @property
+    def has_registered_mask(self) -> bool:
+        """Whether the mask head is from `MASK_HEADS`. It pools by itself, and may lower scores."""
+        return self.mask_pooler is not None
 
     def forward(
         self, pyramid: Pyramid, proposals: Proposals, batch: Batch, mode: ExecutionMode

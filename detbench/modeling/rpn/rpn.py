@@ -1,5 +1,7 @@
 """Proposals and their losses. B: images. A: anchors."""
 
+from abc import ABC, abstractmethod
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,12 +22,12 @@ _TOP_RECALL_IOU = 0.7
 _TOP_PROPOSALS = 100
 
 
-class Proposer(nn.Module):
+class Proposer(nn.Module, ABC):
     """A first stage. Its `forward` returns the proposals to train on, and its losses."""
 
+    @abstractmethod
     def propose(self, pyramid: Pyramid, sizes: Tensor, mode: ExecutionMode) -> Proposals:
         """Return the proposals for inference."""
-        raise NotImplementedError
 
     def candidates(
         self, pyramid: Pyramid, sizes: Tensor, min_score: Tensor | float, mode: ExecutionMode
